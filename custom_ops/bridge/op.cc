@@ -1,0 +1,63 @@
+#include "bridge/op.h"
+
+#include "paddle/phi/core/enforce.h"
+
+namespace paddle_ext {
+namespace {
+
+using Code = common::ErrorCode;
+#if PADDLE_EXT_PADDLE_VERSION < 300
+using PaddleError = phi::enforce::EnforceNotMet;
+constexpr Code kTypeError = Code::INVALID_ARGUMENT;
+#else
+using PaddleError = common::enforce::EnforceNotMet;
+constexpr Code kTypeError = Code::INVALID_TYPE;
+#endif
+
+[[noreturn]] void raise(Code code, const std::string& message) {
+  throw PaddleError(common::ErrorSummary(code, message), __FILE__, __LINE__);
+}
+
+void refuse_second_derivative(paddle::CustomOpKernelContext*) {
+  raise(Code::UNIMPLEMENTED, "paddle_ext's kernels have no second derivative");
+}
+
+paddle::OpMetaInfoBuilder declare(const char* name, int order, Names inputs, Names outputs, Names attributes,
+                                  paddle::KernelFunc kernel) {
+  paddle::OpMetaInfoBuilder builder(std::string("paddle_ext_") + name, order);
+  builder.Inputs(std::move(inputs)).Outputs(std::move(outputs)).Attrs(std::move(attributes));
+  return builder.SetKernelFn(kernel);
+}
+
+}  // namespace
+
+void rethrow_for_paddle(const char* op) {
+  const std::string prefix = std::string(op) + ": ";
+  try {
+    throw;
+  } catch (const Error& error) {
+    constexpr Code kCodes[] = {Code::INVALID_ARGUMENT, kTypeError, Code::OUT_OF_RANGE};
+    raise(kCodes[error.kind], prefix + error.message);
+  } catch (const PaddleError&) {
+    throw;
+  } catch (const std::bad_alloc&) {
+    raise(Code::RESOURCE_EXHAUSTED, prefix + "out of memory");
+  } catch (const std::exception& error) {
+    raise(Code::EXTERNAL, prefix + error.what());
+  }
+}
+
+Registration::Registration(const Op& op) {
+  auto builder = declare(op.name, 0, op.inputs, op.outputs, op.attributes, op.kernel);
+  if (op.shapes) builder.SetInferShapeFn(op.shapes).SetInferDtypeFn(op.dtypes);
+}
+
+Registration::Registration(const Op& op, const GradOp& grad) : Registration(op) {
+  declare(op.name, 1, grad.inputs, grad.outputs, op.attributes, grad.kernel);
+  Names inputs, outputs;
+  for (const std::string& output : grad.outputs) inputs.push_back(Grad(output));
+  for (const std::string& input : grad.inputs) outputs.push_back(Grad(input));
+  declare(op.name, 2, inputs, outputs, {}, refuse_second_derivative);
+}
+
+}  // namespace paddle_ext

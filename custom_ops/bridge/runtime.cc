@@ -1,0 +1,14 @@
+// Settings that Python reaches through ctypes.
+#include "core/isa.h"
+#include "core/memory.h"
+#include "core/threads.h"
+
+#pragma GCC visibility push(default)
+extern "C" {
+void paddle_ext_set_num_threads(int count) { paddle_ext::set_num_threads(count); }
+const char* paddle_ext_isa() { return paddle_ext::active_isa_name(); }
+int paddle_ext_select_isa(const char* name) { return paddle_ext::select_isa(name); }
+size_t paddle_ext_cached_bytes() { return paddle_ext::cached_bytes(); }
+void paddle_ext_empty_cache() { paddle_ext::empty_cache(); }
+}
+#pragma GCC visibility pop

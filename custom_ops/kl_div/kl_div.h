@@ -1,0 +1,97 @@
+// Kullback-Leibler divergence of a label p from an input q: the sum of p (log p - log q), with 0 where p is 0.
+// X and Y are the storage types of the input and the label. They share their wide type.
+#pragma once
+
+#include "core/types.h"
+
+namespace paddle_ext::kl_div {
+
+// Either `each` receives one loss per item, or `total` their sum over `divisor`. Also used for the gradient.
+template <class X>
+struct Loss {
+  X* each;
+  Wide<X>* total;
+  double divisor;
+
+  PADDLE_EXT_ANYWHERE Wide<X> shared_gradient() const { return total ? *total / divisor : 0; }
+};
+
+// The input holds log q; the label holds p, or log p if `log_target`.
+template <class X, class Y>
+struct Problem {
+  const X* input;
+  const Y* label;
+  int64_t size;
+  bool log_target;
+};
+
+template <class X, class Y>
+struct Forward {
+  Problem<X, Y> problem;
+  Loss<X> loss;
+};
+
+// A null gradient is not computed.
+template <class X, class Y>
+struct Backward {
+  Problem<X, Y> problem;
+  Loss<const X> loss_grad;
+  X* input_grad;
+  Y* label_grad;
+};
+
+// p = softmax(label / temperature) and q = softmax(input / temperature), row by row.
+template <class X, class Y>
+struct LogitsProblem {
+  const X* input;
+  const Y* label;
+  const bool* mask;  // Null keeps every row.
+  int64_t rows, classes;
+  double temperature;
+};
+
+// log q = (input - input_max) / temperature - input_log_sum, and likewise log p.
+template <class T>
+struct RowSummary {
+  T input_max, label_max, input_log_sum, label_log_sum, divergence;
+
+  // For a row that the mask drops, or whose label is all -inf. It has no loss and no gradient.
+  PADDLE_EXT_ANYWHERE static RowSummary dropped() { return {0, 0, 0, -kInfinity<T>, 0}; }
+  PADDLE_EXT_ANYWHERE bool is_dropped() const { return label_log_sum == -kInfinity<T>; }
+};
+
+// A smaller divergence is a difference of nearly equal sums. It is then taken again as the sum of
+// p (e^d - 1 - d), with d = log q - log p, whose terms are all positive.
+constexpr double kCancellationBelow = 1.0 / 16;
+
+template <class X, class Y>
+struct LogitsForward {
+  LogitsProblem<X, Y> problem;
+  Loss<X> loss;
+  RowSummary<Wide<X>>* summaries;
+};
+
+template <class X, class Y>
+struct LogitsBackward {
+  LogitsProblem<X, Y> problem;
+  const RowSummary<Wide<X>>* summaries;
+  Loss<const X> loss_grad;
+  X* input_grad;
+  Y* label_grad;
+};
+
+// Applies EXPORT to every argument struct that has a kernel.
+#define PADDLE_EXT_KL_DIV_TYPES(EXPORT, X, Y) \
+  EXPORT(kl_div::Forward<X, Y>);              \
+  EXPORT(kl_div::Backward<X, Y>);             \
+  EXPORT(kl_div::LogitsForward<X, Y>);        \
+  EXPORT(kl_div::LogitsBackward<X, Y>)
+#define PADDLE_EXT_KL_DIV_KERNELS(EXPORT)                                      \
+  PADDLE_EXT_KL_DIV_TYPES(EXPORT, float, float);                               \
+  PADDLE_EXT_KL_DIV_TYPES(EXPORT, double, double);                             \
+  PADDLE_EXT_KL_DIV_TYPES(EXPORT, float, paddle_ext::Float16);                 \
+  PADDLE_EXT_KL_DIV_TYPES(EXPORT, float, paddle_ext::BFloat16);                \
+  PADDLE_EXT_KL_DIV_TYPES(EXPORT, paddle_ext::Float16, paddle_ext::Float16);   \
+  PADDLE_EXT_KL_DIV_TYPES(EXPORT, paddle_ext::BFloat16, paddle_ext::BFloat16)
+
+}  // namespace paddle_ext::kl_div

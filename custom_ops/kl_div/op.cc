@@ -1,0 +1,174 @@
+#include "bridge/op.h"
+
+#include <algorithm>
+
+#include "kl_div/kl_div.h"
+
+namespace paddle_ext::kl_div {
+namespace {
+
+constexpr char kName[] = "kl_div", kLogitsName[] = "kl_div_with_logits";
+constexpr int64_t kSummaryFields = sizeof(RowSummary<float>) / sizeof(float);
+
+enum class Reduction { kNone, kSum, kMean, kBatchMean };
+
+Reduction parse(const std::string& reduction) {
+  return choose<Reduction>("reduction", reduction, {"none", "sum", "mean", "batchmean"});
+}
+
+// Calls body(X{}, Y{}). The label has the input's type, or a half type beside a float32 input.
+template <class Body>
+void dispatch_pair(const Tensor& input, const Tensor& label, const Body& body) {
+  require(input.shape() == label.shape(), "input and label must have the same shape, got ", input.shape(), " and ",
+          label.shape());
+  dispatch_floats_and_halves(input, "input", [&](auto x) {
+    if constexpr (std::is_same_v<decltype(x), float>) {
+      dispatch<float, Float16, BFloat16>(label, "label", [&](auto y) { body(x, y); });
+    } else {
+      body(x, x);
+    }
+  });
+}
+
+// The shape of the losses, and how they are reduced.
+struct LossLayout {
+  Shape each;
+  bool reduced;
+  double divisor;
+
+  template <class X>
+  Loss<X> allocate(const Device& device, Tensors& outputs) const {
+    if (reduced) return {nullptr, device.output<Wide<X>>(outputs, {}), divisor};
+    return {device.output<X>(outputs, each), nullptr, divisor};
+  }
+
+  template <class X>
+  Loss<const X> gradient(const Device& device, const Tensor& grad) const {
+    if (reduced) return {nullptr, device.data<Wide<X>>(grad, "the loss's gradient", {}), divisor};
+    return {device.data<X>(grad, "the loss's gradient", each), nullptr, divisor};
+  }
+};
+
+LossLayout layout(const Tensor& input, const std::string& name) {
+  const Reduction reduction = parse(name);
+  const Shape shape = input.shape();
+  const int64_t batch = reduction == Reduction::kBatchMean && !shape.empty() ? shape[0] : 1;
+  return {shape, reduction != Reduction::kNone, double(reduction == Reduction::kMean ? input.numel() : batch)};
+}
+
+template <class X, class Y>
+Problem<X, Y> problem(const Device& device, const Tensor& input, const Tensor& label, bool log_target) {
+  return {device.data<X>(input, "input"), device.data<Y>(label, "label"), input.numel(), log_target};
+}
+
+Tensors forward(const Tensor& input, const Tensor& label, const std::string& reduction, bool log_target, int) {
+  const Device device(input);
+  Tensors outputs;
+  dispatch_pair(input, label, [&](auto x, auto y) {
+    using X = decltype(x);
+    using Y = decltype(y);
+    run(device, Forward<X, Y>{problem<X, Y>(device, input, label, log_target),
+                              layout(input, reduction).allocate<X>(device, outputs)});
+  });
+  return outputs;
+}
+
+Tensors backward(const Tensor& input, const Tensor& label, const Tensor& loss_grad, const std::string& reduction,
+                 bool log_target, int needs_grad) {
+  const Device device(input);
+  Tensors grads;
+  dispatch_pair(input, label, [&](auto x, auto y) {
+    using X = decltype(x);
+    using Y = decltype(y);
+    run(device, Backward<X, Y>{problem<X, Y>(device, input, label, log_target),
+                               layout(input, reduction).gradient<X>(device, loss_grad),
+                               device.output<X>(grads, input.shape(), needs(needs_grad, 0)),
+                               device.output<Y>(grads, input.shape(), needs(needs_grad, 1))});
+  });
+  return grads;
+}
+
+struct Rows {
+  Rows(const Device& device, const Tensor& input, const MaybeTensor& kept, const std::string& name)
+      : loss{input.shape(), parse(name) != Reduction::kNone, 1} {
+    require(!loss.each.empty(), "input must have an axis of classes, got shape []");
+    classes = loss.each.back();
+    loss.each.pop_back();
+    for (int64_t size : loss.each) count = checked_product(count, size);
+    if (kept) mask = device.data<bool>(*kept, "mask", loss.each);
+    if (parse(name) != Reduction::kMean) return;
+    const Tensor on_host = mask && !device.is_cpu() ? kept->copy_to(phi::CPUPlace(), true) : Tensor();
+    const bool* flags = on_host.defined() ? kCpu.data<bool>(on_host, "mask") : mask;
+    loss.divisor = greater(1, flags ? std::count(flags, flags + count, true) : count);
+  }
+
+  template <class X, class Y>
+  LogitsProblem<X, Y> problem(const Device& device, const Tensor& input, const Tensor& label, int64_t temperature) const {
+    return {device.data<X>(input, "input"), device.data<Y>(label, "label"), mask, count, classes, real(temperature)};
+  }
+
+  LossLayout loss;
+  int64_t count = 1, classes;
+  const bool* mask = nullptr;
+};
+
+Tensors logits_forward(const Tensor& input, const Tensor& label, const MaybeTensor& mask, const std::string& reduction,
+                       int64_t temperature, int) {
+  const Device device(input);
+  Tensors outputs;
+  dispatch_pair(input, label, [&](auto x, auto y) {
+    using X = decltype(x);
+    using Y = decltype(y);
+    const Rows rows(device, input, mask, reduction);
+    const Loss<X> loss = rows.loss.allocate<X>(device, outputs);
+    Wide<X>* summaries = device.output<Wide<X>>(outputs, {rows.count, kSummaryFields});
+    run(device, LogitsForward<X, Y>{rows.problem<X, Y>(device, input, label, temperature), loss,
+                                    reinterpret_cast<RowSummary<Wide<X>>*>(summaries)});
+  });
+  return outputs;
+}
+
+Tensors logits_backward(const Tensor& input, const Tensor& label, const MaybeTensor& mask, const Tensor& summaries,
+                        const Tensor& loss_grad, const std::string& reduction, int64_t temperature, int needs_grad) {
+  const Device device(input);
+  Tensors grads;
+  dispatch_pair(input, label, [&](auto x, auto y) {
+    using X = decltype(x);
+    using Y = decltype(y);
+    const Rows rows(device, input, mask, reduction);
+    const Wide<X>* saved = device.data<Wide<X>>(summaries, "summaries", {rows.count, kSummaryFields});
+    run(device, LogitsBackward<X, Y>{rows.problem<X, Y>(device, input, label, temperature),
+                                     reinterpret_cast<const RowSummary<Wide<X>>*>(saved),
+                                     rows.loss.gradient<X>(device, loss_grad),
+                                     device.output<X>(grads, input.shape(), needs(needs_grad, 0)),
+                                     device.output<Y>(grads, input.shape(), needs(needs_grad, 1))});
+  });
+  return grads;
+}
+
+bool reduced(const Attributes& attributes) { return attribute<std::string>(attributes, 0) != "none"; }
+
+Shapes logits_shapes(const Shapes& inputs, const VectorShapes&, const Attributes& attributes) {
+  Shape loss = reduced(attributes) ? Shape{} : inputs[0];
+  if (!loss.empty()) loss.pop_back();
+  return {loss, {-1, kSummaryFields}};
+}
+
+DTypes logits_dtypes(const DTypes& inputs, const VectorDTypes&, const Attributes& attributes) {
+  const DType wide = inputs[0] == DType::FLOAT64 ? DType::FLOAT64 : DType::FLOAT32;
+  return {reduced(attributes) ? wide : inputs[0], wide};
+}
+
+// Captured graphs never hold kl_div: it replaces a stock function, and must not tie a model to this library.
+const Registration registrations[] = {
+    {{kName, {"Input", "Label"}, {"Loss"}, {"reduction: std::string", "log_target: bool", "needs_grad: int"},
+      guarded<kName, forward>},
+     {{"Input", "Label", Grad("Loss")}, {Grad("Input"), Grad("Label")}, guarded<kName, backward>}},
+    {{kLogitsName, {"Input", "Label", Optional("Mask")}, {"Loss", "Summaries"},
+      {"reduction: std::string", "temperature: int64_t", "needs_grad: int"},
+      guarded<kLogitsName, logits_forward>, logits_shapes, logits_dtypes},
+     {{"Input", "Label", Optional("Mask"), "Summaries", Grad("Loss")}, {Grad("Input"), Grad("Label")},
+      guarded<kLogitsName, logits_backward>}}};
+
+}  // namespace
+}  // namespace paddle_ext::kl_div

@@ -1,0 +1,264 @@
+// The output and both gradients are correlations along time, so one routine computes all three.
+// It reads small windows in which time is contiguous: the rows of a wide tensor would share one cache set.
+#include <algorithm>
+
+#include "core/math.h"
+#include "row_conv/row_conv.h"
+
+namespace paddle_ext::PADDLE_EXT_TARGET {
+namespace {
+
+using namespace row_conv;
+
+constexpr int64_t kBlockChannels = 64, kBlockFrames = 96;
+constexpr int kTapRun = 4, kOutputStep = 4, kMaxOutputs = kRegisters - 8;
+
+// A run of frames for a block of channels. column(c)[t] is the c-th vector of channels at frame t.
+template <class T>
+class Window {
+ public:
+  Window(int64_t frames, int64_t channels)
+      : channels_(channels), stride_((frames + kOutputStep) | 1), vectors_(stride_ * columns()) {}
+
+  int64_t columns() const { return ceil_div(channels_, kLanes<T>); }
+  Vec<T>* column(int64_t c) const { return vectors_.data() + c * stride_; }
+
+  template <class S>
+  void read(const S* rows, int64_t row_stride, int64_t frames) const {
+    for (int64_t t = 0; t < frames; ++t) {
+      prefetch(rows, (t + 12) * row_stride, channels_);
+      each(t, [row = rows + t * row_stride](Vec<T>& vector, int64_t at, auto n) { vector = load(row + at, n); });
+    }
+    clear(frames, frames + kOutputStep);
+  }
+
+  template <class S>
+  void write(const Writer& writer, S* rows, int64_t row_stride, int64_t frames) const {
+    for (int64_t t = 0; t < frames; ++t) {
+      each(t, [&, row = rows + t * row_stride](Vec<T>& vector, int64_t at, auto n) { writer(row + at, vector, n); });
+    }
+  }
+
+  void clear(int64_t begin, int64_t end) const {
+    for (int64_t c = 0; c < columns(); ++c) std::fill(column(c) + begin, column(c) + end, Vec<T>{});
+  }
+
+ private:
+  template <class Body>
+  PADDLE_EXT_INLINE void each(int64_t t, const Body& body) const {
+    for_vectors<T>(channels_, [&, frame = column(0) + t, stride = stride_](int64_t at, auto n) {
+      body(frame[at / kLanes<T> * stride], at, n);
+    });
+  }
+
+  int64_t channels_, stride_;
+  Buffer<Vec<T>> vectors_;
+};
+
+// sums[r] = sum over k of taps[k] * signal[r + kStep * k], for r below `wanted`, over the terms whose
+// place in the signal lies in [begin, end). Sums past `wanted` are arbitrary.
+template <int kOutputs, int kStep, class V>
+void correlate_run(const V* taps, int64_t tap_count, const V* signal, int64_t begin, int64_t end, int wanted,
+                   V* sums) {
+  V sum[kOutputs] = {};
+  // Taps in [first, last) reach some output; those in [whole_first, whole_last) reach all that are wanted.
+  const int64_t first = greater(0, kStep > 0 ? begin - wanted + 1 : 1 - end);
+  const int64_t last = lesser(tap_count, kStep > 0 ? end : wanted - begin);
+  const int64_t whole_first = kStep > 0 ? begin : wanted - end;
+  const int64_t whole_last = lesser(last, kStep > 0 ? end - wanted + 1 : 1 - begin);
+  for (int64_t k = first; k < last;) {
+    const V* at = signal + kStep * k;
+    if (k >= whole_first && k + kTapRun <= whole_last) {
+      // Each frame is loaded once and meets every tap of the run, in the taps' order.
+      PADDLE_EXT_UNROLL
+      for (int i = 0; i < kOutputs + kTapRun - 1; ++i) {
+        const int place = kStep > 0 ? i : kOutputs - 1 - i;
+        const V frame = at[place];
+        PADDLE_EXT_UNROLL
+        for (int j = 0; j < kTapRun; ++j) {
+          const int r = place - kStep * j;
+          if (r >= 0 && r < kOutputs) sum[r] = fma(taps[k + j], frame, sum[r]);
+        }
+      }
+      k += kTapRun;
+    } else {
+      const int64_t low = begin - kStep * k, high = end - kStep * k;
+      PADDLE_EXT_UNROLL
+      for (int r = 0; r < kOutputs; ++r) {
+        if (r >= low && r < high) sum[r] = fma(taps[k], at[r], sum[r]);
+      }
+      ++k;
+    }
+  }
+  PADDLE_EXT_UNROLL
+  for (int r = 0; r < kOutputs; ++r) sums[r] = sum[r];
+}
+
+// out[t] = sum over k of taps[k] * signal[origin + t + kStep * k], within the signal's `length` frames.
+template <int kStep, class T>
+void correlate(const Window<T>& taps, int64_t tap_origin, int64_t tap_count, const Window<T>& signal,
+               int64_t origin, int64_t length, const Window<T>& out, int64_t outputs) {
+  for (int64_t c = 0; c < out.columns(); ++c) {
+    for (int64_t t = 0; t < outputs; t += kMaxOutputs) {
+      const int wanted = lesser(kMaxOutputs, outputs - t);
+      with_constant<kMaxOutputs / kOutputStep>(ceil_div(wanted, kOutputStep), [&](auto steps) {
+        correlate_run<steps() * kOutputStep, kStep>(taps.column(c) + tap_origin, tap_count,
+                                                    signal.column(c) + origin + t, -origin - t,
+                                                    length - origin - t, wanted, out.column(c) + t);
+      });
+    }
+  }
+}
+
+template <class V>
+PADDLE_EXT_INLINE V activate(Activation activation, V z) {
+  if (activation == Activation::kRelu) return max(V{}, z);
+  if (activation == Activation::kTanh) return tanh(z);
+  return activation == Activation::kSigmoid ? sigmoid(z) : z * sigmoid(z);
+}
+
+template <class V>
+PADDLE_EXT_INLINE V through_activation(Activation activation, V z, V grad) {
+  if (activation == Activation::kRelu) return z > 0 ? grad : V{};
+  if (activation == Activation::kTanh) return grad * (1 - tanh(z) * tanh(z));
+  const V s = sigmoid(z);
+  return grad * s * (activation == Activation::kSigmoid ? 1 - s : 1 + z * (1 - s));
+}
+
+// Frames [first, first + kBlockFrames) of one sequence.
+struct Block {
+  const Sequence* sequence;
+  int64_t first;
+
+  int64_t frames_of(int64_t length) const { return std::clamp<int64_t>(length - first, 0, kBlockFrames); }
+};
+
+// Tasks take one block of channels over a group of time blocks. The grouping depends on shape alone.
+template <class S>
+class Schedule {
+ public:
+  Schedule(const Problem<S>& problem, int64_t most_tasks) : channels_(problem.channels) {
+    int64_t frames = 0;
+    for (const Sequence* sequence = problem.sequences; sequence < problem.sequences + problem.count; ++sequence) {
+      for (int64_t t = 0; t < sequence->in.stored; t += kBlockFrames) blocks_.push_back({sequence, t});
+      longest = greater(longest, sequence->in.length);
+      frames += sequence->in.stored;
+    }
+    columns_ = ceil_div(channels_, kBlockChannels);
+    groups = std::clamp<int64_t>(lesser(blocks_.size(), frames / 64), 1, ceil_div(most_tasks, greater(1, columns_)));
+    taps = lesser(problem.taps, longest);
+    tensor_bytes = frames * channels_ * sizeof(S);
+  }
+
+  // Calls body(group, first channel, channels, first block, end of blocks).
+  template <class Body>
+  void run(const Body& body) const {
+    parallel_for(groups * columns_, [&](int64_t task) {
+      const int64_t group = task / columns_, channel = task % columns_ * kBlockChannels, count = blocks_.size();
+      body(group, channel, lesser(kBlockChannels, channels_ - channel), blocks_.data() + count * group / groups,
+           blocks_.data() + count * (group + 1) / groups);
+    });
+  }
+
+  int64_t groups, longest = 0, tensor_bytes;
+  int64_t taps;  // Those that can reach a frame.
+
+ private:
+  std::vector<Block> blocks_;
+  int64_t channels_, columns_;
+};
+
+// Writes a block's frames of `span`, and zeros over its padding.
+template <class S>
+void write_block(const Writer& writer, const Window<Wide<S>>& window, const Block& block, const Span& span, S* rows,
+                 int64_t stride) {
+  const int64_t stored = block.frames_of(span.stored);
+  if (stored == 0) return;
+  window.clear(block.frames_of(span.length), stored);
+  window.write(writer, rows + (span.first + block.first) * stride, stride, stored);
+}
+
+}  // namespace
+
+template <class S>
+void kernel(Target, const row_conv::Forward<S>& args) {
+  using T = Wide<S>;
+  const Problem<S>& p = args.problem;
+  const Schedule<S> schedule(p, 1024);
+  const int64_t taps = schedule.taps, stride = p.channels;
+  schedule.run([&](int64_t, int64_t channel, int64_t channels, const Block* block, const Block* end) {
+    const Window<T> weight(taps, channels), x(lesser(kBlockFrames + taps, schedule.longest), channels);
+    const Window<T> out(kBlockFrames, channels);
+    const Writer writer(stride * sizeof(S) % kCacheLine ? 0 : schedule.tensor_bytes);
+    weight.read(p.weight + channel, stride, taps);
+    for (; block < end; ++block) {
+      const auto& [in_span, out_span] = *block->sequence;
+      if (const int64_t frames = block->frames_of(out_span.length)) {
+        const int64_t seen = lesser(frames + taps - 1, in_span.length - block->first);
+        x.read(p.x + (in_span.first + block->first) * stride + channel, stride, seen);
+        correlate<1>(weight, 0, taps, x, 0, seen, out, frames);
+        for (int64_t c = 0; c < out.columns() && p.activation != Activation::kNone; ++c) {
+          for (Vec<T>*z = out.column(c), *last = z + frames; z < last; ++z) *z = activate(p.activation, *z);
+        }
+      }
+      write_block(writer, out, *block, out_span, args.out + channel, stride);
+    }
+  });
+}
+
+template <class S>
+void kernel(Target, const row_conv::Backward<S>& args) {
+  using T = Wide<S>;
+  const Problem<S>& p = args.problem;
+  const Schedule<S> schedule(p, 64);
+  const int64_t taps = schedule.taps, stride = p.channels;
+  const bool activated = p.activation != Activation::kNone;
+  const Buffer<T> partials(args.weight_grad ? schedule.groups * taps * stride : 0);
+  schedule.run([&](int64_t group, int64_t channel, int64_t channels, const Block* block, const Block* end) {
+    const Window<T> weight(taps, channels), total(taps, channels), result(kBlockFrames + taps, channels);
+    const Window<T> grad(kBlockFrames + taps, channels), x(kBlockFrames + 2 * taps, channels);
+    const Writer writer(stride * sizeof(S) % kCacheLine ? 0 : schedule.tensor_bytes);
+    weight.read(p.weight + channel, stride, taps);
+    total.clear(0, taps);
+    for (; block < end; ++block) {
+      const auto& [in_span, out_span] = *block->sequence;
+      const int64_t frames = block->frames_of(in_span.length);
+      // The windows start `lead` frames early: a frame's gradient comes from the outputs before it.
+      const int64_t lead = args.x_grad && frames ? lesser(block->first, taps - 1) : 0, start = block->first - lead;
+      const int64_t grads = frames ? std::clamp<int64_t>(out_span.length - start, 0, lead + frames) : 0;
+      const int64_t seen = lesser(grads + taps - 1, in_span.length - start);
+      if (grads > 0) {
+        grad.read(args.out_grad + (out_span.first + start) * stride + channel, stride, grads);
+        if (activated || args.weight_grad) x.read(p.x + (in_span.first + start) * stride + channel, stride, seen);
+      }
+      if (activated && grads > 0) {  // Recomputing the activation's input is cheaper than storing it.
+        correlate<1>(weight, 0, taps, x, 0, seen, result, grads);
+        for (int64_t c = 0; c < grad.columns(); ++c) {
+          Vec<T>*z = result.column(c), *g = grad.column(c);
+          for (int64_t t = 0; t < grads; ++t) g[t] = through_activation(p.activation, z[t], g[t]);
+        }
+      }
+      if (args.weight_grad && grads > lead) {
+        const int64_t reached = lesser(taps, seen - lead);
+        correlate<1>(grad, lead, grads - lead, x, lead, seen, result, reached);
+        for (int64_t c = 0; c < total.columns(); ++c) {
+          for (int64_t k = 0; k < reached; ++k) total.column(c)[k] += result.column(c)[k];
+        }
+      }
+      if (args.x_grad) {
+        correlate<-1>(weight, 0, taps, grad, lead, grads, result, frames);
+        write_block(writer, result, *block, in_span, args.x_grad + channel, stride);
+      }
+    }
+    if (partials.size()) total.write(Writer(0), &partials[group * taps * stride + channel], stride, taps);
+  });
+  if (!args.weight_grad) return;
+  const int64_t reached = taps * stride;
+  parallel_zero(args.weight_grad + reached, p.taps * stride - reached);
+  sum_partials(partials.data(), schedule.groups, reached, args.weight_grad);
+}
+
+}  // namespace paddle_ext::PADDLE_EXT_TARGET
+
+PADDLE_EXT_EXPORT_FLOATS_AND_HALVES(row_conv::Forward);
+PADDLE_EXT_EXPORT_FLOATS_AND_HALVES(row_conv::Backward);

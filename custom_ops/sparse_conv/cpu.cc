@@ -1,0 +1,314 @@
+// Small matrix products fed by row pointers, so that no pair's features are ever gathered into a matrix.
+#include <algorithm>
+
+#include "core/kernel.h"
+#include "sparse_conv/sparse_conv.h"
+
+namespace paddle_ext::PADDLE_EXT_TARGET {
+namespace {
+
+using namespace sparse_conv;
+
+// The register tile is kRowsFor<vectors> rows by up to kMaxVectors vectors.
+constexpr int kMaxVectors = kRegisters / 8;
+template <int kVectors>
+constexpr int kRowsFor = kVectors == kMaxVectors ? 6 : 8;
+
+// sums(r)[v] += the sum over i of rows(r)[i * step] * matrix[i * kVectors + v].
+template <int kRows, int kVectors, class T, class Rows, class Sums>
+PADDLE_EXT_INLINE void multiply_add(const Rows& rows, int64_t step, const Vec<T>* matrix, int64_t depth, const Sums& sums) {
+  Vec<T> sum[kRows][kVectors];
+  const T* row[kRows];
+  PADDLE_EXT_UNROLL
+  for (int r = 0; r < kRows; ++r) {
+    row[r] = rows(r);
+    PADDLE_EXT_UNROLL
+    for (int v = 0; v < kVectors; ++v) sum[r][v] = sums(r)[v];
+  }
+  for (int64_t at = 0, end = depth * step; at < end; at += step, matrix += kVectors) {
+    Vec<T> column[kVectors];
+    PADDLE_EXT_UNROLL
+    for (int v = 0; v < kVectors; ++v) column[v] = matrix[v];
+    PADDLE_EXT_UNROLL
+    for (int r = 0; r < kRows; ++r) {
+      const Vec<T> factor = splat(row[r][at]);
+      PADDLE_EXT_UNROLL
+      for (int v = 0; v < kVectors; ++v) sum[r][v] = fma(factor, column[v], sum[r][v]);
+    }
+  }
+  PADDLE_EXT_UNROLL
+  for (int r = 0; r < kRows; ++r) {
+    PADDLE_EXT_UNROLL
+    for (int v = 0; v < kVectors; ++v) sums(r)[v] = sum[r][v];
+  }
+}
+
+// Covers `count` rows with calls of body(first, rows), where rows is a constant: whole tiles, then small ones.
+template <int kRows, class Body>
+PADDLE_EXT_INLINE void for_row_tiles(int64_t count, const Body& body) {
+  int64_t first = 0;
+  for (; first + kRows <= count; first += kRows) body(first, std::integral_constant<int, kRows>{});
+  if (first + 4 <= count) body(first, std::integral_constant<int, 4>{}), first += 4;
+  if (first + 2 <= count) body(first, std::integral_constant<int, 2>{}), first += 2;
+  if (first < count) body(first, std::integral_constant<int, 1>{});
+}
+
+// The channels as blocks that do not mix. Depthwise channels form one block, multiplied element by element.
+template <class T>
+struct Blocks {
+  Blocks(int64_t in_channels, int64_t out_channels, int64_t groups)
+      : depthwise(groups > 1 && groups == in_channels && groups == out_channels), count(depthwise ? 1 : groups),
+        depth(in_channels / groups), width(out_channels / count), vectors(ceil_div(width, kLanes<T>)) {}
+
+  bool depthwise;
+  int64_t count, depth, width, vectors;
+};
+
+// One application of a map: the convolution itself or, with the weight transposed, its input's gradient.
+template <class T>
+class Product {
+ public:
+  Product(const Problem<T>& p, bool transposed, bool mirrored)
+      : in_channels_(transposed ? p.out_channels : p.in_channels), out_channels_(transposed ? p.in_channels : p.out_channels),
+        blocks_(in_channels_, out_channels_, p.groups), tap_size_(blocks_.count * blocks_.depth * blocks_.vectors),
+        packed_(p.map.taps * tap_size_) {
+    // Each strip of each block's matrix becomes contiguous, and whole vectors wide.
+    const bool swap = transposed && !blocks_.depthwise;
+    parallel_blocks(p.map.taps, rows_per_task(tap_size_ * kLanes<T>), [&](int64_t begin, int64_t end) {
+      for (int64_t tap = begin; tap < end; ++tap) {
+        const T* weight = p.weight + (mirrored ? p.map.taps - 1 - tap : tap) * (p.in_channels / p.groups) * p.out_channels;
+        Vec<T>* to = &packed_[tap * tap_size_];
+        for (int64_t block = 0; block < blocks_.count; ++block, weight += p.out_channels / p.groups) {
+          for_strips<T, kMaxVectors>(blocks_.width, [&](auto strip) {
+            for (int64_t i = 0; i < blocks_.depth; ++i) {
+              strip.each([&](int, int64_t column, auto n) {
+                *to = swap ? Vec<T>{} : load(weight + i * p.out_channels + column, n);
+                for (int lane = 0; swap && lane < lesser(kLanes<T>, blocks_.width - column); ++lane) {
+                  (*to)[lane] = weight[(column + lane) * p.out_channels + i];
+                }
+                ++to;
+              });
+            }
+          });
+        }
+      }
+    });
+  }
+
+  void apply(const Map& map, const T* x, const T* bias, T* out) const {
+    const int64_t row_vectors = blocks_.count * blocks_.vectors;
+    const auto start = Buffer<Vec<T>>::zeros(row_vectors);
+    if (bias) for_row(start.data(), [&](Vec<T>& sum, int64_t column, auto n) { sum = load(bias + column, n); });
+    parallel_for(map.tiles(), [&](int64_t tile) {
+      const Buffer<Vec<T>> buffer(kTile * row_vectors);
+      Vec<T>* const sums = buffer.data();
+      const int64_t slots = map.slots(tile), *starts = map.starts + tile * map.taps;
+      for (int64_t v = 0; v < row_vectors; ++v) {
+        const Vec<T> initial = start[v];
+        for (int64_t slot = 0; slot < slots; ++slot) sums[slot * row_vectors + v] = initial;
+      }
+      for (int64_t tap = 0; tap < map.taps; ++tap) {
+        if (starts[tap] == starts[tap + 1]) continue;
+        add_tap(map.pairs + starts[tap], starts[tap + 1] - starts[tap], map.pairs + map.size(), x, &packed_[tap * tap_size_], sums);
+      }
+      const Writer writer(blocks_.width * sizeof(T) % kCacheLine ? 0 : map.targets * out_channels_ * sizeof(T));
+      for (int64_t slot = 0; slot < slots; ++slot) {
+        T* row = out + map.order[tile * kTile + slot] * out_channels_;
+        for_row(sums + slot * row_vectors, [&](Vec<T>& sum, int64_t column, auto n) PADDLE_EXT_LAMBDA { writer(row + column, sum, n); });
+      }
+    });
+  }
+
+ private:
+  // Calls body(vector, output channel, count) along a row of sums.
+  template <class Body>
+  PADDLE_EXT_INLINE void for_row(Vec<T>* sums, const Body& body) const {
+    const int64_t width = blocks_.width;
+    for (int64_t first = 0, end = out_channels_; first < end; first += width) {
+      for_vectors<T>(width, [&](int64_t at, auto n) PADDLE_EXT_LAMBDA { body(*sums++, first + at, n); });
+    }
+  }
+
+  void add_tap(const Pair* pairs, int64_t count, const Pair* end_of_map, const T* x, const Vec<T>* matrix, Vec<T>* sums) const {
+    if (blocks_.depthwise) {
+      for (const Pair* pair = pairs; pair < pairs + count; ++pair) {
+        const T* row = x + pair->source * in_channels_;
+        const Vec<T>* weight = matrix;
+        for_row(sums + pair->slot * blocks_.vectors, [&](Vec<T>& sum, int64_t column, auto n) PADDLE_EXT_LAMBDA {
+          sum = fma(load(row + column, n), *weight++, sum);
+        });
+      }
+      return;
+    }
+    for (int64_t block = 0; block < blocks_.count; ++block) {
+      for_strips<T, kMaxVectors>(blocks_.width, [&](auto strip) {
+        constexpr int kVectors = decltype(strip)::kVectors;
+        add_strip<kVectors>(pairs, count, end_of_map, x + block * blocks_.depth, matrix, sums);
+        matrix += blocks_.depth * kVectors, sums += kVectors;
+      });
+    }
+  }
+
+  template <int kVectors>
+  [[gnu::noinline]] void add_strip(const Pair* pairs, int64_t count, const Pair* end_of_map, const T* x, const Vec<T>* matrix,
+                                   Vec<T>* sums) const {
+    constexpr int kRows = kRowsFor<kVectors>;
+    const int64_t in_channels = in_channels_, depth = blocks_.depth, row_vectors = blocks_.count * blocks_.vectors;
+    for_row_tiles<kRows>(count, [&](int64_t first, auto rows) PADDLE_EXT_LAMBDA {
+      const Pair* tile = pairs + first;
+      if (end_of_map - tile >= kRows + rows()) {
+        PADDLE_EXT_UNROLL
+        for (int r = 0; r < decltype(rows)::value; ++r) prefetch(x, tile[kRows + r].source * in_channels, depth);
+      }
+      multiply_add<rows(), kVectors, T>([&](int r) { return x + tile[r].source * in_channels; }, 1, matrix, depth,
+                                        [&](int r) { return sums + tile[r].slot * row_vectors; });
+    });
+  }
+
+  const int64_t in_channels_, out_channels_;
+  const Blocks<T> blocks_;
+  const int64_t tap_size_;
+  const Buffer<Vec<T>> packed_;
+};
+
+// One tap's weight gradient over some pairs: the sum of the outer products of x's rows and the gradient's.
+template <class T>
+class OuterProducts {
+ public:
+  explicit OuterProducts(const Problem<T>& p)
+      : blocks_(p.in_channels, p.out_channels, p.groups), in_channels_(p.in_channels), out_channels_(p.out_channels),
+        // An odd number of vectors, so that a column of the batch does not fall into a few cache sets.
+        x_stride_((ceil_div(blocks_.depth, kLanes<T>) | 1) * kLanes<T>),
+        sums_(Buffer<Vec<T>>::zeros(blocks_.count * blocks_.depth * blocks_.vectors)), x_(kBatch * x_stride_),
+        grad_(kBatch * kMaxVectors) {}
+
+  void add(const T* x_row, const T* grad_row) {
+    prefetch(x_row, 0, in_channels_);
+    prefetch(grad_row, 0, out_channels_);
+    x_rows_[count_] = x_row, grad_rows_[count_] = grad_row;
+    if (++count_ == kBatch) flush();
+  }
+
+  // `to` is [in_channels / groups, out_channels].
+  void write(T* to) {
+    flush();
+    const Vec<T>* sums = sums_.data();
+    for (int64_t block = 0; block < blocks_.count; ++block) {
+      for (int64_t i = 0; i < blocks_.depth; ++i) {
+        T* row = to + i * out_channels_ + block * blocks_.width;
+        for_vectors<T>(blocks_.width, [&](int64_t at, auto n) { store(row + at, *sums++, n); });
+      }
+    }
+  }
+
+ private:
+  static constexpr int64_t kBatch = 48;
+
+  void flush() {
+    for (int64_t i = 0; blocks_.depthwise && i < count_; ++i) {
+      Vec<T>* sum = sums_.data();
+      for_vectors<T>(blocks_.width, [&, x = x_rows_[i], grad = grad_rows_[i]](int64_t at, auto n) PADDLE_EXT_LAMBDA {
+        *sum = fma(load(x + at, n), load(grad + at, n), *sum), ++sum;
+      });
+    }
+    for (int64_t block = 0; !blocks_.depthwise && block < blocks_.count; ++block) {
+      const int64_t depth = blocks_.depth;
+      for (int64_t i = 0, count = count_; i < count; ++i) {
+        for_vectors<T>(depth, [to = &x_[i * x_stride_], from = x_rows_[i] + block * depth](int64_t at, auto n) PADDLE_EXT_LAMBDA {
+          store(to + at, load(from + at, n));
+        });
+      }
+      for_strips<T, kMaxVectors>(blocks_.width, [&](auto strip) { add_strip(block, strip); });
+    }
+    count_ = 0;
+  }
+
+  template <class Strip>
+  [[gnu::noinline]] void add_strip(int64_t block, const Strip strip) const {
+    constexpr int kVectors = Strip::kVectors;
+    const int64_t count = count_, stride = x_stride_, vectors = blocks_.vectors, first_column = block * blocks_.width;
+    const T* x = x_.data();
+    Vec<T>*grad = grad_.data(), *sums = &sums_[block * blocks_.depth * vectors + strip.first / kLanes<T>];
+    for (int64_t i = 0; i < count; ++i) {
+      strip.each([&, row = grad_rows_[i] + first_column](int v, int64_t column, auto n) PADDLE_EXT_LAMBDA {
+        grad[i * kVectors + v] = load(row + column, n);
+      });
+    }
+    for_row_tiles<kRowsFor<kVectors>>(blocks_.depth, [&](int64_t first, auto rows) PADDLE_EXT_LAMBDA {
+      multiply_add<rows(), kVectors, T>([&](int r) { return x + first + r; }, stride, grad, count,
+                                        [&](int r) { return sums + (first + r) * vectors; });
+    });
+  }
+
+  const Blocks<T> blocks_;
+  const int64_t in_channels_, out_channels_, x_stride_;
+  const Buffer<Vec<T>> sums_;
+  const Buffer<T> x_;
+  const Buffer<Vec<T>> grad_;
+  const T *x_rows_[kBatch], *grad_rows_[kBatch];
+  int64_t count_ = 0;
+};
+
+template <class T>
+void weight_gradient(const Problem<T>& p, const T* out_grad, T* weight_grad) {
+  const Map& map = p.map;
+  const int64_t tap_size = p.in_channels / p.groups * p.out_channels, size = map.taps * tap_size;
+  // Parts are small enough for their rows to stay in cache across the taps, and their sums take at most 64 MB.
+  const int64_t parts = greater(1, std::min({map.tiles() / 8, int64_t{64}, (int64_t{1} << 23) / size}));
+  const Buffer<T> partials(parts * size);
+  parallel_for(parts * map.taps, [&](int64_t task) {
+    const int64_t part = task / map.taps, tap = task % map.taps;
+    const bool transposed = p.kind == Kind::kTransposed;
+    OuterProducts<T> products(p);
+    for (int64_t tile = map.tiles() * part / parts; tile < map.tiles() * (part + 1) / parts; ++tile) {
+      for (int64_t i = map.starts[tile * map.taps + tap]; i < map.starts[tile * map.taps + tap + 1]; ++i) {
+        const int64_t source = map.pairs[i].source, target = map.order[tile * kTile + map.pairs[i].slot];
+        products.add(p.x + (transposed ? target : source) * p.in_channels, out_grad + (transposed ? source : target) * p.out_channels);
+      }
+    }
+    products.write(&partials[task * tap_size]);
+  });
+  sum_partials(partials.data(), parts, size, weight_grad);
+}
+
+template <class T>
+void sum_rows(const T* matrix, int64_t rows, int64_t width, T* sums) {
+  constexpr int64_t kRun = 1024;
+  const Buffer<T> partials(ceil_div(rows, kRun) * width);
+  parallel_blocks(rows, kRun, [&](int64_t begin, int64_t end) {
+    for_strips<T, 4>(width, [&](auto strip) {
+      Vec<T> sum[decltype(strip)::kVectors] = {};
+      for (int64_t row = begin; row < end; ++row) {
+        strip.each([&](int v, int64_t column, auto n) PADDLE_EXT_LAMBDA { sum[v] += load(matrix + row * width + column, n); });
+      }
+      strip.each([&](int v, int64_t column, auto n) PADDLE_EXT_LAMBDA { store(&partials[begin / kRun * width + column], sum[v], n); });
+    });
+  });
+  sum_partials(partials.data(), ceil_div(rows, kRun), width, sums);
+}
+
+}  // namespace
+
+template <class T>
+void kernel(Target, const sparse_conv::Forward<T>& args) {
+  const Problem<T>& p = args.problem;
+  const Product<T> product(p, false, false);
+  if (p.kind == Kind::kTransposed) return product.apply(Reversed(p.map).map, p.x, args.bias, args.out);
+  product.apply(p.map, p.x, args.bias, args.out);
+}
+
+template <class T>
+void kernel(Target, const sparse_conv::Backward<T>& args) {
+  const Problem<T>& p = args.problem;
+  if (args.bias_grad) sum_rows(args.out_grad, p.out_rows(), p.out_channels, args.bias_grad);
+  if (args.weight_grad) weight_gradient(p, args.out_grad, args.weight_grad);
+  if (!args.x_grad) return;
+  const Product<T> product(p, true, p.kind == Kind::kSubmanifold);
+  if (p.kind == Kind::kRegular) return product.apply(Reversed(p.map).map, args.out_grad, nullptr, args.x_grad);
+  product.apply(p.map, args.out_grad, nullptr, args.x_grad);
+}
+
+}  // namespace paddle_ext::PADDLE_EXT_TARGET
+
+PADDLE_EXT_EXPORT_FLOATS(sparse_conv::Forward);
+PADDLE_EXT_EXPORT_FLOATS(sparse_conv::Backward);

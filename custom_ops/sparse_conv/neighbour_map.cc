@@ -1,0 +1,200 @@
+#include "sparse_conv/neighbour_map.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "core/isa.h"
+#include "core/sort.h"
+
+namespace paddle_ext::sparse_conv {
+namespace {
+
+// The coordinates, times `scale`, that a site reaches along one axis.
+struct AxisReach {
+  AxisReach(const Geometry& g, int axis, bool is_transposed, int64_t key_scale)
+      : taps(g.kernel[axis]), stride(g.stride[axis]), padding(g.padding[axis]), dilation(g.dilation[axis]),
+        limit((is_transposed ? g.fine : g.coarse)[axis + 1]), scale(key_scale),
+        shift(stride & (stride - 1) ? -1 : __builtin_ctzll(stride)), transposed(is_transposed) {}
+
+  int64_t collect(int64_t site, int64_t* reached) const {
+    int64_t count = 0;
+    for (int64_t k = taps - 1; k >= 0; --k) {
+      const int64_t exact = transposed ? site * stride - padding + k * dilation : site + padding - k * dilation;
+      const int64_t other = transposed ? exact : shift >= 0 ? exact >> shift : exact / stride;
+      reached[count] = uint64_t(other) * scale;
+      count += within(other, limit) & (transposed | (other * stride == exact));
+    }
+    return count;
+  }
+
+  int64_t taps, stride, padding, dilation, limit, scale, shift;
+  bool transposed;
+};
+
+// The key, on the padded fine grid, at which each coarse site's window begins.
+template <class Index>
+SortedKeys window_keys(const Geometry& g, const Index* coarse, int64_t sites) {
+  const Grid padded = g.padded_fine();
+  Grid lattice(g.coarse);
+  lattice.strides = padded.strides;
+  for (int axis = 1; axis < 4; ++axis) lattice.strides[axis] *= g.coarse[axis] > 1 ? g.stride[axis - 1] : 1;
+  return SortedKeys(lattice.keys(coarse, sites), padded.cells);
+}
+
+}  // namespace
+
+void Geometry::check() const {
+  require(fine.size() == 4 && coarse.size() == 4 && fine[0] == coarse[0], "the grids ", fine, " and ", coarse,
+          " must be [batch, depth, height, width] with one batch size");
+  const auto check_axes = [](const char* name, const std::vector<int64_t>& values, int64_t least, int64_t most) {
+    require(values.size() == 3 && std::all_of(values.begin(), values.end(), [=](int64_t v) { return v >= least && v <= most; }),
+            name, " must be three numbers in [", least, ", ", most, "], got ", values);
+  };
+  check_axes("kernel_size", kernel, 1, kMaxTaps);
+  check_axes("stride", stride, 1, kMaxItems);
+  check_axes("padding", padding, 0, kMaxItems);
+  check_axes("dilation", dilation, 1, kMaxItems);
+  require(taps() <= kMaxTaps, "kernel_size ", kernel, " has more than ", kMaxTaps, " taps");
+  Grid{coarse};
+  padded_fine();
+}
+
+Grid Geometry::padded_fine() const {
+  std::vector<int64_t> before{0}, padded{fine[0]};
+  for (int axis = 0; axis < 3; ++axis) {
+    const __int128 reach = __int128(coarse[axis + 1] - 1) * stride[axis] + (kernel[axis] - 1) * dilation[axis] + 1;
+    const __int128 size = std::max(reach, __int128(fine[axis + 1]) + padding[axis]);
+    require(size <= kMaxCells + kMaxCells / 2, "shape ", fine, " is too large for stride ", stride);
+    before.push_back(padding[axis]);
+    padded.push_back(size);
+  }
+  return Grid(fine, before, padded);
+}
+
+template <class Index>
+Reached::Reached(const Geometry& g, const Index* indices, int64_t sites, bool transposed) {
+  Grid(transposed ? g.coarse : g.fine).keys(indices, sites);  // Checks the sites.
+  const Grid grid(transposed ? g.fine : g.coarse);
+  const int64_t grain = greater(1, 2 * kTaskElements / g.taps());
+  std::vector<Buffer<int64_t>> pieces(ceil_div(sites, grain));
+  parallel_blocks(sites, grain, [&](int64_t begin, int64_t end) {
+    const AxisReach depth(g, 0, transposed, grid.strides[1]), height(g, 1, transposed, grid.strides[2]), width(g, 2, transposed, 1);
+    const Buffer<int64_t> found((end - begin) * g.taps());
+    const Buffer<int64_t> d(depth.taps), h(height.taps), w(width.taps), run((end - begin) * width.taps + 1);
+    int64_t* next = found.data();
+    // Sites on one line share their depths and heights, and most of their widths are repeats.
+    for (int64_t i = begin; i < end;) {
+      const int64_t sample = indices[i], z = indices[sites + i], y = indices[2 * sites + i];
+      int64_t widths = 0, last = -1;
+      do {
+        for (int64_t j = 0, n = width.collect(indices[3 * sites + i], w.data()); j < n; ++j) {
+          run[widths] = w[j], widths += w[j] != last, last = w[j];
+        }
+      } while (++i < end && indices[2 * sites + i] == y && indices[sites + i] == z && indices[i] == sample);
+      const int64_t depths = depth.collect(z, d.data()), heights = height.collect(y, h.data());
+      for (int64_t a = 0; a < depths; ++a) {
+        for (int64_t b = 0; b < heights; ++b, next += widths) {
+          const int64_t line = sample * grid.strides[0] + d[a] + h[b];
+          for (int64_t c = 0; c < widths; ++c) next[c] = line + run[c];
+        }
+      }
+    }
+    pieces[begin / grain] = Buffer<int64_t>::copy_of(found.data(), next - found.data());
+  });
+
+  std::vector<int64_t> starts{0};
+  for (const auto& piece : pieces) starts.push_back(starts.back() + piece.size());
+  keys = Buffer<int64_t>(starts.back());
+  parallel_for(pieces.size(), [&](int64_t i) { std::copy_n(pieces[i].data(), pieces[i].size(), keys.data() + starts[i]); });
+  pieces.clear();
+  radix_sort(keys, grid.cells - 1, [](int64_t key) { return key; });
+  int64_t distinct = 0, last = -1;
+  for (int64_t *key = keys.data(), i = 0, size = keys.size(); i < size; ++i) {
+    const int64_t current = key[i];
+    key[distinct] = current, distinct += current != last, last = current;
+  }
+  count = distinct;
+  require(count <= kMaxItems, "there may be at most ", kMaxItems, " output sites, got ", count);
+}
+
+template <class Index>
+Tiles::Tiles(const Geometry& g, const Index* fine, int64_t fine_sites, const Index* coarse, int64_t coarse_sites)
+    : taps(g.taps()), windows(window_keys(g, coarse, coarse_sites)), starts(ceil_div(coarse_sites, kTile) * taps + 1),
+      pairs(ceil_div(coarse_sites, kTile)) {
+  const Grid grid = g.padded_fine();
+  starts[0] = 0;
+  run(Search{g, grid, SortedKeys(grid.keys(fine, fine_sites), grid.cells), *this});
+  std::partial_sum(starts.data(), starts.data() + starts.size(), starts.data());
+}
+
+template Reached::Reached(const Geometry&, const int32_t*, int64_t, bool);
+template Reached::Reached(const Geometry&, const int64_t*, int64_t, bool);
+template Tiles::Tiles(const Geometry&, const int32_t*, int64_t, const int32_t*, int64_t);
+template Tiles::Tiles(const Geometry&, const int64_t*, int64_t, const int64_t*, int64_t);
+
+void Tiles::write(Pair* all_pairs, int64_t* all_starts, int32_t* order) const {
+  std::copy_n(starts.data(), starts.size(), all_starts);
+  parallel_blocks(pairs.size(), 16, [&](int64_t begin, int64_t end) {
+    for (int64_t t = begin; t < end; ++t) std::copy_n(pairs[t].data(), pairs[t].size(), all_pairs + starts[t * taps]);
+    for (int64_t i = begin * kTile; i < lesser(end * kTile, windows.size()); ++i) order[i] = windows.row(i);
+  });
+}
+
+void Map::check(int64_t count) const {
+  constexpr const char* kDamaged = "the neighbour map does not fit the input's sites";
+  require(starts[0] == 0 && size() == count && std::is_sorted(starts, starts + lists() + 1), kDamaged);
+  parallel_blocks(tiles(), 16, [&](int64_t begin, int64_t end) {
+    for (int64_t tile = begin; tile < end; ++tile) {
+      const uint32_t source_limit = lesser(sources, kMaxItems), slot_limit = slots(tile), target_limit = lesser(targets, kMaxItems);
+      uint32_t bad = 0;
+      for (int64_t i = starts[tile * taps], stop = starts[(tile + 1) * taps]; i < stop; ++i) {
+        bad |= (uint32_t(pairs[i].source) >= source_limit) | (uint32_t(pairs[i].slot) >= slot_limit);
+      }
+      for (int64_t slot = 0; slot < slot_limit; ++slot) bad |= uint32_t(order[tile * kTile + slot]) >= target_limit;
+      require(!bad, kDamaged);
+    }
+  });
+}
+
+Reversed::Reversed(const Map& forward)
+    : map{nullptr, nullptr, nullptr, forward.targets, forward.sources, forward.taps}, pairs_(forward.size()),
+      starts_(map.lists() + 1), order_(map.targets) {
+  // A counting sort by source tile. Taps never share a list, so each is a task, with its own run of counters.
+  const int64_t tiles = map.tiles(), taps = map.taps;
+  const auto next = Buffer<int64_t>::zeros(tiles * taps);
+  const auto for_each_pair = [&](const auto& visit) {
+    parallel_for(taps, [&](int64_t tap) {
+      int64_t* counters = next.data() + tap * tiles;
+      for (int64_t tile = 0; tile < forward.tiles(); ++tile) {
+        const Pair *pair = forward.pairs + forward.starts[tile * taps + tap], *end = forward.pairs + forward.starts[tile * taps + tap + 1];
+        for (; pair < end; ++pair) visit(counters[uint32_t(pair->source) / kTile], *pair, forward.order + tile * kTile);
+      }
+    });
+  };
+  for_each_pair([](int64_t& count, Pair, const int32_t*) { ++count; });
+  starts_[0] = 0;
+  for (int64_t tile = 0, list = 0; tile < tiles; ++tile) {
+    for (int64_t tap = 0; tap < taps; ++tap, ++list) {
+      starts_[list + 1] = starts_[list] + std::exchange(next[tap * tiles + tile], starts_[list]);
+    }
+  }
+  for_each_pair([to = pairs_.data()](int64_t& at, Pair pair, const int32_t* targets) {
+    to[at++] = {targets[pair.slot], int32_t(uint32_t(pair.source) % kTile)};
+  });
+  std::iota(order_.data(), order_.data() + map.targets, 0);
+  map.pairs = pairs_.data(), map.starts = starts_.data(), map.order = order_.data();
+}
+
+void list_windows(const Map& map, int64_t* rows, int64_t* offsets) {
+  offsets[map.targets] = map.size();
+  parallel_for(map.tiles(), [&](int64_t tile) {
+    const int64_t begin = map.starts[tile * map.taps], end = map.starts[(tile + 1) * map.taps];
+    int64_t next[kTile + 1] = {begin};
+    for (int64_t i = begin; i < end; ++i) ++next[map.pairs[i].slot + 1];
+    std::partial_sum(next, next + kTile, next);
+    std::copy_n(next, map.slots(tile), offsets + tile * kTile);
+    for (int64_t i = begin; i < end; ++i) rows[next[map.pairs[i].slot]++] = map.pairs[i].source;
+  });
+}
+
+}  // namespace paddle_ext::sparse_conv

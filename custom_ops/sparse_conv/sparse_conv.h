@@ -1,0 +1,43 @@
+// Sparse convolution over a neighbour map: out[target] = bias + the sum over its pairs of x[source] @ weight[tap].
+// An output starts at the bias and adds taps, then input channels, in ascending order, whatever else is in the batch.
+#pragma once
+
+#include "sparse_conv/neighbour_map.h"
+
+namespace paddle_ext::sparse_conv {
+
+enum class Kind {
+  kRegular,      // The map's sources are the input's rows.
+  kSubmanifold,  // Likewise, and the map is its own reverse with the taps mirrored.
+  kTransposed,   // The map's targets are the input's rows.
+};
+
+template <class T>
+struct Problem {
+  Map map;
+  Kind kind;
+  int64_t in_channels, out_channels, groups;
+  const T* x;
+  const T* weight;  // [taps, in_channels / groups, out_channels]
+
+  int64_t out_rows() const { return kind == Kind::kTransposed ? map.sources : map.targets; }
+};
+
+template <class T>
+struct Forward {
+  Problem<T> problem;
+  const T* bias;  // Null means zeros.
+  T* out;
+};
+
+// A null gradient is not computed.
+template <class T>
+struct Backward {
+  Problem<T> problem;
+  const T* out_grad;
+  T* x_grad;
+  T* weight_grad;
+  T* bias_grad;
+};
+
+}  // namespace paddle_ext::sparse_conv

@@ -1,0 +1,41 @@
+#include <algorithm>
+
+#include "sparse_tensor/sparse_tensor.h"
+
+namespace paddle_ext::sparse_tensor {
+
+Groups::Groups(Buffer<int64_t> keys, int64_t outside, bool sort_sites) : sorted_(std::move(keys), outside) {
+  const int64_t* key = sorted_.keys.data();
+  count = grouped_rows = std::lower_bound(key, key + sorted_.size(), outside) - key;
+  if (!sorted_.reordered()) return;
+
+  run_starts_ = Buffer<int32_t>(grouped_rows + 1);
+  count = 0;
+  for (int64_t i = 0; i < grouped_rows; ++i) run_starts_[count] = i, count += i == 0 || key[i] != key[i - 1];
+  run_starts_[count] = grouped_rows;
+  if (sort_sites) return;
+
+  run_of_group_ = Buffer<int32_t>(sorted_.size());
+  int32_t *const begin = run_of_group_.data(), *const end = begin + sorted_.size();
+  std::fill(begin, end, -1);
+  for (int64_t run = 0; run < count; ++run) begin[sorted_.rows[run_starts_[run]]] = run;
+  std::fill(std::remove(begin, end, -1), end, -1);
+}
+
+void Groups::write(int64_t* group_of, int64_t* members, int64_t* offsets) const {
+  const auto run_of = [&](int64_t group) { return run_of_group_.size() ? run_of_group_[group] : group; };
+  for (int64_t i = grouped_rows; i < sorted_.size(); ++i) group_of[sorted_.row(i)] = -1;
+  offsets[0] = 0;
+  if (!sorted_.reordered()) {
+    return parallel_blocks(count, kTaskElements / 2, [=](int64_t begin, int64_t end) {
+      for (int64_t row = begin; row < end; ++row) group_of[row] = members[row] = row, offsets[row + 1] = row + 1;
+    });
+  }
+  for (int64_t group = 0, next = 0; group < count; offsets[++group] = next) {
+    for (int64_t i = run_starts_[run_of(group)]; i < run_starts_[run_of(group) + 1]; ++i) {
+      group_of[members[next++] = sorted_.rows[i]] = group;
+    }
+  }
+}
+
+}  // namespace paddle_ext::sparse_tensor

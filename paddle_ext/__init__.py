@@ -1,0 +1,21 @@
+"""Operators that PaddlePaddle lacks or gets wrong. Importing the package calls `patch()`."""
+
+from . import nn, sparse, testing
+from ._patch import patch, unpatch
+from ._runtime import empty_cache, get_num_threads, info, set_num_threads
+from ._version import __version__
+
+__all__ = [
+    "__version__",
+    "empty_cache",
+    "get_num_threads",
+    "info",
+    "nn",
+    "patch",
+    "set_num_threads",
+    "sparse",
+    "testing",
+    "unpatch",
+]
+
+patch()

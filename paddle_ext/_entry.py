@@ -1,0 +1,69 @@
+"""Decorators for the public functions and methods: how they name errors, and how to_static treats them."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import paddle
+from paddle.base import core
+
+_F = TypeVar("_F", bound=Callable[..., Any])
+
+# Paddle wraps a kernel's message as "(InvalidArgument) op: message (at file:line)".
+_KERNEL_MESSAGE = re.compile(r"\(\w+\) [\w ]+: (.*?) \(at custom_ops/", re.DOTALL)
+_MARKER = getattr(paddle.jit, "marker", None)
+
+
+def named(op: str) -> Callable[[_F], _F]:
+    """Starts each refusal's message with the name that the user called, however deep it was raised."""
+
+    def decorate(function: _F) -> _F:
+        @functools.wraps(function)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            try:
+                return function(*args, **kwargs)
+            except (ValueError, TypeError, IndexError, MemoryError) as error:
+                kernel = _KERNEL_MESSAGE.search(str(error))
+                reason = error.__dict__.setdefault("_reason", kernel[1] if kernel else str(error))
+                error.args = (f"{op}: {reason}",)
+                raise
+
+        return cast(_F, call)
+
+    return decorate
+
+
+def traceable(op: str) -> Callable[[_F], _F]:
+    """For a function that takes eager tensors and graph values alike, so to_static need not rewrite it."""
+    mark = _MARKER.unified if _MARKER else paddle.jit.not_to_static
+    return lambda function: cast(_F, mark(named(op)(function)))
+
+
+def graph_breaking(op: str) -> Callable[[_F], _F]:
+    """For a function that default to_static must run eagerly. Full-graph capture and export still trace it."""
+
+    def decorate(function: _F) -> _F:
+        if not _MARKER:
+            return traceable(op)(function)
+        run = named(op)(function)
+
+        @functools.wraps(function)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            tracer = core.set_eval_frame(None)
+            try:
+                return run(*args, **kwargs)
+            finally:
+                core.set_eval_frame(tracer)
+
+        return cast(_F, _MARKER.force_dynamic(_MARKER.not_to_static(call)))
+
+    return decorate
+
+
+def refuse_second_derivative(op: str) -> None:
+    """For a PyLayer's backward, in which gradients are enabled only under `create_graph=True`."""
+    if paddle.is_grad_enabled():
+        raise NotImplementedError(f"{op}: there is no second derivative, so create_graph must be False")

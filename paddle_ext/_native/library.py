@@ -1,0 +1,88 @@
+"""Finds and loads the op library. If none fits the installed Paddle, builds one into the user's cache."""
+
+from __future__ import annotations
+
+import ctypes
+import hashlib
+import os
+import platform
+import sys
+import tempfile
+import warnings
+from pathlib import Path
+
+import paddle
+from paddle.utils.cpp_extension.extension_utils import load_op_meta_info_and_register_op
+
+from . import identity, toolchain
+
+_HERE = Path(__file__).resolve().parent
+
+
+class Library:
+    def __init__(self, path: Path) -> None:
+        self.functions = ctypes.CDLL(str(path))
+        self.functions.paddle_ext_isa.restype = ctypes.c_char_p
+        self.functions.paddle_ext_cached_bytes.restype = ctypes.c_size_t
+        self.cuda = path.name == identity.library_name(cuda=True)
+        load_op_meta_info_and_register_op(str(path))
+
+
+def _try_loading(*paths: Path) -> Library | None:
+    for path in paths:
+        try:
+            return Library(path)
+        except OSError:  # Absent, damaged, or in need of a symbol that this system lacks.
+            continue
+    return None
+
+
+def _cached_path(cuda: bool) -> Path:
+    digest = hashlib.sha256(repr((platform.machine(), platform.libc_ver())).encode())
+    for source in (*toolchain.source_files(), _HERE / "toolchain.py", _HERE / "build.py"):
+        digest.update(source.read_bytes())
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
+    return cache / "paddle_ext" / digest.hexdigest()[:16] / identity.library_name(cuda)
+
+
+def _rebuild(target: Path, cuda: bool) -> Library:
+    import fcntl
+
+    from .build import build_library
+
+    toolchain.execute([*toolchain.default_compiler(), "--version"])
+    target.parent.mkdir(parents=True, exist_ok=True)
+    message = f"paddle_ext: building the kernels for Paddle {paddle.__version__}, once, in {target.parent}"
+    print(f"{message} (about two minutes)", file=sys.stderr, flush=True)
+    # Of several processes that start together, one builds and the others wait for it here.
+    with target.with_suffix(".lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if library := _try_loading(target):
+            return library
+        with tempfile.TemporaryDirectory() as directory:
+            build_library(target, Path(directory), cuda)
+    return Library(target)
+
+
+def load() -> Library | None:
+    """None, after a warning, if there is no library and none can be built."""
+    if {"paddlepaddle", "paddlepaddle-gpu"} <= set(identity.paddle_distributions()):
+        warnings.warn(
+            "paddle_ext: paddlepaddle and paddlepaddle-gpu are both installed, and overwrite each other's files. "
+            "Uninstall both, install the one you want, then install paddle_ext with pip's --no-build-isolation.",
+            stacklevel=2,
+        )
+    if library := _try_loading(*(_HERE / identity.library_name(cuda) for cuda in (True, False))):
+        return library
+    try:
+        cuda = identity.wants_cuda()
+        target = _cached_path(cuda)
+        return _try_loading(target) or _rebuild(target, cuda)
+    except (toolchain.BuildError, OSError, ImportError) as error:
+        warnings.warn(
+            f"paddle_ext: there are no kernels for Paddle {paddle.__version__} and building them failed, so the slower "
+            "composed path is in use. Install a C++17 compiler (g++, or set CXX) and import paddle_ext again, or set "
+            f"PADDLE_EXT_BACKEND=composed to keep this path. The cause: {str(error)[-600:]}",
+            stacklevel=2,
+        )
+        return None

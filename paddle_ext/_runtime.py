@@ -1,0 +1,111 @@
+"""Threads, the instruction set and the memory cache."""
+
+from __future__ import annotations
+
+import math
+import os
+from pathlib import Path
+from typing import Any
+
+import paddle
+
+from . import _backend, _checks
+from ._entry import named
+from ._version import __version__
+
+_MAX_THREADS = 1024
+_threads = 1
+
+
+def _cpu_quota(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> float:
+    """The cores' worth of time that the process's control groups allow, under cgroup v2 or v1."""
+
+    def words(path: Path) -> list[str]:
+        try:
+            return path.read_text().split()
+        except OSError:
+            return []
+
+    groups = {Path(".")}
+    for line in words(membership):
+        group = Path(line.split(":", 2)[-1].lstrip("/"))
+        groups.update([group, *group.parents])
+    limits = [words(root / group / "cpu.max") for group in groups]
+    limits += [words(root / "cpu" / g / "cpu.cfs_quota_us") + words(root / "cpu" / g / "cpu.cfs_period_us") for g in groups]
+    return min((int(w[0]) / int(w[1]) for w in limits if len(w) == 2 and w[0].isdigit()), default=math.inf)
+
+
+@named("set_num_threads")
+def set_num_threads(n: int) -> None:
+    """Sets how many threads the CPU kernels use. Results do not depend on it.
+
+    The default is `PADDLE_EXT_NUM_THREADS`, or else every core that the affinity mask and CPU quota allow.
+
+    Examples:
+        >>> before = paddle_ext.get_num_threads()
+        >>> paddle_ext.set_num_threads(3)
+        >>> paddle_ext.get_num_threads()
+        3
+        >>> paddle_ext.set_num_threads(before)
+    """
+    global _threads
+    _threads = _checks.integer("n", n, 1, _MAX_THREADS)
+    if _backend.loaded:
+        _backend.loaded.functions.paddle_ext_set_num_threads(_threads)
+
+
+def get_num_threads() -> int:
+    """How many threads the CPU kernels use.
+
+    Examples:
+        >>> paddle_ext.get_num_threads() >= 1
+        True
+    """
+    return _threads
+
+
+def empty_cache() -> None:
+    """Returns to the system the memory kept for reuse as outputs, which is at most 1 GiB.
+
+    Examples:
+        >>> paddle_ext.empty_cache()
+        >>> paddle_ext.info()["cached_bytes"]
+        0
+    """
+    if _backend.loaded:
+        _backend.loaded.functions.paddle_ext_empty_cache()
+
+
+def info() -> dict[str, Any]:
+    """Versions, the back end (`native` or `composed`), the instruction set, threads and cached memory.
+
+    Examples:
+        >>> sorted(paddle_ext.info())
+        ['backend', 'cached_bytes', 'cuda', 'isa', 'paddle', 'threads', 'version']
+    """
+    loaded = _backend.loaded
+    return {
+        "version": __version__,
+        "paddle": paddle.__version__,
+        "backend": "native" if loaded else "composed",
+        "isa": loaded.functions.paddle_ext_isa().decode() if loaded else None,
+        "cuda": bool(loaded and loaded.cuda),
+        "threads": _threads,
+        "cached_bytes": loaded.functions.paddle_ext_cached_bytes() if loaded else 0,
+    }
+
+
+@named("paddle_ext")
+def _apply_environment() -> None:
+    if text := os.environ.get("PADDLE_EXT_NUM_THREADS", "").strip():
+        set_num_threads(_checks.integer("PADDLE_EXT_NUM_THREADS", int(text) if text.isdecimal() else text, 1, _MAX_THREADS))
+    else:
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        set_num_threads(math.ceil(min(cores, _cpu_quota(), _MAX_THREADS)))
+    if isa := os.environ.get("PADDLE_EXT_ISA"):
+        _checks.choice("PADDLE_EXT_ISA", isa, ("baseline", "avx2", "avx512", "neon"))
+        if _backend.loaded and not _backend.loaded.functions.paddle_ext_select_isa(isa.encode()):
+            raise ValueError(f"PADDLE_EXT_ISA is {isa!r}, which this processor does not have")
+
+
+_apply_environment()

@@ -1,0 +1,72 @@
+"""Wrappers for the parts of Paddle that cannot take a row-sparse gradient. They act on our tables only."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import paddle
+
+from .nn import _row_sparse
+
+_Method = Callable[..., Any]
+
+
+def _refuse(user: str, parameters: Iterable[Any]) -> None:
+    for parameter in parameters:
+        if _row_sparse.has_row_sparse_gradient(parameter):
+            raise ValueError(
+                f"{user} cannot take the row-sparse gradient that sparse=True, or a collection, gives {parameter.name}. "
+                "Use sparse=False, or train the table with SGD, Momentum, Adagrad or Adam and clip by norm."
+            )
+
+
+def _guard_adamw(step: _Method) -> _Method:
+    @functools.wraps(step)
+    def guarded(self: Any, *args: Any, **kwargs: Any) -> Any:
+        for entry in self._parameter_list or ():
+            _refuse("AdamW", entry["params"] if isinstance(entry, dict) else [entry])
+        return step(self, *args, **kwargs)
+
+    return guarded
+
+
+def _guard_clip_by_value(clip: _Method) -> _Method:
+    @functools.wraps(clip)
+    def guarded(self: Any, params_grads: Any) -> Any:
+        _refuse("ClipGradByValue", (weight for weight, _ in params_grads if getattr(weight, "need_clip", True)))
+        return clip(self, params_grads)
+
+    return guarded
+
+
+class _NoReducer:
+    """DataParallel insists on a parameter to reduce, and a model may have only tables."""
+
+    def prepare_for_backward(self, outputs: Any) -> None:
+        pass
+
+
+def _guard_data_parallel(init_reducer: _Method) -> _Method:
+    """`init_reducer` runs after the first broadcast, which `no_sync` would have skipped if set earlier."""
+
+    @functools.wraps(init_reducer)
+    def guarded(self: Any) -> None:
+        ours = [layer for layer in self.sublayers() if hasattr(layer, "_self_synchronised_tables")]
+        tables = [table for layer in ours for table in layer._self_synchronised_tables()]
+        _row_sparse.replicate(self.parameters(), tables, self.group)
+        if ours and all(getattr(weight, "no_sync", False) or not weight.trainable for weight in self.parameters()):
+            self._reducer = _NoReducer()
+        else:
+            init_reducer(self)
+
+    return guarded
+
+
+WRAPPERS = [
+    (paddle.optimizer.AdamW, "step", _guard_adamw),
+    (paddle.optimizer.AdamW, "minimize", _guard_adamw),
+    (paddle.nn.ClipGradByValue, "_dygraph_clip", _guard_clip_by_value),
+    (paddle.DataParallel, "init_reducer", _guard_data_parallel),
+]

@@ -1,0 +1,126 @@
+"""KL divergence, from log-probabilities or straight from logits."""
+
+from __future__ import annotations
+
+import paddle
+from paddle import Tensor
+
+from .. import _backend, _checks, _composed
+from .._entry import named, traceable
+
+_REDUCTIONS = ("mean", "sum", "none", "batchmean")
+
+
+def _reduction(reduction: str | None, choices: tuple[str, ...] = _REDUCTIONS) -> str:
+    return str(_checks.choice("reduction", "none" if reduction is None else reduction, choices))
+
+
+def _pair(input: Tensor, label: Tensor, label_grad: bool) -> tuple[Tensor, Tensor]:
+    """Checks and promotes. A half label beside a float32 input stays as it is, since the kernels read it."""
+    input_dtype = _checks.tensor("input", input, _checks.FLOATS_AND_HALVES)
+    label_dtype = _checks.tensor("label", label, _checks.FLOATS_AND_HALVES)
+    _checks.shape("label", label, input.shape, "input")
+    if not _checks.flag("label_grad", label_grad) and not label.stop_gradient:
+        label = label.detach()
+    if "float64" in (input_dtype, label_dtype):
+        return _checks.as_dtype(input, "float64"), _checks.as_dtype(label, "float64")
+    return input if input_dtype == label_dtype else _checks.as_dtype(input, "float32"), label
+
+
+@traceable("kl_div")
+def kl_div(
+    input: Tensor,
+    label: Tensor,
+    reduction: str | None = "mean",
+    log_target: bool = False,
+    name: str | None = None,
+    *,
+    label_grad: bool = False,
+) -> Tensor:
+    """Computes `p · (log p − input)`, which is 0 where `p` is 0. In a captured graph it emits stock ops only.
+
+    Args:
+        input: Log-probabilities.
+        label: `p`, or `log p` if `log_target`, of the input's shape.
+        reduction: "mean" over all elements, "batchmean" (the sum over the first axis's size), "sum" or "none".
+        label_grad: Whether the label gets a gradient. As in stock Paddle, by default it does not.
+
+    Examples:
+        >>> input, label = paddle.to_tensor([-1.0]), paddle.to_tensor([-0.5])
+        >>> round(float(paddle_ext.nn.functional.kl_div(input, label, log_target=True)), 5)
+        0.30327
+    """
+    # Before Paddle 3, the fourth argument was the name.
+    logarithmic = not isinstance(log_target, str) and _checks.flag("log_target", log_target)
+    input, label = _pair(input, label, label_grad)
+    backend = _backend.of(input, has_cuda_kernel=True) if _checks.is_eager(input) else _composed
+    return backend.kl_div(input, label, _reduction(reduction), logarithmic)
+
+
+def _boolean_mask(mask: Tensor) -> Tensor:
+    dtype = _checks.tensor("mask", mask, ("bool", "uint8", "int8", "int16", *_checks.INDICES, *_checks.FLOATS_AND_HALVES))
+    if dtype != "bool" and _checks.is_eager(mask):
+        values = mask.astype("float64").numpy()
+        for value in values[(values != 0) & (values != 1)][:1]:
+            raise ValueError(f"mask must hold only 0 and 1, got {value:g}")
+    return _checks.as_dtype(mask.detach(), "bool")
+
+
+@traceable("kl_div_with_logits")
+def kl_div_with_logits(
+    input: Tensor,
+    label: Tensor,
+    temperature: float = 1.0,
+    reduction: str | None = "mean",
+    mask: Tensor | None = None,
+    name: str | None = None,
+    *,
+    label_grad: bool = False,
+) -> Tensor:
+    """Computes KL(softmax(label / T) ‖ softmax(input / T)) over the last axis, with no T² factor.
+
+    Args:
+        input: The student's logits. −inf where the label is finite gives +inf.
+        label: The teacher's logits, of the input's shape. −inf marks a class that has no probability.
+        temperature: T.
+        reduction: "mean" over the kept rows (0 if there are none), "sum", or "none" for a value per row.
+        mask: Boolean or 0/1, of the shape of the rows. Dropped rows are never read.
+        label_grad: Whether the label gets a gradient.
+
+    Examples:
+        >>> student, teacher = paddle.to_tensor([[0.0, 0.0]]), paddle.to_tensor([[0.0, -float("inf")]])
+        >>> round(float(paddle_ext.nn.functional.kl_div_with_logits(student, teacher)), 5)
+        0.69315
+    """
+    input, label = _pair(input, label, label_grad)
+    if input.ndim == 0:
+        raise ValueError("input must have an axis of classes, got shape []")
+    if mask is not None:
+        mask = _boolean_mask(mask)
+        _checks.shape("mask", mask, input.shape[:-1], "the rows of input")
+    options = _reduction(reduction, _REDUCTIONS[:3]), _checks.real("temperature", temperature, 1e-30, 1e30)
+    return _backend.of(input, has_cuda_kernel=True).kl_div_with_logits(input, label, mask, *options)
+
+
+class KLDivLoss(paddle.nn.Layer):
+    """`kl_div` as a layer.
+
+    Examples:
+        >>> loss = paddle_ext.nn.KLDivLoss("sum", log_target=True)
+        >>> float(loss(paddle.to_tensor([-1.0, -2.0]), paddle.to_tensor([0.0, -float("inf")])))
+        1.0
+    """
+
+    @named("KLDivLoss")
+    def __init__(self, reduction: str | None = "mean", log_target: bool = False, *, label_grad: bool = False) -> None:
+        super().__init__()
+        self.reduction = _reduction(reduction)
+        self.log_target = _checks.flag("log_target", log_target)
+        self.label_grad = _checks.flag("label_grad", label_grad)
+
+    def forward(self, input: Tensor, label: Tensor) -> Tensor:
+        """See `kl_div`."""
+        return kl_div(input, label, self.reduction, self.log_target, label_grad=self.label_grad)
+
+    def extra_repr(self) -> str:
+        return f"reduction={self.reduction}, log_target={self.log_target}"

@@ -1,0 +1,145 @@
+"""Making sparse tensors, and joining them site by site."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import paddle
+from paddle import Tensor
+from paddle.sparse.binary import add as stock_add
+
+from .. import _backend, _checks
+from .._composed.common import size
+from .._entry import graph_breaking
+from . import _sites
+from ._sites import Sites
+
+_DTYPES = (*_checks.FLOATS_AND_HALVES, *_checks.INDICES, "bool", "uint8", "int8", "int16", "complex64", "complex128")
+
+
+def _checked_shape(shape: Any, indices: Tensor, values: Tensor) -> tuple[int, ...]:
+    """The sparse axes' sizes."""
+    axes = indices.shape[0]
+    if shape is None and _checks.is_eager(indices):
+        return tuple(max(0, int(extent) + 1) for extent in indices.numpy().max(1, initial=-1))
+    sizes = shape.tolist() if hasattr(shape, "tolist") else shape
+    if not isinstance(sizes, Sequence):
+        raise TypeError(f"shape must be a list of integers, got {shape!r}")
+    sizes = [_checks.integer("each size in shape", s.item() if _checks.is_eager(s) else s, 0) for s in sizes]
+    if len(sizes) < axes or sizes[axes:] != list(values.shape[1:]):
+        raise ValueError(f"shape must be {axes} sparse sizes and then the values' {list(values.shape[1:])}, got {sizes}")
+    return tuple(sizes[:axes])
+
+
+@graph_breaking("sparse_coo_tensor")
+def sparse_coo_tensor(
+    indices: Any, values: Any, shape: Any = None, dtype: Any = None, place: Any = None, stop_gradient: bool = True
+) -> Tensor:
+    """Makes a SparseCooTensor. Duplicate sites are summed, in order of first occurrence; it may have no points.
+
+    Args:
+        indices: `[sparse axes, points]`, int32 or int64. For the layers, the axes are N, D, H, W.
+        values: `[points, ...]`. The caller's tensor is never changed.
+        shape: The dense shape. By default, the smallest that holds the sites.
+        stop_gradient: True detaches the result. False makes it differentiable, even where `values` is not.
+
+    Examples:
+        >>> x = paddle_ext.sparse.sparse_coo_tensor([[3, 1, 3]], [1.0, 2.0, 4.0], [5])
+        >>> x.indices().tolist(), x.values().tolist()
+        ([[3, 1]], [5.0, 2.0])
+    """
+    detached = _checks.flag("stop_gradient", stop_gradient)
+    indices = _checks.index_tensor("indices", indices)
+    if not _checks.is_tensor(values):
+        values = paddle.to_tensor(values, dtype)
+    _checks.tensor("values", values, _DTYPES)
+    values = values if dtype is None else values.astype(dtype)
+    if _checks.is_eager(values):
+        target = values.place if place is None else paddle.base.framework._get_paddle_place(place)
+        indices, values = (t if t.place._equals(target) else t._copy_to(target, True) for t in (indices, values))
+    _checks.shape("indices", indices, ["axes", "points"])
+    if not 1 <= indices.shape[0] <= 10 - values.ndim:
+        raise ValueError(f"indices of shape {list(indices.shape)} must give the tensor a sparse axis, and at most 9 axes")
+    _checks.shape("values", values, [indices.shape[1], *values.shape[1:]], "indices")
+    sites, merge = _sites.find_sites(indices, _checked_shape(shape, indices, values))
+    out = _sites.pack(sites, merge(values.detach() if detached else values))
+    if not detached and sites.eager:
+        out.stop_gradient = False
+    return out
+
+
+@graph_breaking("with_values")
+def with_values(x: Tensor, values: Tensor) -> Tensor:
+    """The same sites with other features, so that any dense op can go between two sparse layers.
+
+    Examples:
+        >>> x = paddle_ext.sparse.sparse_coo_tensor([[0], [0], [0], [2]], [[4.0]], [1, 1, 1, 3, 1])
+        >>> paddle_ext.sparse.with_values(x, x.values().sqrt()).to_dense().flatten().tolist()
+        [0.0, 0.0, 2.0]
+    """
+    sites, old, merge = _sites.split("x", x)
+    _checks.tensor("values", values, _DTYPES)
+    _checks.shape("values", values, [old.shape[0], *["channels"] * (old.ndim - 1)], "the points of x")
+    return _sites.pack(sites, merge(values))
+
+
+def _join(first: tuple[Sites, Tensor], second: tuple[Sites, Tensor], concat: bool) -> tuple[Sites, Tensor]:
+    (sites, x), (other, y) = first, second
+    backend, groups = _backend.of(x), None
+    if not sites.matches(other):
+        dtype = max(_checks.dtype_of(sites.own), _checks.dtype_of(other.own))  # int64, if either is.
+        both = paddle.concat([_checks.as_dtype(part.own, dtype) for part in (sites, other)], 1)
+        groups = backend.group_sites(both, sites.grid, "union")
+        sites = Sites(groups.sites, sites.grid)
+    if _checks.dtype_of(x) not in _checks.FLOATS:
+        return sites, x + y if groups is None else _sites.sum_groups(paddle.concat([x, y]), groups)
+    joined = backend.join(_sites.as_matrix(x), _sites.as_matrix(y), groups, concat)
+    return sites, joined if x.ndim == 2 else joined.reshape([size(joined), *x.shape[1:]])
+
+
+@graph_breaking("add")
+def add(x: Tensor, y: Tensor, name: str | None = None) -> Tensor:
+    """Adds two SparseCooTensors of one shape, on the union of their sites. Other kinds of operand go to Paddle.
+
+    Identical indices keep their order; otherwise the result is sorted.
+
+    Examples:
+        >>> x = paddle_ext.sparse.sparse_coo_tensor([[2, 0]], [1.0, 2.0], [3])
+        >>> y = paddle_ext.sparse.sparse_coo_tensor([[2]], [10.0], [3])
+        >>> paddle_ext.sparse.add(x, y).values().tolist()
+        [2.0, 11.0]
+    """
+    if _checks.is_eager(x) and _checks.is_eager(y) and x.is_sparse() and (x.is_sparse_csr() or not y.is_sparse()):
+        return stock_add(x, y)
+    (x_sites, x_values, x_merge), (y_sites, y_values, y_merge) = _sites.split("x", x), _sites.split("y", y)
+    if list(x.shape) != list(y.shape) or x_sites.grid != y_sites.grid:
+        raise ValueError(f"x and y must have the same shape and sparse axes, got {list(x.shape)} and {list(y.shape)}")
+    _checks.tensor("y", y_values, [_checks.tensor("x", x_values, [d for d in _DTYPES if d not in _checks.HALVES])])
+    return _sites.pack(*_join((x_sites, x_merge(x_values)), (y_sites, y_merge(y_values)), concat=False))
+
+
+@graph_breaking("concat")
+def concat(tensors: Sequence[Tensor]) -> Tensor:
+    """Joins the channels of NDHWC tensors on one grid. A site that a tensor lacks gets zeros in its channels.
+
+    Identical indices keep their order; otherwise the result is sorted.
+
+    Examples:
+        >>> x = paddle_ext.sparse.sparse_coo_tensor([[0], [0], [0], [1]], [[1.0]], [1, 1, 1, 2, 1])
+        >>> y = paddle_ext.sparse.sparse_coo_tensor([[0], [0], [0], [0]], [[2.0]], [1, 1, 1, 2, 1])
+        >>> paddle_ext.sparse.concat([x, y]).values().tolist()
+        [[0.0, 2.0], [1.0, 0.0]]
+    """
+    if not isinstance(tensors, (list, tuple)):
+        raise TypeError(f"tensors must be a list of SparseCooTensors, got {type(tensors).__name__}")
+    if not tensors:
+        raise ValueError(f"tensors must not be empty, got {tensors!r}")
+    joined = _sites.unpack("tensors[0]", tensors[0])
+    for place, tensor in enumerate(tensors[1:], 1):
+        sites, values = _sites.unpack(f"tensors[{place}]", tensor)
+        _checks.tensor(f"tensors[{place}]", values, [_checks.dtype_of(joined[1])])
+        if sites.grid != joined[0].grid:
+            raise ValueError(f"tensors[{place}] must have the grid {list(joined[0].grid)}, got {list(sites.grid)}")
+        joined = _join(joined, (sites, values), concat=True)
+    return _sites.pack(*joined)

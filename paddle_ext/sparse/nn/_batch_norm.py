@@ -1,0 +1,168 @@
+"""Batch normalisation over a sparse tensor's stored points, in one process or across ranks."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import paddle
+from paddle import Tensor
+from paddle.nn.layer.norm import _BatchNormBase
+from paddle.sparse.nn.layer.norm import BatchNorm as StockBatchNorm
+
+from ... import _backend, _checks, _distributed
+from ..._entry import graph_breaking, named, refuse_second_derivative
+from .. import _sites
+
+
+class BatchNorm(StockBatchNorm):
+    """Normalises each channel over the stored points. Checkpoints are interchangeable with stock Paddle's.
+
+    Args:
+        momentum: `running = momentum · running + (1 − momentum) · batch`. The running variance is biased, and a
+            tensor with no points leaves the statistics alone.
+        weight_attr: False for no scale, as `bias_attr` for no shift.
+        use_global_stats: None follows `training` on every call. True always uses the running statistics, and
+            False the batch's.
+
+    Examples:
+        >>> x = paddle_ext.sparse.sparse_coo_tensor([[0, 0], [0, 0], [0, 0], [0, 1]], [[1.0], [3.0]], [1, 1, 1, 2, 1])
+        >>> paddle_ext.sparse.nn.BatchNorm(1, epsilon=0.0)(x).values().tolist()
+        [[-1.0], [1.0]]
+    """
+
+    @named("BatchNorm")
+    def __init__(
+        self,
+        num_features: int,
+        momentum: float = 0.9,
+        epsilon: float = 1e-05,
+        weight_attr: Any = None,
+        bias_attr: Any = None,
+        data_format: str = "NDHWC",
+        use_global_stats: bool | None = None,
+        name: str | None = None,
+    ) -> None:
+        super().__init__(
+            _checks.integer("num_features", num_features, 1, 2**31),
+            _checks.real("momentum", momentum, 0, 1),
+            _checks.real("epsilon", epsilon, 0),
+            weight_attr,
+            bias_attr,
+            _checks.choice("data_format", data_format, ("NDHWC", "NHWC")),
+            None if use_global_stats is None else _checks.flag("use_global_stats", use_global_stats),
+            name,
+        )
+
+    @graph_breaking("BatchNorm")
+    def forward(self, input: Tensor) -> Tensor:
+        """Takes a SparseCooTensor whose only dense axis is the channels."""
+        sites, values, merge = _sites.split("input", input)
+        dtype = _checks.tensor("input", values, _checks.FLOATS)
+        if values.ndim != 2 or values.shape[1] != self._num_features:
+            raise ValueError(f"input must have one dense axis of {self._num_features} channels, got shape {list(input.shape)}")
+        for name in ("weight", "bias", "_mean", "_variance"):
+            if (parameter := getattr(self, name)) is not None:
+                _checks.tensor(name, parameter, [dtype])
+        measures = self.training if self._use_global_stats is None else not self._use_global_stats
+        out, mean, variance = self._normalise(merge(values), measures)
+        if measures and self.training:
+            with paddle.no_grad():
+                paddle.assign(mean, self._mean)
+                paddle.assign(variance, self._variance)
+        return _sites.pack(sites, out)
+
+    def _normalise(self, values: Tensor, measures: bool) -> tuple[Tensor, Tensor, Tensor]:
+        parameters = (self.weight, self.bias, self._mean, self._variance)
+        return _backend.of(values).batch_norm(values, *parameters, self._epsilon, self._momentum, measures)
+
+
+class _ThroughJointStatistics(paddle.autograd.PyLayer):
+    """Passes the weight and bias on, to catch their gradients Σ g·x̂ and Σ g. Summed over the ranks, these give the
+    part of x's gradient that flows through the statistics: −weight / σ · (Σ g + x̂ · Σ g·x̂) / count."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, statistics: Any) -> tuple[Tensor, Tensor]:
+        ctx.save_for_backward(x, weight)
+        ctx.statistics, ctx.frozen = statistics, (weight.stop_gradient, bias.stop_gradient)
+        return weight.clone(), bias.clone()
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> Any:
+        refuse_second_derivative("SyncBatchNorm")
+        (x, weight), (mean, variance, epsilon, count) = ctx.saved_tensor(), ctx.statistics
+        sums = _distributed.all_gather(paddle.stack(grads).astype("float64")).sum(0)
+        slope, shift = (-sums * weight.astype("float64") / ((variance + epsilon).sqrt() * max(1, count))).astype(x.dtype)
+        x_grad = _backend.of(x).batch_norm(x, slope, shift, mean, variance, epsilon)[0]
+        return x_grad, *(None if frozen else grad for frozen, grad in zip(ctx.frozen, grads))
+
+
+class SyncBatchNorm(BatchNorm):
+    """A `BatchNorm` whose statistics cover every rank's points. Ranks may hold different numbers of them, or none.
+
+    Tensors are NDHWC, whatever `data_format` says. In a single process it is a `BatchNorm`.
+
+    Examples:
+        >>> x = paddle_ext.sparse.sparse_coo_tensor([[0, 0], [0, 0], [0, 0], [0, 1]], [[1.0], [3.0]], [1, 1, 1, 2, 1])
+        >>> paddle_ext.sparse.nn.SyncBatchNorm(1, epsilon=0.0)(x).values().tolist()
+        [[-1.0], [1.0]]
+    """
+
+    @named("SyncBatchNorm")
+    def __init__(
+        self,
+        num_features: int,
+        momentum: float = 0.9,
+        epsilon: float = 1e-05,
+        weight_attr: Any = None,
+        bias_attr: Any = None,
+        data_format: str = "NCHW",
+        name: str | None = None,
+    ) -> None:
+        super().__init__(num_features, momentum, epsilon, weight_attr, bias_attr, name=name)
+
+    def _normalise(self, values: Tensor, measures: bool) -> tuple[Tensor, Tensor, Tensor]:
+        if not measures or _distributed.world_size() == 1:
+            return super()._normalise(values, measures)
+        if not _checks.is_eager(values):
+            raise ValueError("SyncBatchNorm cannot train across ranks inside a full graph: call eval() before exporting")
+        backend, channels = _backend.of(values), self._num_features
+        local = paddle.concat([paddle.full([1, channels], values.shape[0], "float64"), backend.batch_norm_moments(values)])
+        counts, means, variances = _distributed.all_gather(local).unbind(1)
+        count = int(counts[:, 0].sum())
+        mean = (counts * means).sum(0) / max(1, count)
+        variance = (counts * (variances + (means - mean).square())).sum(0) / max(1, count)
+
+        weight = paddle.ones([channels], values.dtype) if self.weight is None else self.weight
+        bias = paddle.zeros([channels], values.dtype) if self.bias is None else self.bias
+        if not values.stop_gradient:
+            weight, bias = _ThroughJointStatistics.apply(values, weight, bias, (mean, variance, self._epsilon, count))
+        out = backend.batch_norm(values, weight, bias, mean, variance, self._epsilon)[0]
+        kept = paddle.full([], self._momentum if count else 1, "float64")
+        next_mean, next_variance = (
+            (kept * old.astype("float64") + (1 - kept) * new).astype(old.dtype)
+            for old, new in ((self._mean, mean), (self._variance, variance))
+        )
+        return out, next_mean, next_variance
+
+    @classmethod
+    def convert_sync_batchnorm(cls, layer: paddle.nn.Layer) -> paddle.nn.Layer:
+        """Replaces each sparse BatchNorm in `layer`, keeping its parameters and mode. Dense ones go to Paddle's.
+
+        Examples:
+            >>> model = paddle.nn.Sequential(paddle_ext.sparse.nn.BatchNorm(4))
+            >>> type(paddle_ext.sparse.nn.SyncBatchNorm.convert_sync_batchnorm(model)[0]).__name__
+            'SyncBatchNorm'
+        """
+        if not isinstance(layer, paddle.nn.Layer):
+            raise TypeError(f"convert_sync_batchnorm: layer must be a Layer, got {type(layer).__name__}")
+        if isinstance(layer, StockBatchNorm):
+            converted = cls(layer._num_features, layer._momentum, layer._epsilon, False, False)
+            for name in ("weight", "bias", "_mean", "_variance", "_use_global_stats", "training"):
+                setattr(converted, name, getattr(layer, name))
+            return converted
+        # Paddle's dense SyncBatchNorm has no CPU kernel, so there a dense layer keeps working as it is.
+        if isinstance(layer, _BatchNormBase) and paddle.get_device() != "cpu":
+            return paddle.nn.SyncBatchNorm.convert_sync_batchnorm(layer)
+        for name, child in layer.named_children():
+            layer.add_sublayer(name, cls.convert_sync_batchnorm(child))
+        return layer

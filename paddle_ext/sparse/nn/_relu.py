@@ -1,0 +1,45 @@
+"""ReLU on a sparse tensor's values."""
+
+from __future__ import annotations
+
+import paddle
+from paddle import Tensor
+from paddle.sparse.nn.functional.activation import relu as stock_relu
+
+from ... import _backend, _checks
+from ..._entry import graph_breaking
+from .. import _sites
+
+
+@graph_breaking("relu")
+def relu(x: Tensor, name: str | None = None) -> Tensor:
+    """Sets negative values to zero, and keeps their sites. A CSR tensor goes to Paddle.
+
+    Examples:
+        >>> x = paddle_ext.sparse.sparse_coo_tensor([[0, 2]], [-1.0, 2.0], [3])
+        >>> paddle_ext.sparse.nn.functional.relu(x).values().tolist()
+        [0.0, 2.0]
+    """
+    if _checks.is_eager(x) and x.is_sparse_csr():
+        return stock_relu(x)
+    sites, values, merge = _sites.split("x", x)
+    _checks.tensor("x", values, _checks.FLOATS)
+    return _sites.pack(sites, _backend.of(values).relu(merge(values)))
+
+
+class ReLU(paddle.nn.Layer):
+    """`relu` as a layer.
+
+    Examples:
+        >>> paddle_ext.sparse.nn.ReLU()(paddle_ext.sparse.sparse_coo_tensor([[1]], [-1.0], [3])).values().tolist()
+        [0.0]
+    """
+
+    def __init__(self, name: str | None = None) -> None:
+        super().__init__()
+        self._name = name
+
+    @graph_breaking("ReLU")
+    def forward(self, x: Tensor) -> Tensor:
+        """See `relu`."""
+        return relu(x)
