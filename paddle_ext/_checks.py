@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import paddle
 from paddle import Tensor
+from paddle.base import core
 from paddle.base.data_feeder import convert_dtype
 
 FLOATS = ("float32", "float64")
@@ -22,7 +23,7 @@ _dtype_names: dict[tuple[type, int], str] = {}
 
 
 def is_eager(value: Any) -> bool:
-    return type(value) is Tensor or (not isinstance(value, _GRAPH_VALUES) and isinstance(value, Tensor))
+    return isinstance(value, core.eager.Tensor)
 
 
 def is_tensor(value: Any) -> bool:

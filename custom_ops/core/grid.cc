@@ -1,10 +1,29 @@
 #include "core/grid.h"
 
+#include <algorithm>
 #include <atomic>
 
 #include "core/sort.h"
 
 namespace paddle_ext {
+namespace {
+
+// Returns whether every coordinate is in [0, size). It uses no comparison, so that the baseline vectorises it.
+template <class Index>
+bool add_axis(const Index* __restrict along, int64_t count, int64_t size, uint64_t stride, int64_t* __restrict keys) {
+  using Unsigned = std::make_unsigned_t<Index>;
+  const Unsigned last = lesser(size - 1, std::numeric_limits<Index>::max());
+  Unsigned signs = 0;
+  for (int64_t i = 0; i < count; ++i) signs |= Unsigned(along[i]) | (last - Unsigned(along[i]));
+  if (stride >> 32) {
+    for (int64_t i = 0; i < count; ++i) keys[i] += Unsigned(along[i]) * stride;
+  } else {
+    for (int64_t i = 0; i < count; ++i) keys[i] += uint64_t{Unsigned(along[i])} * uint32_t(stride);
+  }
+  return Index(signs) >= 0;
+}
+
+}  // namespace
 
 Grid::Grid(const std::vector<int64_t>& shape, const std::vector<int64_t>& before, const std::vector<int64_t>& padded)
     : sizes(shape), strides(shape.size()) {
@@ -26,13 +45,9 @@ Buffer<int64_t> Grid::keys(const Index* indices, int64_t count, bool drop_outsid
   Buffer<int64_t> result(count);
   parallel_blocks(count, 4096, [&, key = result.data()](int64_t begin, int64_t end) {
     bool outside = false;
+    std::fill(key + begin, key + end, origin);
     for (size_t axis = 0; axis < sizes.size(); ++axis) {
-      const Index* along = indices + axis * count;
-      const uint64_t size = sizes[axis], stride = strides[axis], start = origin;
-      for (int64_t i = begin; i < end; ++i) {
-        key[i] = (axis ? key[i] : start) + uint64_t(along[i]) * stride;
-        outside |= uint64_t(along[i]) >= size;
-      }
+      outside |= !add_axis(indices + axis * count + begin, end - begin, sizes[axis], strides[axis], key + begin);
     }
     for (int64_t i = begin; outside && i < end; ++i) {
       for (size_t axis = 0; axis < sizes.size(); ++axis) {

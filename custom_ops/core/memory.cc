@@ -116,4 +116,13 @@ size_t cached_bytes() { return cache->bytes(); }
 
 void empty_cache() { cache->clear(); }
 
+void prefer_huge_pages([[maybe_unused]] void* memory, [[maybe_unused]] size_t bytes) {
+#ifdef MADV_HUGEPAGE
+  constexpr int kCollapse = 25;  // MADV_COLLAPSE, which older headers lack and older kernels refuse.
+  const size_t lead = -reinterpret_cast<uintptr_t>(memory) % kHugePage;
+  if (bytes < lead + kHugePage) return;
+  madvise(static_cast<char*>(memory) + lead, (bytes - lead) / kHugePage * kHugePage, kCollapse);
+#endif
+}
+
 }  // namespace paddle_ext

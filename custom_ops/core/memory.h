@@ -18,6 +18,8 @@ void* allocate(size_t bytes);
 void release(void* block, size_t bytes);
 size_t cached_bytes();
 void empty_cache();
+// Moves memory that is read at random onto huge pages, where the system can. Its contents stay as they are.
+void prefer_huge_pages(void* memory, size_t bytes);
 
 inline size_t checked_product(size_t a, size_t b) {
   size_t product;

@@ -80,10 +80,17 @@ PADDLE_EXT_INLINE V min(V a, V b) {
 
 template <class V>
 PADDLE_EXT_INLINE V sqrt(V x) {
-  for (int lane = 0; lane < kLanes<Lane<V>>; ++lane) {
-    x[lane] = sizeof(Lane<V>) == 4 ? __builtin_sqrtf(x[lane]) : __builtin_sqrt(x[lane]);
-  }
+  [[maybe_unused]] constexpr bool kSingle = sizeof(Lane<V>) == 4;
+  // clang-format off
+#if defined(PADDLE_EXT_AVX512)
+  if constexpr (kSingle) return _mm512_maskz_sqrt_ps(-1, x); else return _mm512_maskz_sqrt_pd(-1, x);
+#elif defined(PADDLE_EXT_AVX2)
+  if constexpr (kSingle) return _mm256_sqrt_ps(x); else return _mm256_sqrt_pd(x);
+#else
+  for (int lane = 0; lane < kLanes<Lane<V>>; ++lane) x[lane] = kSingle ? __builtin_sqrtf(x[lane]) : __builtin_sqrt(x[lane]);
   return x;
+#endif
+  // clang-format on
 }
 
 // x * 2^n, rounded once, for x near 1 and whole n within twice the exponent's range.

@@ -33,7 +33,11 @@ void radix_sort(Buffer<Item>& items, uint64_t largest, const Key& key) {
     for (int64_t digit = 0; digit < digits; ++digit) {
       for (int64_t at = digit; at < slots.size(); at += digits) next += std::exchange(slots[at], next);
     }
-    for_each_item([to = sorted.data()](const Item& item, int64_t& slot) { to[slot++] = item; });
+    for_each_item([to = sorted.data()](const Item& item, int64_t& slot) {
+      // Too many runs grow at once for the processor to foresee them.
+      __builtin_prefetch(reinterpret_cast<void*>(uintptr_t(to + slot) + kCacheLine), 1);
+      to[slot++] = item;
+    });
     std::swap(items, sorted);
   }
 }

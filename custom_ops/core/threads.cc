@@ -20,6 +20,18 @@ namespace {
 // Long enough to bridge the Python between two layers; waking a sleeping thread costs about 50 us.
 constexpr std::chrono::microseconds kSpinTime{300};
 
+// Yielding lets an oversubscribed core run someone else; pausing leaves a shared core to its other thread.
+void relax() {
+  for (int i = 0; i < 32; ++i) {
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    asm volatile("yield");
+#endif
+  }
+  std::this_thread::yield();
+}
+
 class Job {
  public:
   Job(int64_t count, void (*call)(const void*, int64_t), const void* body)
@@ -61,7 +73,7 @@ class Pool {
     announce();
     job.work();
     job_ = nullptr;
-    while (working_ > 0) std::this_thread::yield();
+    while (working_ > 0) relax();
     taken_ = false;
     return true;
   }
@@ -100,7 +112,7 @@ class Pool {
 
   uint64_t await_news(uint64_t seen) {
     const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
-    while (announcements_ == seen && std::chrono::steady_clock::now() < deadline) std::this_thread::yield();
+    while (announcements_ == seen && std::chrono::steady_clock::now() < deadline) relax();
     if (announcements_ == seen) {
       std::unique_lock<std::mutex> lock(mutex_);
       wake_.wait(lock, [&] { return announcements_ != seen; });

@@ -5,45 +5,43 @@
 #include "core/sort.h"
 
 namespace paddle_ext::embedding_bag {
-namespace {
 
-// A group's gradients stay in the second cache until they are used.
-constexpr int64_t kGroupUses = 512;
-
-Buffer<Use> sorted_uses(const Bags& bags, int64_t table, int64_t rows) {
-  const int64_t first = bags.offsets[table * bags.batch];
-  Buffer<Use> uses(bags.offsets[(table + 1) * bags.batch] - first);
-  parallel_blocks(uses.size(), kTaskElements, [&, to = uses.data()](int64_t begin, int64_t end) {
-    for (int64_t i = begin; i < end; ++i) {
-      const int64_t id = bags.ids[first + i];
-      const bool padding = bags.pads(id);
-      if (!padding && !within(id, rows)) fail_id(bags, table, first + i, id, rows);
-      to[i] = {uint32_t(padding ? rows : id), uint32_t(first + i)};  // Padding sorts last.
-    }
-  });
-  radix_sort(uses, rows, [](const Use& use) { return use.row; });
-  return uses;
+void check_ids(const Bags& bags, int64_t table, int64_t rows) {
+  const int64_t *begin = bags.ids + bags.offsets[table * bags.batch], *end = bags.ids + bags.offsets[(table + 1) * bags.batch];
+  const int64_t* bad = std::find_if(begin, end, [&](int64_t id) { return !within(id, rows) && !bags.pads(id); });
+  if (bad < end) fail_id(bags, table, bad - bags.ids, *bad, rows);
 }
 
-}  // namespace
-
-UsesByRow::UsesByRow(const Bags& bags, const std::vector<int64_t>& table_rows)
-    : touched_rows(bags.tables), uses_(bags.tables) {
-  std::vector<std::vector<RowGroup>> by_table(bags.tables);
-  parallel_for(bags.tables, [&](int64_t table) {
-    const Buffer<Use>& uses = uses_[table] = sorted_uses(bags, table, table_rows[table]);
-    const Use* const last = std::partition_point(uses.data(), uses.data() + uses.size(),
-                                                 [&](const Use& use) { return use.row < table_rows[table]; });
-    for (const Use *begin = uses.data(), *end; begin < last; begin = end) {
-      const int64_t least = lesser(kGroupUses, last - begin);
-      int64_t rows = 1;
-      for (int64_t i = 1; i < least; ++i) rows += begin[i].row != begin[i - 1].row;
-      for (end = begin + least; end < last && end->row == end[-1].row;) ++end;
-      by_table[table].push_back({table, begin, end, rows, touched_rows[table]});
-      touched_rows[table] += rows;
+UsesByRow::UsesByRow(const Bags& bags, int64_t table, int64_t rows) {
+  const int64_t* offsets = bags.offsets + table * bags.batch;
+  uses_ = Buffer<Use>(offsets[bags.batch] - offsets[0]);
+  parallel_blocks(bags.batch, 1024, [=, ids = bags.ids, padding = bags.padding](int64_t begin, int64_t end) {
+    Use* use = &uses_[offsets[begin] - offsets[0]];
+    for (int64_t sample = begin; sample < end; ++sample) {
+      for (int64_t i = offsets[sample], stop = offsets[sample + 1]; i < stop; ++i) {
+        *use++ = {uint32_t(ids[i] == padding ? rows : ids[i]), uint32_t(sample), uint32_t(i)};  // Padding sorts last.
+      }
     }
   });
-  for (const auto& some : by_table) groups.insert(groups.end(), some.begin(), some.end());
+  radix_sort(uses_, rows, [](const Use& use) { return use.row; });
+
+  const Use* const last =
+      std::partition_point(uses_.data(), uses_.data() + uses_.size(), [&](const Use& use) { return use.row < rows; });
+  for (const Use *begin = uses_.data(), *end; begin < last; begin = end) {
+    end = begin + lesser(kGroupUses, last - begin);
+    end = std::partition_point(end, last, [row = end[-1].row](const Use& use) { return use.row == row; });
+    groups.push_back({begin, end, 1, 0});
+  }
+  parallel_blocks(groups.size(), 64, [&](int64_t begin, int64_t end) {
+    for (RowGroup* group = &groups[begin]; group < groups.data() + end; ++group) {
+      int64_t distinct = 1;
+      for (const Use* use = group->begin + 1; use < group->begin + lesser(kGroupUses, group->end - group->begin); ++use) {
+        distinct += use->row != use[-1].row;
+      }
+      group->rows = distinct;
+    }
+  });
+  for (RowGroup& group : groups) group.rows_before = std::exchange(touched_rows, touched_rows + group.rows);
 }
 
 }  // namespace paddle_ext::embedding_bag

@@ -1,7 +1,7 @@
 // The CPU kernels that walk the bags: the lookup, and the gradient of the per-sample weights.
 // Both wait on memory, so they prefetch rows well ahead and keep their sums in registers.
 #include "core/kernel.h"
-#include "embedding_bag/embedding_bag.h"
+#include "embedding_bag/by_row.h"
 
 namespace paddle_ext::PADDLE_EXT_TARGET {
 namespace {
@@ -85,9 +85,7 @@ class BagRun {
         }
       }
     }
-    for (int64_t i = offsets[0]; bad && i < offsets[count]; ++i) {
-      if (!bags.pads(bags.ids[i]) && !within(bags.ids[i], rows)) fail_id(bags, index, i, bags.ids[i], rows);
-    }
+    if (bad) check_ids(bags, index, rows);
     memset(ids + starts[count], 0, kAhead * sizeof *ids);
   }
 
@@ -129,6 +127,7 @@ void sum_bags(const Forward<S>& args, const BagRun<S>& run, const Strip strip) {
   const uint32_t *ids = run.ids, *positions = run.positions;
   const bool divides = bags.mode != Mode::kSum;
   for (int64_t b = 0; b < run.count; ++b) {
+    prefetch(args.out, run.first_output + (b + 8) * width + strip.first, strip.width());
     Vec<T> total[Strip::kVectors] = {};
     sum_in_runs(run.starts[b], run.starts[b + 1], total, [&, factors = weights](int64_t i, auto& sum) PADDLE_EXT_LAMBDA {
       reader.prefetch_strip(ids[i + run.kAhead], strip);

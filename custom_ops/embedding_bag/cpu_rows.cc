@@ -1,5 +1,7 @@
 // The CPU kernels that walk the touched rows: gradients, fused updates and max_norm.
+#include <algorithm>
 #include <cmath>
+#include <optional>
 
 #include "core/math.h"
 #include "embedding_bag/by_row.h"
@@ -10,28 +12,24 @@ namespace {
 using namespace embedding_bag;
 
 template <class S>
-UsesByRow sort_uses(const Problem<S>& p) {
-  std::vector<int64_t> rows;
-  for (int64_t t = 0; t < p.bags.tables; ++t) rows.push_back(p.tables[t].rows);
-  return UsesByRow(p.bags, rows);
+void check_all_ids(const Problem<S>& p) {
+  parallel_for(p.bags.tables, [&](int64_t table) { check_ids(p.bags, table, p.tables[table].rows); });
 }
 
-// The gradients of the touched rows, a group at a time.
+// The gradients of one table's touched rows, a group at a time.
 template <class S>
 class RowGradients {
   using T = Wide<S>;
 
  public:
-  explicit RowGradients(const Upstream<S>& upstream)
-      : uses(sort_uses(upstream.problem)), upstream_(upstream), sources_(upstream.problem.bags.size) {
+  RowGradients(const Upstream<S>& upstream, int64_t index)
+      : table(upstream.problem.tables[index]), uses(upstream.problem.bags, index, table.rows), upstream_(upstream),
+        factors_(upstream.problem.bags.batch) {
     const Problem<S>& p = upstream.problem;
-    parallel_blocks(p.bags.tables * p.bags.batch, 1024, [&](int64_t begin, int64_t end) {
-      for (int64_t bag = begin, sample = begin % p.bags.batch; bag < end; ++bag) {
-        const T by = divisor(p.bags, p.weights, bag), factor = by == 0 ? 0 : upstream.scale / by;
-        for (int64_t i = p.bags.offsets[bag], stop = p.bags.offsets[bag + 1]; i < stop; ++i) {
-          sources_[i] = {uint32_t(sample), p.weights ? p.weights[i] * factor : factor};
-        }
-        if (++sample == p.bags.batch) sample = 0;
+    parallel_blocks(p.bags.batch, 4096, [&](int64_t begin, int64_t end) {
+      for (int64_t sample = begin; sample < end; ++sample) {
+        const T by = divisor(p.bags, p.weights, index * p.bags.batch + sample);
+        factors_[sample] = by == 0 ? 0 : upstream.scale / by;
       }
     });
   }
@@ -39,66 +37,80 @@ class RowGradients {
   // Calls visit(group, rows, gradients), where `gradients` is [group.rows, dim].
   template <class Visit>
   void for_each_group(const Visit& visit) const {
-    parallel_for(uses.groups.size(), [&](int64_t index) {
-      const RowGroup& group = uses.groups[index];
-      const Buffer<uint32_t> rows(group.rows + 1), starts(group.rows + 1);
-      const Buffer<T> gradients(group.rows * upstream_.problem.tables[group.table].dim);
-      compute(group, rows.data(), starts.data(), gradients.data());
-      visit(group, rows.data(), gradients.data());
+    parallel_blocks(uses.groups.size(), 4, [&](int64_t begin, int64_t end) {
+      uint32_t rows[kGroupUses];
+      const Buffer<T> gradients(lesser(kGroupUses, uses.touched_rows) * table.dim);
+      for (int64_t index = begin; index < end; ++index) {
+        compute(uses.groups[index], rows, gradients.data());
+        visit(uses.groups[index], rows, gradients.data());
+      }
     });
   }
 
+  const Table<S> table;
   const UsesByRow uses;
 
  private:
-  struct Source {
-    uint32_t sample;
-    T factor;
-  };
-
-  void compute(const RowGroup& group, uint32_t* rows, uint32_t* starts, T* gradients) const {
-    const int64_t size = group.end - group.begin, dim = upstream_.problem.tables[group.table].dim;
-    starts[0] = 0;
-    for (int64_t i = 0, row = 0; i < size; ++i) {
-      row += i > 0 && group.begin[i].row != group.begin[i - 1].row;
-      rows[row] = group.begin[i].row, starts[row + 1] = i + 1;
+  void compute(const RowGroup& group, uint32_t* rows, T* gradients) const {
+    const int64_t dim = table.dim;
+    // slots[i] is use i's row in the group. The last row may have any number of uses; the others, few.
+    uint32_t slots[kGroupUses], starts[kGroupUses + 1] = {};
+    for (int64_t i = 0, slot = 0, end = lesser(kGroupUses, group.end - group.begin); i < end; ++i) {
+      slots[i] = slot += i > 0 && group.begin[i].row != group.begin[i - 1].row;
+      rows[slot] = group.begin[i].row, starts[slot + 1] = i + 1;
     }
+    starts[group.rows] = group.end - group.begin;
+    const int64_t last_start = starts[group.rows - 1];
     if (upstream_.problem.bags.picks_winners()) {
-      for_strips<T, 2>(dim, [&](auto strip) { sum_rows<true>(group, starts, strip, gradients); });
+      for_strips<T, 2>(dim, [&](auto strip) { sum_rows<true>(group, slots, last_start, strip, gradients); });
     } else {
-      for_strips<T, 8>(dim, [&](auto strip) { sum_rows<false>(group, starts, strip, gradients); });
+      for_strips<T, 8>(dim, [&](auto strip) { sum_rows<false>(group, slots, last_start, strip, gradients); });
+    }
+    for (int64_t slot = 0; upstream_.scale_by_frequency && slot < group.rows; ++slot) {
+      for (int64_t i = 0; i < dim; ++i) gradients[slot * dim + i] /= starts[slot + 1] - starts[slot];
     }
   }
 
   template <bool kWinners, class Strip>
-  void sum_rows(const RowGroup& group, const uint32_t* starts, const Strip strip, T* gradients) const {
-    const Table<S> table = upstream_.problem.tables[group.table];
-    const int64_t width = upstream_.problem.width;
-    const Source* sources = sources_.data();
-    for (int64_t row = 0; row < group.rows; ++row) {
-      Vec<T> total[Strip::kVectors] = {};
-      sum_in_runs(starts[row], starts[row + 1], total, [&](int64_t i, auto& sum) PADDLE_EXT_LAMBDA {
-        const int32_t position = group.begin[i].position;
-        const Source source = sources[position];
-        const int64_t first = source.sample * width + table.column;
-        strip.each([&](int v, int64_t column, auto n) PADDLE_EXT_LAMBDA {
-          Vec<T> grad = load(upstream_.out_grad + first + column, n);
-          if constexpr (kWinners) {
-            const auto winners = load_pack<kLanes<T>>(upstream_.winners + first + column, n);
-            grad = __builtin_convertvector(winners, Mask<T>) == position ? grad : Vec<T>{};
-          }
-          sum[v] = fma(splat(source.factor), grad, sum[v]);
-        });
-      });
-      const T repeats = upstream_.scale_by_frequency ? starts[row + 1] - starts[row] : 1;
+  void sum_rows(const RowGroup& group, const uint32_t* slots, int64_t last_start, const Strip strip, T* gradients) const {
+    constexpr int64_t kAhead = 12;
+    const int64_t width = upstream_.problem.width, dim = table.dim, size = group.end - group.begin;
+    const Use* const begin = group.begin;
+    const T *const factors = factors_.data(), *const weights = upstream_.problem.weights;
+    const S* const out_grad = upstream_.out_grad + table.column;
+    const int32_t* const winners = kWinners ? upstream_.winners + table.column : nullptr;
+    const auto add = [=](int64_t i, auto& sum) PADDLE_EXT_LAMBDA {
+      const S* later = out_grad + begin[lesser(i + kAhead, size - 1)].sample * width + strip.first;
+      prefetch_lines<Strip::kVectors * kLanes<T> * sizeof(S)>(uintptr_t(later), strip.width() * sizeof(S));
+      const int32_t position = begin[i].position;
+      const int64_t sample = begin[i].sample;
+      const Vec<T> factor = splat(weights ? weights[position] * factors[sample] : factors[sample]);
       strip.each([&](int v, int64_t column, auto n) PADDLE_EXT_LAMBDA {
-        store(gradients + row * table.dim + column, repeats == 1 ? total[v] : total[v] / repeats, n);
+        Vec<T> grad = load(out_grad + sample * width + column, n);
+        if constexpr (kWinners) {
+          const auto winner = load_pack<kLanes<T>>(winners + sample * width + column, n);
+          grad = __builtin_convertvector(winner, Mask<T>) == position ? grad : Vec<T>{};
+        }
+        sum[v] = fma(factor, grad, sum[v]);
       });
+    };
+    const auto save = [=](int64_t slot, const auto& sum) PADDLE_EXT_LAMBDA {
+      strip.each([&](int v, int64_t column, auto n) PADDLE_EXT_LAMBDA { store(gradients + slot * dim + column, sum[v], n); });
+    };
+    // Most rows are used once or twice. Storing after every use is cheaper than a mispredicted branch per row.
+    Vec<T> sum[Strip::kVectors] = {}, total[Strip::kVectors] = {};
+    for (int64_t i = 0; i < last_start; ++i) {
+      add(i, sum);
+      save(slots[i], sum);
+      const Mask<T> continues = Mask<T>{} - (slots[i + 1] == slots[i]);
+      strip.each([&](int v, int64_t, auto) PADDLE_EXT_LAMBDA { sum[v] = Vec<T>(Mask<T>(sum[v]) & continues); });
     }
+    sum_in_runs(last_start, size, total, add);
+    save(group.rows - 1, total);
   }
 
   const Upstream<S> upstream_;
-  const Buffer<Source> sources_;  // By position: whose gradient the id receives, and times what.
+  const Buffer<T> factors_;  // By sample: what its bag's gradient is multiplied by.
 };
 
 constexpr int kRowsAhead = 12;
@@ -115,6 +127,39 @@ PADDLE_EXT_INLINE void for_rows(const uint32_t* rows, int64_t count, const Prefe
 template <class S>
 PADDLE_EXT_INLINE void narrow_into(S* to, const Wide<S>* from, int64_t size) {
   for_vectors<Wide<S>>(size, [&](int64_t at, auto n) PADDLE_EXT_LAMBDA { store(to + at, load(from + at, n), n); });
+}
+
+template <class S, class T>
+void update_rows(const Table<S> table, T* states, Optimizer optimizer, T rate, const uint32_t* rows, int64_t count,
+                 const T* gradients) {
+  const T epsilon = kAdagradEpsilon;
+  const int64_t dim = table.dim, state_size = optimizer == Optimizer::kAdagrad ? dim : 1;
+  const auto prefetch_row = [&](int64_t row) PADDLE_EXT_LAMBDA {
+    prefetch(table.data, row * dim, dim);
+    if (states) prefetch(states, row * state_size, state_size);
+  };
+  for_rows(rows, count, prefetch_row, [&](int64_t i) PADDLE_EXT_LAMBDA {
+    const T* grad = gradients + i * dim;
+    S* row = table.data + rows[i] * dim;
+    T step = rate;
+    if (optimizer == Optimizer::kRowwiseAdagrad) {
+      Lanes<T> squares;
+      for_lanes<T>(dim, [&](int64_t at, auto n, int part) PADDLE_EXT_LAMBDA {
+        squares.part[part] = fma(load(grad + at, n), load(grad + at, n), squares.part[part]);
+      });
+      step /= std::sqrt(states[rows[i]] += squares.sum() / dim) + epsilon;
+    }
+    for_vectors<T>(dim, [&](int64_t at, auto n) PADDLE_EXT_LAMBDA {
+      Vec<T> direction = load(grad + at, n);
+      if (optimizer == Optimizer::kAdagrad) {
+        T* state = states + rows[i] * dim + at;
+        const Vec<T> squares = fma(direction, direction, load(state, n));
+        store(state, squares, n);
+        direction /= sqrt(squares) + epsilon;
+      }
+      store(row + at, fma(splat(-step), direction, load(row + at, n)), n);
+    });
+  });
 }
 
 // Dividing by the largest magnitude first keeps the powers from overflowing.
@@ -139,10 +184,11 @@ void kernel(Target, const embedding_bag::Renorm<S>& args) {
   Problem<S> p = args.problem;
   // As in PyTorch, a padding row that appears among the ids is rescaled too.
   if (within(p.bags.padding, p.tables[0].rows)) p.bags.padding = kNoPadding;
-  const UsesByRow uses = sort_uses(p);
+  check_all_ids(p);
+  const Table<S> table = p.tables[0];
+  const UsesByRow uses(p.bags, 0, table.rows);
   parallel_for(uses.groups.size(), [&](int64_t index) {
     const RowGroup& group = uses.groups[index];
-    const Table<S>& table = p.tables[group.table];
     for (const Use* use = group.begin; use < group.end; ++use) {
       if (use + kRowsAhead < group.end) prefetch(table.data, use[kRowsAhead].row * table.dim, table.dim);
       if (use > group.begin && use->row == use[-1].row) continue;
@@ -157,63 +203,43 @@ void kernel(Target, const embedding_bag::Renorm<S>& args) {
 
 template <class S>
 void kernel(Target, const embedding_bag::DenseBackward<S>& args) {
-  const RowGradients<S> gradients(args.upstream);
-  const int64_t dim = args.upstream.problem.tables[0].dim;
-  parallel_zero(args.table_grad, args.upstream.problem.tables[0].rows * dim);
+  check_all_ids(args.upstream.problem);
+  const RowGradients<S> gradients(args.upstream, 0);
+  const int64_t dim = gradients.table.dim;
+  parallel_zero(args.table_grad, gradients.table.rows * dim);
   gradients.for_each_group([&](const RowGroup& group, const uint32_t* rows, const Wide<S>* values) {
-    for_rows(rows, group.rows, [&](int64_t row) { prefetch(args.table_grad, row * dim, dim); },
+    for_rows(rows, group.rows, [&](int64_t row) PADDLE_EXT_LAMBDA { prefetch(args.table_grad, row * dim, dim); },
              [&](int64_t i) { narrow_into(args.table_grad + rows[i] * dim, values + i * dim, dim); });
   });
 }
 
 template <class S>
 void kernel(Target, const embedding_bag::RowsBackward<S>& args) {
-  const RowGradients<S> gradients(args.upstream);
-  std::vector<RowsOutput<S>> outputs(args.upstream.problem.bags.tables);
-  args.reserve(args.context, gradients.uses.touched_rows.data(), outputs.data());
-  gradients.for_each_group([&](const RowGroup& group, const uint32_t* rows, const Wide<S>* values) {
-    const int64_t dim = args.upstream.problem.tables[group.table].dim;
-    const RowsOutput<S> output = outputs[group.table];
-    for (int64_t i = 0; i < group.rows; ++i) output.rows[group.rows_before + i] = rows[i];
-    narrow_into(output.values + group.rows_before * dim, values, group.rows * dim);
+  const Bags& bags = args.upstream.problem.bags;
+  check_all_ids(args.upstream.problem);
+  std::vector<std::optional<RowGradients<S>>> gradients(bags.tables);
+  std::vector<int64_t> counts(bags.tables);
+  for_tables(bags, [&](int64_t t) { counts[t] = gradients[t].emplace(args.upstream, t).uses.touched_rows; });
+  std::vector<RowsOutput<S>> outputs(bags.tables);
+  args.reserve(args.context, counts.data(), outputs.data());
+  for_tables(bags, [&](int64_t t) {
+    const int64_t dim = gradients[t]->table.dim;
+    gradients[t]->for_each_group([&](const RowGroup& group, const uint32_t* rows, const Wide<S>* values) {
+      std::copy_n(rows, group.rows, outputs[t].rows + group.rows_before);
+      narrow_into(outputs[t].values + group.rows_before * dim, values, group.rows * dim);
+    });
   });
 }
 
 template <class S>
 void kernel(Target, const embedding_bag::FusedUpdate<S>& args) {
-  using T = Wide<S>;
-  const Optimizer optimizer = args.optimizer;
-  const T rate = args.learning_rate, epsilon = kAdagradEpsilon;
-  RowGradients<S>(args.upstream).for_each_group([&](const RowGroup& group, const uint32_t* rows, const T* values) {
-    const Table<S> table = args.upstream.problem.tables[group.table];
-    if (!table.data) return;
-    const int64_t dim = table.dim, state_size = optimizer == Optimizer::kAdagrad ? dim : 1;
-    T* const states = optimizer == Optimizer::kSgd ? nullptr : args.accumulators[group.table];
-    const auto prefetch_row = [&](int64_t row) {
-      prefetch(table.data, row * dim, dim);
-      if (states) prefetch(states, row * state_size, state_size);
-    };
-    for_rows(rows, group.rows, prefetch_row, [&](int64_t i) {
-      const T* grad = values + i * dim;
-      S* row = table.data + rows[i] * dim;
-      T step = rate;
-      if (optimizer == Optimizer::kRowwiseAdagrad) {
-        Lanes<T> squares;
-        for_lanes<T>(dim, [&](int64_t at, auto n, int part) PADDLE_EXT_LAMBDA {
-          squares.part[part] = fma(load(grad + at, n), load(grad + at, n), squares.part[part]);
-        });
-        step /= std::sqrt(states[rows[i]] += squares.sum() / dim) + epsilon;
-      }
-      for_vectors<T>(dim, [&](int64_t at, auto n) PADDLE_EXT_LAMBDA {
-        Vec<T> direction = load(grad + at, n);
-        if (optimizer == Optimizer::kAdagrad) {
-          T* state = states + rows[i] * dim + at;
-          const Vec<T> squares = fma(direction, direction, load(state, n));
-          store(state, squares, n);
-          direction /= sqrt(squares) + epsilon;
-        }
-        store(row + at, fma(splat(-step), direction, load(row + at, n)), n);
-      });
+  check_all_ids(args.upstream.problem);
+  for_tables(args.upstream.problem.bags, [&](int64_t t) {
+    if (!args.upstream.problem.tables[t].data) return;
+    const RowGradients<S> gradients(args.upstream, t);
+    Wide<S>* const states = args.optimizer == Optimizer::kSgd ? nullptr : args.accumulators[t];
+    gradients.for_each_group([&](const RowGroup& group, const uint32_t* rows, const Wide<S>* values) {
+      update_rows(gradients.table, states, args.optimizer, Wide<S>(args.learning_rate), rows, group.rows, values);
     });
   });
 }

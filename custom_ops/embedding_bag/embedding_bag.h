@@ -89,7 +89,7 @@ PADDLE_EXT_ANYWHERE void dots_to_weight_grads(const Bags& bags, const T* weights
        ")", several ? " of table " + describe(table) : "");
 }
 
-// Rescales, in place, each looked-up row whose norm exceeds max_norm. A bad id leaves every row as it was.
+// Rescales, in place, each looked-up row of a single table whose norm exceeds max_norm. A bad id leaves every row as it was.
 template <class S>
 struct Renorm {
   Problem<S> problem;

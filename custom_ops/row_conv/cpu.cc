@@ -10,7 +10,7 @@ namespace {
 
 using namespace row_conv;
 
-constexpr int64_t kBlockChannels = 64, kBlockFrames = 96;
+constexpr int64_t kBlockChannels = 256, kBlockFrames = 48;
 constexpr int kTapRun = 4, kOutputStep = 4, kMaxOutputs = kRegisters - 8;
 
 // A run of frames for a block of channels. column(c)[t] is the c-th vector of channels at frame t.
@@ -26,7 +26,7 @@ class Window {
   template <class S>
   void read(const S* rows, int64_t row_stride, int64_t frames) const {
     for (int64_t t = 0; t < frames; ++t) {
-      prefetch(rows, (t + 12) * row_stride, channels_);
+      prefetch(rows, (t + 4) * row_stride, channels_);
       each(t, [row = rows + t * row_stride](Vec<T>& vector, int64_t at, auto n) { vector = load(row + at, n); });
     }
     clear(frames, frames + kOutputStep);
@@ -46,8 +46,10 @@ class Window {
  private:
   template <class Body>
   PADDLE_EXT_INLINE void each(int64_t t, const Body& body) const {
-    for_vectors<T>(channels_, [&, frame = column(0) + t, stride = stride_](int64_t at, auto n) {
-      body(frame[at / kLanes<T> * stride], at, n);
+    Vec<T>* vector = column(0) + t;
+    for_vectors<T>(channels_, [&, stride = stride_](int64_t at, auto n) PADDLE_EXT_LAMBDA {
+      body(*vector, at, n);
+      vector += stride;
     });
   }
 
@@ -94,12 +96,32 @@ void correlate_run(const V* taps, int64_t tap_count, const V* signal, int64_t be
   for (int r = 0; r < kOutputs; ++r) sums[r] = sum[r];
 }
 
+// Asks for the rows that the next block will read, a few at a time, while this block computes.
+class Prefetcher {
+ public:
+  template <class S>
+  void aim(const S* rows, int64_t stride, int64_t frames, int64_t channels) {
+    row_ = uintptr_t(rows), stride_ = stride * sizeof(S), left_ = frames, bytes_ = channels * sizeof(S);
+  }
+
+  void advance() {
+    for (int64_t asked = 0; left_ > 0 && asked < kMaxOutputs * kVectorBytes; --left_, asked += bytes_, row_ += stride_) {
+      for (int64_t at = 0; at < bytes_; at += kCacheLine) __builtin_prefetch(reinterpret_cast<void*>(row_ + at), 0, 2);
+    }
+  }
+
+ private:
+  uintptr_t row_ = 0;
+  int64_t stride_ = 0, left_ = 0, bytes_ = 0;
+};
+
 // out[t] = sum over k of taps[k] * signal[origin + t + kStep * k], within the signal's `length` frames.
 template <int kStep, class T>
 void correlate(const Window<T>& taps, int64_t tap_origin, int64_t tap_count, const Window<T>& signal,
-               int64_t origin, int64_t length, const Window<T>& out, int64_t outputs) {
+               int64_t origin, int64_t length, const Window<T>& out, int64_t outputs, Prefetcher& next) {
   for (int64_t c = 0; c < out.columns(); ++c) {
     for (int64_t t = 0; t < outputs; t += kMaxOutputs) {
+      next.advance();
       const int wanted = lesser(kMaxOutputs, outputs - t);
       with_constant<kMaxOutputs / kOutputStep>(ceil_div(wanted, kOutputStep), [&](auto steps) {
         correlate_run<steps() * kOutputStep, kStep>(taps.column(c) + tap_origin, tap_count,
@@ -131,6 +153,13 @@ struct Block {
   int64_t first;
 
   int64_t frames_of(int64_t length) const { return std::clamp<int64_t>(length - first, 0, kBlockFrames); }
+
+  // Aims at the rows that the block reads, less those that the one before it did.
+  template <class S>
+  void announce(Prefetcher& prefetcher, const S* rows, const Span& span, int64_t stride, int64_t channels, int64_t taps) const {
+    const int64_t begin = first ? first + taps - 1 : 0, end = lesser(span.length, first + kBlockFrames + taps - 1);
+    if (begin < end) prefetcher.aim(rows + (span.first + begin) * stride, stride, end - begin, channels);
+  }
 };
 
 // Tasks take one block of channels over a group of time blocks. The grouping depends on shape alone.
@@ -184,19 +213,21 @@ template <class S>
 void kernel(Target, const row_conv::Forward<S>& args) {
   using T = Wide<S>;
   const Problem<S>& p = args.problem;
-  const Schedule<S> schedule(p, 1024);
+  const Schedule<S> schedule(p, 64);
   const int64_t taps = schedule.taps, stride = p.channels;
   schedule.run([&](int64_t, int64_t channel, int64_t channels, const Block* block, const Block* end) {
     const Window<T> weight(taps, channels), x(lesser(kBlockFrames + taps, schedule.longest), channels);
     const Window<T> out(kBlockFrames, channels);
     const Writer writer(stride * sizeof(S) % kCacheLine ? 0 : schedule.tensor_bytes);
+    Prefetcher next;
     weight.read(p.weight + channel, stride, taps);
     for (; block < end; ++block) {
       const auto& [in_span, out_span] = *block->sequence;
       if (const int64_t frames = block->frames_of(out_span.length)) {
         const int64_t seen = lesser(frames + taps - 1, in_span.length - block->first);
         x.read(p.x + (in_span.first + block->first) * stride + channel, stride, seen);
-        correlate<1>(weight, 0, taps, x, 0, seen, out, frames);
+        if (block + 1 < end) block[1].announce(next, p.x + channel, block[1].sequence->in, stride, channels, taps);
+        correlate<1>(weight, 0, taps, x, 0, seen, out, frames, next);
         for (int64_t c = 0; c < out.columns() && p.activation != Activation::kNone; ++c) {
           for (Vec<T>*z = out.column(c), *last = z + frames; z < last; ++z) *z = activate(p.activation, *z);
         }
@@ -220,6 +251,7 @@ void kernel(Target, const row_conv::Backward<S>& args) {
     const Writer writer(stride * sizeof(S) % kCacheLine ? 0 : schedule.tensor_bytes);
     weight.read(p.weight + channel, stride, taps);
     total.clear(0, taps);
+    Prefetcher next_x, next_grad;
     for (; block < end; ++block) {
       const auto& [in_span, out_span] = *block->sequence;
       const int64_t frames = block->frames_of(in_span.length);
@@ -231,8 +263,12 @@ void kernel(Target, const row_conv::Backward<S>& args) {
         grad.read(args.out_grad + (out_span.first + start) * stride + channel, stride, grads);
         if (activated || args.weight_grad) x.read(p.x + (in_span.first + start) * stride + channel, stride, seen);
       }
+      if (block + 1 < end) {
+        block[1].announce(next_x, p.x + channel, block[1].sequence->in, stride, channels, taps);
+        block[1].announce(next_grad, args.out_grad + channel, block[1].sequence->out, stride, channels, 1);
+      }
       if (activated && grads > 0) {  // Recomputing the activation's input is cheaper than storing it.
-        correlate<1>(weight, 0, taps, x, 0, seen, result, grads);
+        correlate<1>(weight, 0, taps, x, 0, seen, result, grads, next_x);
         for (int64_t c = 0; c < grad.columns(); ++c) {
           Vec<T>*z = result.column(c), *g = grad.column(c);
           for (int64_t t = 0; t < grads; ++t) g[t] = through_activation(p.activation, z[t], g[t]);
@@ -240,13 +276,13 @@ void kernel(Target, const row_conv::Backward<S>& args) {
       }
       if (args.weight_grad && grads > lead) {
         const int64_t reached = lesser(taps, seen - lead);
-        correlate<1>(grad, lead, grads - lead, x, lead, seen, result, reached);
+        correlate<1>(grad, lead, grads - lead, x, lead, seen, result, reached, next_x);
         for (int64_t c = 0; c < total.columns(); ++c) {
           for (int64_t k = 0; k < reached; ++k) total.column(c)[k] += result.column(c)[k];
         }
       }
       if (args.x_grad) {
-        correlate<-1>(weight, 0, taps, grad, lead, grads, result, frames);
+        correlate<-1>(weight, 0, taps, grad, lead, grads, result, frames, next_grad);
         write_block(writer, result, *block, in_span, args.x_grad + channel, stride);
       }
     }

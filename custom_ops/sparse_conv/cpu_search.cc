@@ -6,22 +6,56 @@
 #include "sparse_conv/neighbour_map.h"
 
 namespace paddle_ext::PADDLE_EXT_TARGET {
+namespace {
 
 using sparse_conv::kTile;
 using sparse_conv::Pair;
 
 // Each step of a cursor waits on its last, so several advance together.
-constexpr int kCursors = 9;
+constexpr int kCursors = 3;
+
+// For each line, lists the targets that have a source on it, each with the place of its first.
+void find_lines(const int64_t* keys, int64_t sources, const int64_t* windows, int32_t slots, const int64_t* lines,
+                int64_t line_taps, Pair (&found)[kCursors][kTile], int64_t (&counts)[kCursors]) {
+  int64_t place[kCursors], count[kCursors] = {};
+  PADDLE_EXT_UNROLL
+  for (int c = 0; c < kCursors; ++c) place[c] = std::lower_bound(keys, keys + sources, windows[0] + lines[c]) - keys;
+  for (int32_t slot = 0; slot < slots; ++slot) {
+    PADDLE_EXT_UNROLL
+    for (int c = 0; c < kCursors; ++c) {
+      const int64_t first = windows[slot] + lines[c];
+      while (keys[place[c] + kSearchWindow - 1] < first) place[c] += kSearchWindow;
+      place[c] += count_below(keys + place[c], first);
+      found[c][count[c]] = {int32_t(place[c]), slot};
+      count[c] += keys[place[c]] < first + line_taps;
+    }
+  }
+  PADDLE_EXT_UNROLL
+  for (int c = 0; c < kCursors; ++c) counts[c] = count[c];
+}
+
+// Appends the pairs of the tap at `offset`, and moves each candidate on to the next tap.
+Pair* take_tap(const int64_t* keys, const int64_t* windows, int64_t offset, Pair* candidates, int64_t count, Pair* next) {
+  for (Pair* candidate = candidates; candidate < candidates + count; ++candidate) {
+    const Pair pair = *next = *candidate;
+    const bool hit = keys[pair.source] == windows[pair.slot] + offset;
+    next += hit, *candidate = {pair.source + hit, pair.slot};
+  }
+  return next;
+}
+
+}  // namespace
 
 void kernel(Target, const sparse_conv::Search& args) {
   const sparse_conv::Geometry& g = args.geometry;
   // A line is the taps that meet consecutive keys.
-  const int64_t line_taps = g.dilation[2] == 1 ? g.kernel[2] : 1, taps = g.taps();
+  const int64_t line_taps = g.dilation[2] == 1 ? g.kernel[2] : 1, taps = g.taps(), line_count = taps / line_taps;
   std::vector<int64_t> lines;
   for (int64_t tap = 0; tap < taps; tap += line_taps) {
     lines.push_back(tap / (g.kernel[1] * g.kernel[2]) * g.dilation[0] * args.grid.strides[1] +
                     tap / g.kernel[2] % g.kernel[1] * g.dilation[1] * args.grid.strides[2] + tap % g.kernel[2] * g.dilation[2]);
   }
+  lines.resize(round_up(line_count, kCursors));
   const int64_t sources = args.sources.size();
   const Buffer<int64_t> guarded(sources + kSearchWindow);
   std::fill_n(std::copy_n(args.sources.keys.data(), sources, guarded.data()), kSearchWindow, INT64_MAX);
@@ -33,28 +67,14 @@ void kernel(Target, const sparse_conv::Search& args) {
       const int64_t slots = lesser(kTile, args.tiles.windows.size() - tile * kTile);
       int64_t* lengths = &args.tiles.starts[tile * taps + 1];
       Pair* next = found.data();
-      for (size_t first = 0; first < lines.size(); first += kCursors) {
-        const int64_t count = lesser(kCursors, lines.size() - first), *offsets = &lines[first];
-        int32_t places[kCursors][kTile], cursors[kCursors];
-        for (int c = 0; c < count; ++c) cursors[c] = std::lower_bound(keys, keys + sources, windows[0] + offsets[c]) - keys;
-        for (int64_t slot = 0; slot < slots; ++slot) {
-          for (int c = 0; c < count; ++c) {
-            int32_t place = cursors[c], step;
-            do {
-              place += step = count_below(keys + place, windows[slot] + offsets[c]);
-            } while (step == kSearchWindow);
-            places[c][slot] = cursors[c] = place;
-          }
-        }
-        for (int c = 0; c < count; ++c) {
-          for (int64_t offset = offsets[c], end = offset + line_taps; offset < end; ++offset) {
-            const Pair* const start = next;
-            for (int32_t slot = 0; slot < slots; ++slot) {
-              const int32_t place = places[c][slot];
-              const bool hit = keys[place] == windows[slot] + offset;
-              *next = {place, slot};
-              next += hit, places[c][slot] = place + hit;
-            }
+      for (int64_t first = 0; first < line_count; first += kCursors) {
+        Pair candidates[kCursors][kTile];
+        int64_t counts[kCursors];
+        find_lines(keys, sources, windows, slots, &lines[first], line_taps, candidates, counts);
+        for (int c = 0; c < lesser(kCursors, line_count - first); ++c) {
+          for (int64_t tap = 0; tap < line_taps; ++tap) {
+            Pair* const start = next;
+            next = take_tap(keys, windows, lines[first + c] + tap, candidates[c], counts[c], start);
             *lengths++ = next - start;
           }
         }

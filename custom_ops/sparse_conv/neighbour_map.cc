@@ -146,12 +146,14 @@ void Map::check(int64_t count) const {
   parallel_blocks(tiles(), 16, [&](int64_t begin, int64_t end) {
     for (int64_t tile = begin; tile < end; ++tile) {
       const uint32_t source_limit = lesser(sources, kMaxItems), slot_limit = slots(tile), target_limit = lesser(targets, kMaxItems);
-      uint32_t bad = 0;
-      for (int64_t i = starts[tile * taps], stop = starts[(tile + 1) * taps]; i < stop; ++i) {
-        bad |= (uint32_t(pairs[i].source) >= source_limit) | (uint32_t(pairs[i].slot) >= slot_limit);
+      // An entry out of range sets the sign bit, in itself or in its distance to the last that is allowed.
+      const auto signs = [](int32_t entry, uint32_t limit) { return entry | (limit - 1 - entry); };
+      uint32_t all = 0;
+      for (const Pair *pair = pairs + starts[tile * taps], *stop = pairs + starts[(tile + 1) * taps]; pair < stop; ++pair) {
+        all |= signs(pair->source, source_limit) | signs(pair->slot, slot_limit);
       }
-      for (int64_t slot = 0; slot < slot_limit; ++slot) bad |= uint32_t(order[tile * kTile + slot]) >= target_limit;
-      require(!bad, kDamaged);
+      for (int64_t slot = 0; slot < slot_limit; ++slot) all |= signs(order[tile * kTile + slot], target_limit);
+      require(all >> 31 == 0, kDamaged);
     }
   });
 }

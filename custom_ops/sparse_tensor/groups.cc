@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <numeric>
 
 #include "sparse_tensor/sparse_tensor.h"
 
@@ -7,7 +8,7 @@ namespace paddle_ext::sparse_tensor {
 Groups::Groups(Buffer<int64_t> keys, int64_t outside, bool sort_sites) : sorted_(std::move(keys), outside) {
   const int64_t* key = sorted_.keys.data();
   count = grouped_rows = std::lower_bound(key, key + sorted_.size(), outside) - key;
-  if (!sorted_.reordered()) return;
+  if (rows_in_order()) return;
 
   run_starts_ = Buffer<int32_t>(grouped_rows + 1);
   count = 0;
@@ -26,9 +27,10 @@ void Groups::write(int64_t* group_of, int64_t* members, int64_t* offsets) const 
   const auto run_of = [&](int64_t group) { return run_of_group_.size() ? run_of_group_[group] : group; };
   for (int64_t i = grouped_rows; i < sorted_.size(); ++i) group_of[sorted_.row(i)] = -1;
   offsets[0] = 0;
-  if (!sorted_.reordered()) {
+  if (rows_in_order()) {
     return parallel_blocks(count, kTaskElements / 2, [=](int64_t begin, int64_t end) {
-      for (int64_t row = begin; row < end; ++row) group_of[row] = members[row] = row, offsets[row + 1] = row + 1;
+      for (int64_t* array : {group_of, members}) std::iota(array + begin, array + end, begin);
+      std::iota(offsets + begin + 1, offsets + end + 1, begin + 1);
     });
   }
   for (int64_t group = 0, next = 0; group < count; offsets[++group] = next) {

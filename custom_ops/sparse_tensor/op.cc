@@ -31,9 +31,15 @@ Tensors group(const Tensor& indices, const Shape& shape, const std::string& orde
     int64_t* members = kCpu.output<int64_t>(outputs, {groups.grouped_rows});
     int64_t* offsets = kCpu.output<int64_t>(outputs, {groups.count + 1});
     groups.write(group_of, members, offsets);
-    parallel_blocks(groups.count, 8192, [=, count = groups.count](int64_t begin, int64_t end) {
+    parallel_blocks(groups.count, kTaskElements / 2, [&](int64_t begin, int64_t end) {
       for (int64_t axis = 0; axis < rank; ++axis) {
-        for (int64_t g = begin; g < end; ++g) sites[axis * count + g] = given[axis * rows + members[offsets[g]]];
+        const Index* from = given + axis * rows;
+        Index* to = sites + axis * groups.count;
+        if (groups.rows_in_order()) {
+          std::copy(from + begin, from + end, to + begin);
+        } else {
+          std::transform(offsets + begin, offsets + end, to + begin, [=](int64_t first) { return from[members[first]]; });
+        }
       }
     });
   });

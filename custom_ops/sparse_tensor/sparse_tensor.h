@@ -14,6 +14,9 @@ class Groups {
   // group_of[row] is the row's group, or -1. Group g holds members[offsets[g], offsets[g + 1]), ascending.
   void write(int64_t* group_of, int64_t* members, int64_t* offsets) const;
 
+  // Whether group g is simply row g.
+  bool rows_in_order() const { return !sorted_.reordered(); }
+
   int64_t count, grouped_rows;
 
  private:

@@ -24,6 +24,7 @@ class Library:
         self.functions = ctypes.CDLL(str(path))
         self.functions.paddle_ext_isa.restype = ctypes.c_char_p
         self.functions.paddle_ext_cached_bytes.restype = ctypes.c_size_t
+        self.functions.paddle_ext_prefer_huge_pages.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
         self.cuda = path.name == identity.library_name(cuda=True)
         load_op_meta_info_and_register_op(str(path))
 

@@ -16,7 +16,7 @@ _HERE = Path(__file__).resolve().parent
 SOURCES = _HERE / "custom_ops" if (_HERE / "custom_ops").is_dir() else _HERE.parents[1] / "custom_ops"
 
 # Contraction stays off, so that every FMA is one that the source wrote.
-FLAGS = ["-std=c++17", "-O2", "-fPIC", "-pthread", "-ffp-contract=off", "-fno-math-errno", "-ftree-vectorize"]
+FLAGS = ["-std=c++17", "-O2", "-fPIC", "-pthread", "-ffp-contract=off", "-fno-math-errno", "-ftree-vectorize", "-fno-tree-slp-vectorize"]
 WARNINGS = ["-Wall", "-Wextra", "-Wshadow"]
 _AVX2 = ["-mavx2", "-mfma", "-mf16c", "-mpopcnt"]
 _ISA_FLAGS = {

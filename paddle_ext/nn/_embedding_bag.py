@@ -140,6 +140,7 @@ class EmbeddingBag(paddle.nn.Layer):
         options = checked_options(rows, mode, padding_idx, include_last_offset, scale_grad_by_freq, max_norm, norm_type)
         self._options = {**options, "max_norm": max_norm, "sparse": _checks.flag("sparse", sparse)}
         self.weight = _checks.parameter(self, [rows, _checks.integer("embedding_dim", embedding_dim, 1)], weight_attr)
+        _backend.for_random_access(self.weight)
         if padding_idx is not None and paddle.in_dynamic_mode() and self.weight._is_initialized():
             with paddle.no_grad():
                 self.weight[options["padding_idx"]] = 0

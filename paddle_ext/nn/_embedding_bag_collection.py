@@ -93,8 +93,10 @@ class EmbeddingBagCollection(paddle.nn.Layer):
         if self._optimizer in ("adagrad", "rowwise_adagrad"):
             held.append(paddle.zeros(shape if self._optimizer == "adagrad" else shape[:1], _checks.wide_dtype(held[0])))
             self.accumulators.register_buffer(str(table), held[1])
-        for value in held if self._sharded else ():
-            value.no_sync = True
+        for value in held:
+            _backend.for_random_access(value)
+            if self._sharded:
+                value.no_sync = True
 
     def _current_rate(self) -> float:
         rate = self._learning_rate

@@ -64,6 +64,7 @@ class QuantizedEmbeddingBag(paddle.nn.Layer):
         self._bits = _checks.choice("bits", bits, (8, 4))
         self._options = checked_options(rows, mode, padding_idx, include_last_offset)
         self.register_buffer("weight", paddle.zeros([rows, (self._dim * bits + 7) // 8 + 8], "uint8"))
+        _backend.for_random_access(self.weight)
 
     @classmethod
     @named("QuantizedEmbeddingBag.from_float")
