@@ -98,6 +98,16 @@ def flag(name: str, value: Any) -> bool:
     return bool(value)
 
 
+def sequence(name: str, value: Any) -> list[Any]:
+    """The items of a list, a tuple, or a flat array or tensor."""
+    if is_eager(value):
+        tensor(name, value, INDICES + FLOATS)
+    items = value.tolist() if is_eager(value) or isinstance(value, np.ndarray) else value
+    if not isinstance(items, Sequence):
+        raise TypeError(f"{name} must be a list of numbers, got {value!r}")
+    return [item.item() if is_eager(item) and not item.is_sparse() and item.size == 1 else item for item in items]
+
+
 def index_tensor(name: str, value: Any) -> Tensor:
     """An int32 or int64 tensor, from one or from a list or array of integers."""
     if not is_tensor(value):

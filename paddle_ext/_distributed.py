@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import paddle
 import paddle.distributed as dist
 from paddle import Tensor
@@ -31,16 +32,15 @@ def all_gather(value: Tensor, group: Any = None) -> Tensor:
 
 def exchange(outgoing: Sequence[Tensor], group: Any = None) -> list[Tensor]:
     """Sends outgoing[r] to rank r, and returns what each rank sent here. All are flat and of one dtype."""
-    me = rank(group)
-    sizes = all_gather(paddle.to_tensor([part.shape[0] for part in outgoing], "int64"), group).numpy()[:, me]
-    incoming = list(outgoing)
-    for peer, part in enumerate(outgoing):
-        if peer == me:
-            continue
-        incoming[peer] = paddle.empty([int(sizes[peer])], part.dtype)
-        steps = [(dist.send, part.clone()), (dist.recv, incoming[peer])]
-        # Every rank meets its peers in ascending order and the lower one speaks first, so none can deadlock.
-        for transfer, value in steps if me < peer else reversed(steps):
-            if value.shape[0]:
-                transfer(value, peer if group is None else group.ranks[peer], group)
+    me, dtype = rank(group), outgoing[0].dtype
+    sizes = all_gather(paddle.to_tensor([part.shape[0] for part in outgoing], "int64"), group).numpy()
+    np.fill_diagonal(sizes, 0)
+    incoming = []
+    # Paddle's gloo matches calls by their number, so every rank must make the same ones: send and recv will not do.
+    for source, row in enumerate(sizes.tolist()):
+        received = paddle.zeros([max(row)], dtype)
+        if max(row):
+            pieces = [paddle.concat([part[:size], received[size:]]) for part, size in zip(outgoing, row)] if source == me else None
+            dist.scatter(received, pieces, source if group is None else group.ranks[source], group)
+        incoming.append(outgoing[me] if source == me else received[: row[me]])
     return incoming

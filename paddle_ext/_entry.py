@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import re
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import paddle
 from paddle.base import core
+from paddle.base.dygraph.base import _convert_into_variable
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
@@ -36,31 +38,41 @@ def named(op: str) -> Callable[[_F], _F]:
     return decorate
 
 
+def in_graph(value: Any) -> Any:
+    """Turns the eager tensors that a captured function closes over into graph values. Some of their methods crash."""
+    if type(value) in (list, tuple):
+        return type(value)(map(in_graph, value))
+    return _convert_into_variable(value) if isinstance(value, core.eager.Tensor) else value
+
+
+def _untraced(op: str, function: _F) -> _F:
+    """Where default to_static runs a call eagerly, it would otherwise go on to trace the frames inside it."""
+    run = named(op)(function)
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        tracer = core.set_eval_frame(None)
+        try:
+            if not paddle.in_dynamic_mode():
+                args, kwargs = in_graph(args), {name: in_graph(value) for name, value in kwargs.items()}
+            return run(*args, **kwargs)
+        finally:
+            core.set_eval_frame(tracer)
+
+    call.__signature__ = inspect.signature(function)  # type: ignore[attr-defined]
+    return cast(_F, paddle.jit.not_to_static(call if _MARKER else run))
+
+
 def traceable(op: str) -> Callable[[_F], _F]:
     """For a function that takes eager tensors and graph values alike, so to_static need not rewrite it."""
-    mark = _MARKER.unified if _MARKER else paddle.jit.not_to_static
-    return lambda function: cast(_F, mark(named(op)(function)))
+    mark = _MARKER.unified if _MARKER else lambda function: function
+    return lambda function: cast(_F, mark(_untraced(op, function)))
 
 
 def graph_breaking(op: str) -> Callable[[_F], _F]:
     """For a function that default to_static must run eagerly. Full-graph capture and export still trace it."""
-
-    def decorate(function: _F) -> _F:
-        if not _MARKER:
-            return traceable(op)(function)
-        run = named(op)(function)
-
-        @functools.wraps(function)
-        def call(*args: Any, **kwargs: Any) -> Any:
-            tracer = core.set_eval_frame(None)
-            try:
-                return run(*args, **kwargs)
-            finally:
-                core.set_eval_frame(tracer)
-
-        return cast(_F, _MARKER.force_dynamic(_MARKER.not_to_static(call)))
-
-    return decorate
+    mark = _MARKER.force_dynamic if _MARKER else lambda function: function
+    return lambda function: cast(_F, mark(_untraced(op, function)))
 
 
 def refuse_second_derivative(op: str) -> None:

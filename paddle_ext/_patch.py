@@ -11,6 +11,7 @@ import paddle.sparse.nn
 from . import _checks, _stock_guards, nn
 from . import sparse as our_sparse
 from ._entry import named
+from ._native.identity import PADDLE_VERSION
 
 _ABSENT = object()
 _originals: dict[tuple[Any, str], Any] = {}
@@ -42,7 +43,8 @@ def patch(sparse: bool = False) -> None:
 
     It replaces `paddle.nn.functional.kl_div`, which `paddle.nn.KLDivLoss` then uses. It adds `EmbeddingBag`,
     `RowConv`, `embedding_bag` and `row_conv` where Paddle has no such name. It wraps AdamW, clipping by value and
-    DataParallel, so that they take or clearly refuse our row-sparse gradients.
+    DataParallel, so that they take or clearly refuse our row-sparse gradients. It lets default `to_static` read a
+    sparse tensor's values, on which it would otherwise fail.
 
     Args:
         sparse: Also swap in the layers and functions of `paddle.sparse`. Call it before any
@@ -68,6 +70,12 @@ def patch(sparse: bool = False) -> None:
     for owner, name, wrap in _stock_guards.WRAPPERS:
         if (owner, name) not in _originals:
             _replace(owner, name, wrap(getattr(owner, name)))
+    if PADDLE_VERSION >= (3, 1):
+        from paddle.jit.sot.utils import paddle_api_config as tracing
+
+        # Default to_static fails on these methods of a sparse tensor, unless it runs them eagerly.
+        eager = tracing.break_graph_tensor_method | {"values", "indices", "to_dense", "nnz"}
+        _replace(tracing, "break_graph_tensor_method", eager)
     if swaps_sparse:
         for owner, ours, swapped in (
             (paddle.sparse, our_sparse, ["add", "sparse_coo_tensor"]),

@@ -19,11 +19,13 @@ class Batch {
       : device(on), ids_(on.indices(x, "x")), weights_(weights) {
     const int64_t size = ids_.numel();
     require(size <= kMaxItems, "x may hold at most ", kMaxItems, " ids, got ", size);
-    const Tensor complete = offsets ? given_offsets(*offsets, include_last_offset) : regular_offsets();
+    // Paddle hands over an empty optional input as an absent one.
+    const bool flat = offsets || ids_.dims().size() == 1;
+    const Tensor complete = flat ? given_offsets(offsets ? *offsets : kCpu.empty({0}, DType::INT64), include_last_offset) : regular_offsets();
     const int64_t count = complete.numel() - 1;
     require(tables > 0 && count % tables == 0, "offsets must have ", tables, " * batch + 1 entries, got ", count + 1);
     require(count <= kMaxItems, "there may be at most ", kMaxItems, " bags, got ", count);
-    if (offsets || tables > 1) bag_shape_ = {count / tables};
+    if (flat || tables > 1) bag_shape_ = {count / tables};
     offsets_ = device.indices(complete, "offsets");
     bags = {device.data<int64_t>(ids_, "x"), device.data<int64_t>(offsets_, "offsets"), tables, count / tables, size,
             padding, choose<Mode>("mode", mode, {"sum", "mean", "sqrtn", "max", "min"})};

@@ -48,6 +48,7 @@ Tensors group(const Tensor& indices, const Shape& shape, const std::string& orde
 
 Tensors cells(const Tensor& points, int64_t sample, const Shape& voxel_size, const Shape& point_range) {
   const Shape shape = shape_like(points, "points", {kAny, kAny});
+  require(voxel_size.size() == 3 && point_range.size() == 6, "voxel_size and point_range must be 3 and 6 numbers");
   require(shape[1] >= 3, "points must have columns x, y and z, got shape ", shape);
   Tensors outputs;
   dispatch_floats(points, "points", [&](auto type) {
@@ -55,8 +56,8 @@ Tensors cells(const Tensor& points, int64_t sample, const Shape& voxel_size, con
     Cells<T> args{kCpu.data<T>(points, "points"), shape[0], shape[1], sample, {}, {}, {},
                   kCpu.output<int64_t>(outputs, {4, shape[0]})};
     for (int axis = 0; axis < 3; ++axis) {
-      args.size[axis] = real(voxel_size.at(axis));
-      args.low[axis] = real(point_range.at(axis)), args.high[axis] = real(point_range.at(axis + 3));
+      args.size[axis] = real(voxel_size[axis]);
+      args.low[axis] = real(point_range[axis]), args.high[axis] = real(point_range[axis + 3]);
     }
     run(args);
   });

@@ -41,6 +41,11 @@ def keep(condition: Tensor, x: Tensor, otherwise: float = 0) -> Tensor:
     return paddle.where(condition, x, paddle.full_like(x, otherwise))
 
 
+def nonzero(x: Tensor) -> Tensor:
+    """On the CPU, Paddle's == and != take floats within 1e-8 of each other for equal."""
+    return ~(x.abs() <= 0)
+
+
 def distinct(keys: Tensor) -> tuple[Tensor, Tensor]:
     """The distinct keys in ascending order, and each key's place among them."""
     ordered = paddle.unique_consecutive(paddle.sort(keys))

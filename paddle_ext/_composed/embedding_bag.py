@@ -12,7 +12,7 @@ from paddle.base import core
 
 from .._checks import as_dtype, dtype_of, is_eager, wide_dtype
 from .._records import ADAGRAD_EPSILON, Bags, FusedStep, RowGradient
-from .common import append, distinct, keep, positions, scalar, size, sum_by, widen
+from .common import append, distinct, keep, nonzero, positions, scalar, size, sum_by, widen
 
 
 def check_offsets(offsets: np.ndarray, ids: int, include_last: bool) -> None:
@@ -63,6 +63,11 @@ def split_tables(bags: Bags, tables: int) -> list[Bags]:
     return parts
 
 
+def _take_rows(table: Tensor, rows: Tensor) -> Tensor:
+    """On the CPU, gather has no float16 kernel, and embedding none for bytes."""
+    return paddle.nn.functional.embedding(rows, table) if dtype_of(table) == "float16" else paddle.gather(table, rows)
+
+
 class _Lookup:
     """One table's bags, with a last id that is padding and has a bag of its own."""
 
@@ -84,7 +89,7 @@ class _Lookup:
         self.rows = rows[:-1]
 
     def gather(self, table: Tensor) -> Tensor:
-        return paddle.gather(table, self.rows)
+        return _take_rows(table, self.rows)
 
     def reduce(self, touched: Tensor, weights: Tensor | None) -> Tensor:
         touched = append(touched, 0)
@@ -104,8 +109,9 @@ class _Lookup:
         if self.bags.mode == "sum":
             return sums
         total = sum_by(self.bag_of, factors if self.bags.mode == "mean" else factors * factors, self.count)
-        divisor = keep(total != 0, total, 1)
-        return keep(total != 0, sums / (divisor if self.bags.mode == "mean" else divisor.sqrt()))
+        divides = nonzero(total)
+        divisor = keep(divides, total, 1)
+        return keep(divides, sums / (divisor if self.bags.mode == "mean" else divisor.sqrt()))
 
     def _winners(self, values: Tensor) -> Tensor:
         """Finds the winner's position and gathers it: segment_max shares ties' gradient and can drop NaN."""
@@ -118,7 +124,7 @@ class _Lookup:
         nan = keys.isnan()
         keys = keep(self.real & (keys > lowest), keys, lowest)
         has_nan = paddle.gather(largest(nan.astype(keys.dtype)), self.bag_of) > 0
-        wins = self.real & ((has_nan & nan) | (~has_nan & (keys == paddle.gather(largest(keys), self.bag_of))))
+        wins = self.real & ((has_nan & nan) | (~has_nan & (keys >= paddle.gather(largest(keys), self.bag_of))))
         last = size(values) - 1
         from_end = (last - positions(size(values))).unsqueeze(1) * wins.astype("int64")
         return paddle.take_along_axis(values, last - largest(from_end), 0, broadcast=False)
@@ -126,9 +132,10 @@ class _Lookup:
 
 @paddle.no_grad()
 def _set_rows(table: Tensor, rows: Tensor, values: Tensor) -> None:
-    values = as_dtype(values, dtype_of(table))
+    values, frozen = as_dtype(values, dtype_of(table)), table.stop_gradient
     if not is_eager(table):
         paddle.assign(paddle.scatter(table, rows, values), table)
+        table.stop_gradient = frozen
     elif rows.shape[0]:
         table.detach().index_put_((rows,), values)
 
@@ -226,7 +233,7 @@ def update_tables(
             total = paddle.gather(step.accumulators[place], rows) + (squares if step.optimizer == "adagrad" else squares.mean(1))
             _set_rows(step.accumulators[place], rows, total)
             direction = direction / (total.reshape([rows.shape[0], -1]).sqrt() + scalar(ADAGRAD_EPSILON, total.dtype))
-        _set_rows(table, rows, widen(paddle.gather(table, rows)) - direction * scalar(step.learning_rate, direction.dtype))
+        _set_rows(table, rows, widen(_take_rows(table, rows)) - direction * scalar(step.learning_rate, direction.dtype))
     return weights_grad
 
 

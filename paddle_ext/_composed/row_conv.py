@@ -43,7 +43,8 @@ def row_conv(x: Tensor, weight: Tensor, lengths: Tensor | None, act: str | None,
     for k in range(1, taps if frames.shape[1] < 0 else min(taps, frames.shape[1])):
         out = out + keep(left > k, padded[:, k : k - taps]) * filters[k]
     if act:
-        out = keep(left > 0, keep(~(out <= 0), out) if act == "relu" else getattr(F, act)(out))
+        out = keep(~(out <= 0), out) if act == "relu" else getattr(F, act)(out)
+    out = keep(left > 0, out)
     if streaming and taps > 1:
         out = out[:, : 1 - taps]
     return as_dtype(out if x.ndim == 3 else out.squeeze(0), dtype_of(x))

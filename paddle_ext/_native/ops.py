@@ -11,7 +11,7 @@ import paddle
 from paddle import Tensor
 from paddle.base import core
 
-from .._checks import is_eager
+from .._checks import is_eager, wide_dtype
 from .._composed.embedding_bag import blank_selected_rows
 from .._records import Bags, FusedStep, Geometry, Groups, RowGradient
 from .identity import PADDLE_VERSION
@@ -33,7 +33,7 @@ def _real(value: float) -> int:
 
 def _optional(value: Tensor | None, like: Tensor) -> Tensor | None:
     """A captured graph cannot differentiate an op that lacks a differentiable input, so it gets an empty one."""
-    return paddle.empty([0], like.dtype) if value is None and not is_eager(like) else value
+    return paddle.empty([0], wide_dtype(like)) if value is None and not is_eager(like) else value
 
 
 def _constants(values: Sequence[Tensor]) -> Sequence[Tensor]:

@@ -12,7 +12,7 @@ from paddle.optimizer.lr import LRScheduler
 
 from .. import _backend, _checks, _distributed
 from .._composed.embedding_bag import check_bags, split_tables
-from .._entry import graph_breaking, named
+from .._entry import graph_breaking, in_graph, named
 from .._records import Bags, FusedStep
 from . import _row_sparse, _sharding
 from ._embedding_bag import MAX_ROWS, checked_bags, checked_options
@@ -129,7 +129,7 @@ class EmbeddingBagCollection(paddle.nn.Layer):
         trains = paddle.is_grad_enabled() and (self.training or not self._optimizer)
         fused = self._fused_step if self._optimizer else None
         if not paddle.in_dynamic_mode():
-            return self._capture(tables, self._checked(ids, offsets, per_sample_weights, dtype))
+            return self._capture(in_graph(tables), self._checked(ids, offsets, per_sample_weights, dtype))
         if not self._sharded:
             return _row_sparse.look_up(tables, self._checked(ids, offsets, per_sample_weights, dtype), trains, fused)
 

@@ -9,7 +9,7 @@ import paddle
 from paddle import Tensor
 
 from .. import _backend, _checks
-from .._entry import named, traceable
+from .._entry import graph_breaking, named, traceable
 
 _ACTIVATIONS = (None, "relu", "tanh", "sigmoid", "silu")
 
@@ -25,6 +25,8 @@ def _convolve(x: Tensor, weight: Tensor, lengths: Any, act: str | None, streamin
     if lengths is not None:
         lengths = _checks.index_tensor("lengths", lengths)
         _checks.shape("lengths", lengths, [shape[0] if len(shape) == 3 else "sequences"])
+        if lengths.shape[0] == 0 and shape[0] > 0:  # A kernel could not tell it from no lengths.
+            raise ValueError(f"lengths must sum to the {shape[0]} rows of x, got []")
     _checks.choice("act", act, _ACTIVATIONS)
     return _backend.of(x, has_cuda_kernel=True).row_conv(x, weight, lengths, act, streaming)
 
@@ -94,7 +96,7 @@ class RowConv(paddle.nn.Layer):
         """See `row_conv`."""
         return row_conv(x, self.weight, lengths, self._act)
 
-    @traceable("RowConv.initial_state")
+    @graph_breaking("RowConv.initial_state")
     def initial_state(self, batch: int) -> Tensor:
         """The state of `batch` new streams. A state is the frames not yet answered, so this holds none.
 
@@ -102,7 +104,7 @@ class RowConv(paddle.nn.Layer):
             >>> list(paddle_ext.nn.RowConv(8, 2).initial_state(3).shape)
             [3, 0, 8]
         """
-        size = batch if _checks.is_tensor(batch) else _checks.integer("batch", batch, 0)
+        size = batch if _checks.is_tensor(batch) and not _checks.is_eager(batch) else _checks.integer("batch", batch, 0)
         return paddle.zeros([size, 0, self._channels], self.weight.dtype)
 
     def _check_frames(self, name: str, frames: Tensor, batch: int | str = "batch") -> None:
@@ -111,7 +113,7 @@ class RowConv(paddle.nn.Layer):
         if name == "state" and frames.shape[1] > self._context:
             raise ValueError(f"state may hold at most {self._context} frames, got shape {list(frames.shape)}")
 
-    @traceable("RowConv.step")
+    @graph_breaking("RowConv.step")
     def step(self, chunk: Tensor, state: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Takes `[batch, t, channels]`, and returns the frames whose lookahead is complete and the next state.
 
@@ -130,7 +132,7 @@ class RowConv(paddle.nn.Layer):
         # A copy, since a view would keep the whole chunk alive and follow the caller's writes to it.
         return out, paddle.assign(frames[:, -self._context :] if self._context else frames[:, :0])
 
-    @traceable("RowConv.flush")
+    @graph_breaking("RowConv.flush")
     def flush(self, state: Tensor) -> Tensor:
         """Ends the streams, and returns their last frames.
 

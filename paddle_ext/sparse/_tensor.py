@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import paddle
 from paddle import Tensor
 from paddle.sparse.binary import add as stock_add
@@ -15,7 +16,8 @@ from .._entry import graph_breaking
 from . import _sites
 from ._sites import Sites
 
-_DTYPES = (*_checks.FLOATS_AND_HALVES, *_checks.INDICES, "bool", "uint8", "int8", "int16", "complex64", "complex128")
+# Those for which Paddle can make a sparse tensor.
+_DTYPES = (*_checks.FLOATS, *_checks.INDICES, "float16", "uint8", "int16", "complex64", "complex128")
 
 
 def _checked_shape(shape: Any, indices: Tensor, values: Tensor) -> tuple[int, ...]:
@@ -23,10 +25,7 @@ def _checked_shape(shape: Any, indices: Tensor, values: Tensor) -> tuple[int, ..
     axes = indices.shape[0]
     if shape is None and _checks.is_eager(indices):
         return tuple(max(0, int(extent) + 1) for extent in indices.numpy().max(1, initial=-1))
-    sizes = shape.tolist() if hasattr(shape, "tolist") else shape
-    if not isinstance(sizes, Sequence):
-        raise TypeError(f"shape must be a list of integers, got {shape!r}")
-    sizes = [_checks.integer("each size in shape", s.item() if _checks.is_eager(s) else s, 0) for s in sizes]
+    sizes = [_checks.integer("each size in shape", extent, 0) for extent in _checks.sequence("shape", shape)]
     if len(sizes) < axes or sizes[axes:] != list(values.shape[1:]):
         raise ValueError(f"shape must be {axes} sparse sizes and then the values' {list(values.shape[1:])}, got {sizes}")
     return tuple(sizes[:axes])
@@ -52,9 +51,11 @@ def sparse_coo_tensor(
     detached = _checks.flag("stop_gradient", stop_gradient)
     indices = _checks.index_tensor("indices", indices)
     if not _checks.is_tensor(values):
+        if not isinstance(values, (list, tuple, np.ndarray)):
+            raise TypeError(f"values must be a Tensor, an array or a list, got {values!r}")
         values = paddle.to_tensor(values, dtype)
-    _checks.tensor("values", values, _DTYPES)
     values = values if dtype is None else values.astype(dtype)
+    _checks.tensor("values", values, _DTYPES)
     if _checks.is_eager(values):
         target = values.place if place is None else paddle.base.framework._get_paddle_place(place)
         indices, values = (t if t.place._equals(target) else t._copy_to(target, True) for t in (indices, values))
@@ -100,7 +101,7 @@ def _join(first: tuple[Sites, Tensor], second: tuple[Sites, Tensor], concat: boo
 
 @graph_breaking("add")
 def add(x: Tensor, y: Tensor, name: str | None = None) -> Tensor:
-    """Adds two SparseCooTensors of one shape, on the union of their sites. Other kinds of operand go to Paddle.
+    """Adds two SparseCooTensors of one shape, on the union of their sites. CSR pairs and biases go to Paddle.
 
     Identical indices keep their order; otherwise the result is sorted.
 
@@ -110,8 +111,10 @@ def add(x: Tensor, y: Tensor, name: str | None = None) -> Tensor:
         >>> paddle_ext.sparse.add(x, y).values().tolist()
         [2.0, 11.0]
     """
-    if _checks.is_eager(x) and _checks.is_eager(y) and x.is_sparse() and (x.is_sparse_csr() or not y.is_sparse()):
-        return stock_add(x, y)
+    if _checks.is_eager(x) and _checks.is_eager(y) and x.dtype == y.dtype:
+        both_csr = x.is_sparse_csr() and y.is_sparse_csr() and x.shape == y.shape
+        if both_csr or (x.is_sparse_coo() and y.is_dense() and list(y.shape) == list(x.values().shape[1:]) == [x.shape[-1]]):
+            return stock_add(x, y)
     (x_sites, x_values, x_merge), (y_sites, y_values, y_merge) = _sites.split("x", x), _sites.split("y", y)
     if list(x.shape) != list(y.shape) or x_sites.grid != y_sites.grid:
         raise ValueError(f"x and y must have the same shape and sparse axes, got {list(x.shape)} and {list(y.shape)}")

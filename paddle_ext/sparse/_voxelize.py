@@ -15,8 +15,8 @@ from . import _sites
 
 
 def _numbers(name: str, value: Any, count: int, least: float) -> list[float]:
-    values = value.tolist() if hasattr(value, "tolist") else value
-    if not isinstance(values, Sequence) or len(values) != count:
+    values = _checks.sequence(name, value)
+    if len(values) != count:
         raise ValueError(f"{name} must be {count} numbers, got {value!r}")
     return [_checks.real(f"each number in {name}", number, least, 1e100) for number in values]
 

@@ -250,8 +250,8 @@ class Conv3DTranspose(_ConvLayer):
     """
 
     @named("Conv3DTranspose")
-    def __init__(self, *args: Any, output_padding: Any = 0, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
+    def __init__(self, in_channels: int, out_channels: int, kernel_size: Any, *args: Any, output_padding: Any = 0, **kwargs: Any) -> None:
+        super().__init__(in_channels, out_channels, kernel_size, *args, **kwargs)
         self._output_padding = self._window.checked_output_padding(output_padding)
 
     @graph_breaking("Conv3DTranspose")

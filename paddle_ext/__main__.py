@@ -1,0 +1,73 @@
+"""`python -m paddle_ext`: prints the set-up, then trains a step of each op and checks it against a known answer."""
+
+from __future__ import annotations
+
+import math
+import sys
+from collections.abc import Callable
+
+import numpy as np
+import paddle
+from paddle import Tensor
+
+from . import info, sparse
+from .nn import functional as F
+
+
+def _line(values: Tensor) -> Tensor:
+    return sparse.sparse_coo_tensor([[0, 0], [0, 0], [0, 0], [3, 2]], values, [1, 1, 1, 8, 1], stop_gradient=False)
+
+
+def _taps() -> Tensor:
+    return paddle.to_tensor([[1.0], [10.0], [100.0]])
+
+
+_ROOT = math.exp(-0.5)
+_LOW = 1 / (1 + math.e)
+# Each op is given the column [1, 2]. Then come its output, and the gradient of its first element.
+_CHECKS: dict[str, tuple[Callable[[Tensor], Tensor], list[float], list[float]]] = {
+    "embedding_bag": (lambda x: F.embedding_bag(paddle.to_tensor([[0, 1, 1, 1]]), x), [1.75], [0.25, 0.75]),
+    "row_conv": (lambda x: F.row_conv(x, _taps()), [21, 2], [1, 10]),
+    "batch_norm": (lambda x: sparse.nn.BatchNorm(1, epsilon=0.75)(_line(x)).values(), [-0.5, 0.5], [0.375, -0.375]),
+    "sparse_conv": (
+        lambda x: sparse.nn.functional.subm_conv3d(_line(x), _taps().reshape([1, 1, 3, 1, 1]), paddle.ones([1])).values(),
+        [13, 121],
+        [10, 1],
+    ),
+    "kl_div": (
+        lambda x: paddle.nn.KLDivLoss("sum", log_target=True)(-x, paddle.full([2, 1], -0.5)),
+        [2 * _ROOT],
+        [_ROOT, _ROOT],
+    ),
+    "kl_div_with_logits": (
+        lambda x: F.kl_div_with_logits(x.flatten(), paddle.zeros([2])),
+        [-math.log(4 * _LOW * (1 - _LOW)) / 2],
+        [_LOW - 0.5, 0.5 - _LOW],
+    ),
+}
+
+
+def _verdict(op: Callable[[Tensor], Tensor], output: list[float], gradient: list[float]) -> str:
+    x = paddle.create_parameter([2, 1], "float32")
+    x.set_value(np.array([[1], [2]], "float32"))
+    try:
+        out = op(x)
+        out.flatten()[0].backward()
+        paddle.optimizer.SGD(1.0, parameters=[x]).step()
+    except Exception as error:
+        return f"FAILED: {type(error).__name__}: {error}"
+    found, expected = [*out.numpy().ravel(), *([1, 2] - x.numpy().ravel())], [*output, *gradient]
+    return "ok" if np.allclose(found, expected, atol=1e-5) else f"FAILED: got {found}, expected {expected}"
+
+
+def _main() -> int:
+    for name, value in {**info(), "numpy": np.__version__, "device": paddle.get_device()}.items():
+        print(f"{name:20}{value}")
+    verdicts = {name: _verdict(*check) for name, check in _CHECKS.items()}
+    for name, verdict in verdicts.items():
+        print(f"{name:20}{verdict}")
+    return int(set(verdicts.values()) != {"ok"})
+
+
+if __name__ == "__main__":
+    sys.exit(_main())

@@ -1,0 +1,88 @@
+import contextlib
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import numpy as np
+import paddle
+
+import paddle_ext
+from paddle_ext import _backend
+
+ROOT = Path(__file__).resolve().parent.parent
+LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "POD_IP": "127.0.0.1"}
+
+
+def tensor(value, dtype=None, grad=False):
+    """Python floats become float32, as in Paddle."""
+    value = paddle.to_tensor(value)
+    value = value if dtype is None else value.astype(dtype)
+    value.stop_gradient = not grad
+    return value
+
+
+def array(value):
+    """Any tensor, dense, row-sparse or of a half type, as a float64 array."""
+    if value.is_selected_rows():
+        dense = np.zeros((value.value().get_selected_rows().height(), value.shape[1]))
+        np.add.at(dense, value.rows(), array(paddle.to_tensor(value.numpy())))
+        return dense
+    return value.astype("float64").numpy()
+
+
+def close(actual, expected, tolerance=1e-5):
+    actual, expected = (array(v) if isinstance(v, paddle.Tensor) else np.asarray(v, float) for v in (actual, expected))
+    assert actual.shape == expected.shape
+    np.testing.assert_allclose(actual, expected, rtol=tolerance, atol=tolerance)
+
+
+def bits(value):
+    return value.numpy().tobytes()
+
+
+def cloud(rng, grid, points, channels, duplicates=False):
+    """Shuffled indices, and float64 values."""
+    cells = rng.choice(int(np.prod(grid)), points, replace=duplicates)
+    return np.array(np.unravel_index(cells, grid)).reshape(len(grid), points), rng.standard_normal((points, channels))
+
+
+def coo(indices, values, grid, grad=False):
+    return paddle_ext.sparse.sparse_coo_tensor(indices, values, [*grid, *values.shape[1:]], stop_gradient=not grad)
+
+
+def line(points, width=8, grad=False):
+    """One channel along the width, from (site, value) pairs. Returns the sparse tensor and its values' leaf."""
+    values = tensor(np.array([[value] for _, value in points], np.float32).reshape(-1, 1), grad=grad)
+    indices = np.array([[0, 0, 0, site] for site, _ in points], np.int64).reshape(-1, 4).T
+    return coo(indices, values, [1, 1, 1, width], grad), values
+
+
+@contextlib.contextmanager
+def threads(count):
+    before = paddle_ext.get_num_threads()
+    paddle_ext.set_num_threads(count)
+    try:
+        yield
+    finally:
+        paddle_ext.set_num_threads(before)
+
+
+@contextlib.contextmanager
+def isa(name):
+    """Yields whether the processor has the instruction set."""
+    before, select = paddle_ext.info()["isa"], _backend.loaded.functions.paddle_ext_select_isa
+    try:
+        yield bool(select(name.encode()))
+    finally:
+        select(before.encode())
+
+
+def run_python(*arguments, code=None, succeeds=True, cwd=None, timeout=400, **environment):
+    """Runs a fresh interpreter that can import the tests' modules."""
+    command = [sys.executable, *map(str, arguments)] + (["-c", textwrap.dedent(code)] if code else [])
+    env = {**os.environ, "PYTHONPATH": str(ROOT / "tests"), **environment}
+    done = subprocess.run(command, env=env, cwd=cwd, capture_output=True, text=True, timeout=timeout, check=False)
+    assert (done.returncode == 0) == succeeds, done.stdout[-3000:] + done.stderr[-5000:]
+    return done

@@ -1,0 +1,195 @@
+"""What every op means, in NumPy float64 and plain loops. Nothing here shares code with the package."""
+
+import itertools
+
+import numpy as np
+
+ACTIVATIONS = {
+    None: lambda z: z,
+    "relu": lambda z: np.maximum(z, 0),
+    "tanh": np.tanh,
+    "sigmoid": lambda z: 1 / (1 + np.exp(-z)),
+    "silu": lambda z: z / (1 + np.exp(-z)),
+}
+
+
+def row_conv(x, weight, lengths=None, act=None):
+    out = np.zeros(x.shape)
+    if x.ndim == 3:
+        spans = [(b, slice(0, n)) for b, n in enumerate([x.shape[1]] * len(x) if lengths is None else lengths)]
+    else:
+        bounds = np.cumsum([0, *([len(x)] if lengths is None else lengths)])
+        spans = list(map(slice, bounds, bounds[1:]))
+    for span in spans:
+        frames = x[span].astype(np.float64)
+        for k, tap in enumerate(weight[: len(frames)]):
+            out[span][: len(frames) - k] += tap * frames[k:]
+        out[span] = ACTIVATIONS[act](out[span])
+    return out
+
+
+def kl_div(input, label, reduction="mean", log_target=False):
+    input, label = input.astype(np.float64), label.astype(np.float64)
+    with np.errstate(all="ignore"):
+        log_p = label if log_target else np.log(np.maximum(label, 0))
+        loss = np.where(log_p == -np.inf, 0, np.exp(log_p) * (log_p - input))
+        divisor = {"sum": 1, "mean": loss.size, "batchmean": (*loss.shape, 1)[0]}
+        return loss if reduction in ("none", None) else loss.sum() / divisor[reduction]
+
+
+def log_softmax(logits):
+    shifted = logits - logits.max(-1, keepdims=True, initial=-np.inf)
+    return shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))
+
+
+def kl_div_with_logits(input, label, temperature=1.0, reduction="mean", mask=None):
+    with np.errstate(all="ignore"):
+        log_q, log_p = (log_softmax(z.astype(np.float64) / temperature) for z in (input, label))
+    kept = np.ones(input.shape[:-1], bool) if mask is None else mask.astype(bool)
+    rows = np.where(kept, kl_div(log_q, log_p, "none", log_target=True).sum(-1), 0)
+    return rows if reduction == "none" else rows.sum() / (max(1, kept.sum()) if reduction == "mean" else 1)
+
+
+def embedding_bag(
+    x, weight, offsets=None, per_sample_weights=None, mode="mean", padding_idx=None, include_last_offset=False, **_
+):
+    ids = x.ravel()
+    if offsets is None:
+        shape = x.shape[:-1]
+        bounds = np.arange(int(np.prod(shape)) + 1) * x.shape[-1]
+    else:
+        bounds = list(offsets) if include_last_offset else [*offsets, len(ids)]
+        shape = (len(bounds) - 1,)
+    factors = np.ones(len(ids)) if per_sample_weights is None else per_sample_weights.ravel().astype(np.float64)
+    out = np.zeros((len(bounds) - 1, weight.shape[1]))
+    for bag, (begin, end) in enumerate(zip(bounds, bounds[1:])):
+        used = [i for i in range(begin, end) if padding_idx is None or ids[i] != padding_idx % len(weight)]
+        rows, w = weight[ids[used]].astype(np.float64), factors[used]
+        if mode in ("max", "min"):
+            out[bag] = getattr(rows, mode)(0) if used else 0
+        elif divisor := {"sum": 1, "mean": w.sum(), "sqrtn": np.sqrt(w @ w)}[mode]:
+            out[bag] = w @ rows / divisor
+    return out.reshape(*shape, weight.shape[1])
+
+
+def collection(ids, offsets, tables, per_sample_weights=None, mode="sum"):
+    batch = (len(offsets) - 1) // len(tables)
+    columns = []
+    for t, table in enumerate(tables):
+        own = offsets[t * batch : (t + 1) * batch + 1]
+        span = slice(own[0], own[-1])
+        weights = None if per_sample_weights is None else per_sample_weights[span]
+        columns.append(embedding_bag(ids[span], table, own - own[0], weights, mode, include_last_offset=True))
+    return np.concatenate(columns, 1)
+
+
+def dequantize(packed, dim, bits):
+    """Reads the documented row format."""
+    codes = packed[:, :-8]
+    if bits == 4:
+        codes = np.stack([codes & 15, codes >> 4], 2).reshape(len(packed), -1)[:, :dim]
+    scale, offset = packed[:, -8:].copy().view("<f4").astype(np.float64).T
+    return codes * scale[:, None] + offset[:, None]
+
+
+def batch_norm(values, weight=1.0, bias=0.0, mean=None, variance=None, epsilon=1e-5):
+    values = values.astype(np.float64)
+    if mean is None:
+        mean, variance = values.mean(0), values.var(0)
+    return (values - mean) / np.sqrt(variance + epsilon) * weight + bias
+
+
+def merge_duplicates(indices, values):
+    rows = {}
+    for site, row in zip(map(tuple, indices.T), values.astype(np.float64)):
+        rows[site] = rows.get(site, 0) + row
+    sites = np.array(list(rows), indices.dtype).reshape(-1, len(indices)).T
+    return sites, np.array(list(rows.values())).reshape(len(rows), *values.shape[1:])
+
+
+def densify(indices, values, grid):
+    """The dense tensor, and where it has stored points."""
+    dense, stored = np.zeros((*grid, values.shape[1])), np.zeros(grid, bool)
+    np.add.at(dense, tuple(indices), values)
+    stored[tuple(indices)] = True
+    return dense, stored
+
+
+def triple(value):
+    return np.broadcast_to(value, 3)
+
+
+def windows(dense, kernel, stride, pairs, dilation, fill=0):
+    """Yields each tap, and the strided view of the padded tensor that it meets."""
+    padded = np.pad(dense, [(0, 0), *pairs] + [(0, 0)] * (dense.ndim - 4), constant_values=fill)
+    sizes = (padded.shape[1:4] - (triple(kernel) - 1) * dilation - 1) // triple(stride) + 1
+    for tap in itertools.product(*map(range, triple(kernel))):
+        spans = (slice(k, k + (n - 1) * s + 1, s) for k, n, s in zip(tap * triple(dilation), sizes, triple(stride)))
+        yield tap, padded[(slice(None), *spans)]
+
+
+def grouped_product(features, matrix, groups):
+    blocks = zip(np.split(features, groups, -1), np.split(matrix.astype(np.float64), groups, -1))
+    return np.concatenate([block @ own for block, own in blocks], -1)
+
+
+def conv3d(indices, values, grid, weight, bias=0, stride=1, pairs=((0, 0),) * 3, dilation=1, groups=1, sites=None):
+    """A dense convolution. Returns its sites (the reached ones, unless given), their values, and its grid."""
+    dense, stored = densify(indices, values, grid)
+    window = (weight.shape[:3], stride, pairs, dilation)
+    out = sum(grouped_product(view, weight[tap], groups) for tap, view in windows(dense, *window)) + bias
+    if sites is None:
+        sites = np.argwhere(sum(view for _, view in windows(stored, *window))).T
+    return sites, out[tuple(sites)], out.shape[:4]
+
+
+def subm_conv3d(indices, values, grid, weight, bias=0, dilation=1, groups=1):
+    pairs = [(half, half) for half in np.array(weight.shape[:3]) // 2 * dilation]
+    return conv3d(indices, values, grid, weight, bias, 1, pairs, dilation, groups, merge_duplicates(indices, values)[0])
+
+
+def conv3d_transpose(indices, values, fine, weight, bias=0, stride=1, before=0, dilation=1, groups=1, sites=None):
+    out, reached = np.zeros((*fine, weight.shape[4])) + bias, np.zeros(fine, bool)
+    for site, row in zip(indices.T, values):
+        for tap in np.ndindex(weight.shape[:3]):
+            target = site[1:] * stride - before + tap * triple(dilation)
+            if ((target >= 0) & (target < fine[1:])).all():
+                out[(site[0], *target)] += grouped_product(row, weight[tap], groups)
+                reached[(site[0], *target)] = True
+    sites = np.argwhere(reached).T if sites is None else sites
+    return sites, out[tuple(sites)], tuple(fine)
+
+
+def max_pool3d(indices, values, grid, kernel, stride, pairs):
+    dense, stored = densify(indices, values, grid)
+    dense[~stored] = -np.inf
+    out = np.max([view for _, view in windows(dense, kernel, stride, pairs, 1, -np.inf)], 0)
+    sites = np.argwhere(sum(view for _, view in windows(stored, kernel, stride, pairs, 1))).T
+    return sites, out[tuple(sites)], out.shape[:4]
+
+
+def global_pool(indices, values, batch, reduce):
+    indices, values = merge_duplicates(indices, values)
+    samples = [values[indices[0] == n] for n in range(batch)]
+    return np.array([reduce(rows, 0) if len(rows) else np.zeros(values.shape[1]) for rows in samples])
+
+
+def join(first, second, grid, concat):
+    """Each operand is (indices, values), with different indices."""
+    (x, in_x), (y, in_y) = densify(*first, grid), densify(*second, grid)
+    sites = np.argwhere(in_x | in_y).T
+    return sites, (np.concatenate([x, y], -1) if concat else x + y)[tuple(sites)]
+
+
+def voxelize(clouds, size, bounds, features, reduce):
+    low, high = np.array(bounds[:3], float), np.array(bounds[3:], float)
+    extents, cells = np.round((high - low) / size), []
+    for sample, cloud in enumerate(clouds):
+        for point in cloud[:, :3].astype(np.float64):
+            cell = np.floor((point - low) / size)
+            inside = (point >= low).all() and (point < high).all() and (cell < extents).all()
+            cells.append((sample, *cell[::-1].astype(int)) if inside else None)
+    sites = sorted(set(cells) - {None})
+    rows = np.array([-1 if cell is None else sites.index(cell) for cell in cells], int)
+    values = [getattr(features[rows == row].astype(np.float64), reduce)(0) for row in range(len(sites))]
+    return np.array(sites, int).reshape(-1, 4).T, np.array(values).reshape(len(sites), features.shape[1]), rows

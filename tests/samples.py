@@ -1,0 +1,301 @@
+"""One record per op and option. The common tests run each through outputs, gradients, dtypes, back ends, graphs,
+instruction sets and thread counts."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import oracles
+import paddle
+from helpers import cloud, coo
+
+from paddle_ext import nn, sparse
+from paddle_ext.nn import functional as F
+from paddle_ext.sparse.nn import functional as SF
+
+
+@dataclass
+class Sample:
+    op: str
+    variant: str
+    draw: Callable
+    """(rng, large) -> arrays by name. Large inputs are ragged, and big enough for several tasks."""
+    call: Callable
+    """Tensors by name -> a dense tensor, or a sparse one whose values are checked."""
+    oracle: Callable
+    differentiable: tuple[str, ...]
+    halves: bool = False
+
+    def __str__(self):
+        return f"{self.op}-{self.variant}"
+
+
+def _row_conv(variant, shape, large_shape, taps, lengths=None, act=None):
+    def draw(rng, large):
+        size = large_shape if large else shape
+        arrays = {"x": rng.standard_normal(size), "weight": rng.standard_normal((taps, size[-1])) / taps**0.5}
+        return arrays | ({"lengths": np.array(lengths[large])} if lengths else {})
+
+    calls = (partial(function, act=act) for function in (F.row_conv, oracles.row_conv))
+    return Sample("row_conv", variant, draw, *calls, ("x", "weight"), halves=True)
+
+
+def _kl_div(reduction, log_target):
+    def draw(rng, large):
+        input, label = oracles.log_softmax(rng.standard_normal((2, *((37, 3001) if large else (3, 7)))))
+        return {"input": input, "label": label if log_target else np.exp(label)}
+
+    options = {"reduction": reduction, "log_target": log_target}
+    calls = partial(F.kl_div, label_grad=True, **options), partial(oracles.kl_div, **options)
+    return Sample("kl_div", f"{reduction}-{'log' if log_target else 'prob'}", draw, *calls, ("input", "label"), True)
+
+
+def _logits(reduction, masked, gap):
+    def draw(rng, large):
+        shape = (5, 7, 4999) if large else (2, 3, 5)
+        input = 2 * rng.standard_normal(shape)
+        arrays = {"input": input, "label": input + gap * rng.standard_normal(shape)}
+        return arrays | ({"mask": np.arange(np.prod(shape[:2])).reshape(shape[:2]) % 3 > 0} if masked else {})
+
+    options = {"reduction": reduction, "temperature": 1.7}
+    calls = partial(F.kl_div_with_logits, label_grad=True, **options), partial(oracles.kl_div_with_logits, **options)
+    return Sample("kl_div_with_logits", f"{reduction}-gap{gap}", draw, *calls, ("input", "label"), halves=True)
+
+
+def _bags(rng, bags, longest, rows):
+    offsets = np.concatenate([[0], rng.integers(0, longest, bags).cumsum()])
+    return (rows ** rng.random(offsets[-1]) - 1).astype(np.int64), offsets
+
+
+def _embedding_bag(mode, weighted=False, grid=False, **options):
+    def draw(rng, large):
+        rows, dim = (3000, 147) if large else (7, 3)
+        ids, offsets = _bags(rng, *((700, 30) if large else (6, 5)), rows)
+        arrays = {"x": ids[: len(ids) // 4 * 4].reshape(2, 2, -1) if grid else ids, "weight": rng.standard_normal((rows, dim))}
+        arrays |= {} if grid else {"offsets": offsets if options.get("include_last_offset") else offsets[:-1]}
+        return arrays | ({"per_sample_weights": rng.uniform(0.5, 2, arrays["x"].shape)} if weighted else {})
+
+    calls = (partial(function, mode=mode, **options) for function in (F.embedding_bag, oracles.embedding_bag))
+    variant = "-".join([mode, *["weighted"] * weighted, *["grid"] * grid, *options])
+    return Sample("embedding_bag", variant, draw, *calls, ("weight", *["per_sample_weights"] * weighted), halves=True)
+
+
+def _holding(layer, holder=None, **tensors):
+    """Makes a layer compute with these tensors in place of its own."""
+    for name, value in tensors.items():
+        (layer if holder is None else holder)._parameters[name] = value
+    return layer
+
+
+def _collection(mode, weighted):
+    layer = nn.EmbeddingBagCollection([(1, 1)] * 2, mode)
+
+    def draw(rng, large):
+        rows = 2000 if large else 5
+        ids, offsets = _bags(rng, *((900, 20) if large else (6, 4)), rows)
+        tables = {"first": rng.standard_normal((rows, 3)), "second": rng.standard_normal((rows + 1, 70 if large else 2))}
+        return {"ids": ids, "offsets": offsets, **tables} | ({"weights": rng.uniform(0.5, 2, len(ids))} if weighted else {})
+
+    def call(ids, offsets, first, second, weights=None):
+        return _holding(layer, layer.weights, **{"0": first, "1": second})(ids, offsets, weights)
+
+    def oracle(ids, offsets, first, second, weights=None):
+        return oracles.collection(ids, offsets, [first, second], weights, mode)
+
+    return Sample("EmbeddingBagCollection", mode, draw, call, oracle, ("first", "second", *["weights"] * weighted), True)
+
+
+def _cloud(rng, large, channels):
+    """With duplicates. Every sample has this one grid, so that a graph can hold it."""
+    indices, values = cloud(rng, GRID if large else (2, 3, 3, 4), 2500 if large else 14, channels, duplicates=True)
+    return {"indices": indices, "values": values}
+
+
+GRID = (3, 9, 16, 21)
+
+
+def _coo(indices, values):
+    return coo(indices, values, GRID, grad=not values.stop_gradient)
+
+
+def _conv(op, variant, kernel, small, large_channels, call, oracle):
+    """Channels are (in, out, groups)."""
+
+    def draw(rng, large):
+        cin, cout, groups = large_channels if large else small
+        weight = rng.standard_normal((*kernel, cin // groups, cout)) / cin**0.5
+        return _cloud(rng, large, cin) | {"weight": weight, "bias": rng.standard_normal(cout)}
+
+    def groups_for(bias):
+        return (large_channels if list(bias.shape) == [large_channels[1]] else small)[2]
+
+    def native(indices, values, weight, bias):
+        return call(_coo(indices, values), weight, bias, groups=groups_for(bias))
+
+    def expected(indices, values, weight, bias):
+        return oracle(indices, values, weight=weight, bias=bias, groups=groups_for(bias))[1]
+
+    return Sample(op, variant, draw, native, expected, ("values", "weight", "bias"))
+
+
+def _transpose_like(x, weight, bias, groups):
+    coarse = SF.max_pool3d(x, 3, 2, 1)
+    return SF.conv3d_transpose(coarse, weight, bias, 2, 1, groups=groups, like=x)
+
+
+def _transpose_like_oracle(indices, values, **parameters):
+    coarse = oracles.max_pool3d(indices, values, GRID, 3, 2, [(1, 1)] * 3)[:2]
+    sites = oracles.merge_duplicates(indices, values)[0]
+    return oracles.conv3d_transpose(*coarse, GRID, stride=2, before=1, sites=sites, **parameters)
+
+
+def _batch_norm(training):
+    layers = {channels: sparse.nn.BatchNorm(channels) for channels in (3, 75)}
+
+    def draw(rng, large):
+        channels = 75 if large else 3
+        parameters = dict(zip(["weight", "bias", "mean", "variance"], rng.uniform(0.5, 2, (4, channels))))
+        return _cloud(rng, large, channels) | parameters
+
+    def call(indices, values, weight, bias, mean, variance):
+        layer = _holding(layers[values.shape[1]], weight=weight, bias=bias, _mean=mean * 1, _variance=variance * 1)
+        layer.training = training
+        return layer(_coo(indices, values))
+
+    def oracle(indices, values, weight, bias, mean, variance):
+        statistics = () if training else (mean, variance)
+        return oracles.batch_norm(oracles.merge_duplicates(indices, values)[1], weight, bias, *statistics)
+
+    return Sample("BatchNorm", "train" if training else "eval", draw, call, oracle, ("values", "weight", "bias"))
+
+
+def _unary(op, call, oracle):
+    def draw(rng, large):
+        return _cloud(rng, large, 37 if large else 2)
+
+    return Sample(op, "plain", draw, lambda indices, values: call(_coo(indices, values)), oracle, ("values",))
+
+
+def _join(concat, same_sites):
+    def draw(rng, large):
+        first, second = (_cloud(rng, large, 37 if large else 2) for _ in range(2))
+        return first | {"other_indices": (first if same_sites else second)["indices"], "other": second["values"]}
+
+    def call(indices, values, other_indices, other):
+        x, y = _coo(indices, values), _coo(other_indices, other)
+        return sparse.concat([x, y]) if concat else sparse.add(x, y)
+
+    def oracle(indices, values, other_indices, other):
+        if np.array_equal(_merged(indices, values)[0], _merged(other_indices, other)[0]):
+            first, second = _merged(indices, values)[1], _merged(other_indices, other)[1]
+            return np.hstack([first, second]) if concat else first + second
+        return oracles.join((indices, values), (other_indices, other), GRID, concat)[1]
+
+    return Sample("concat" if concat else "add", "same" if same_sites else "union", draw, call, oracle, ("values", "other"))
+
+
+def _voxelize(reduce, back):
+    size, bounds = [0.5, 0.5, 1.0], [-1, -1, -1, 1, 2, 1]
+
+    def draw(rng, large):
+        count = 6000 if large else 16
+        return {"points": rng.integers(-70, 70, (count, 4)) / 64, "features": rng.standard_normal((count, 37 if large else 2))}
+
+    def call(points, features):
+        x, rows = sparse.voxelize([points[:5], points[5:]], size, bounds, features, reduce)
+        return sparse.devoxelize(x, rows) if back else x
+
+    def oracle(points, features):
+        _, values, rows = oracles.voxelize([points[:5], points[5:]], size, bounds, features, reduce)
+        return values[rows] * (rows >= 0)[:, None] if back else values
+
+    return Sample("devoxelize" if back else "voxelize", reduce, draw, call, oracle, ("features",))
+
+
+def _quantized(bits, mode):
+    layers = {}
+    for rows, dim in ((7, 3), (3000, 147)):
+        table = paddle.to_tensor(np.random.default_rng(1).standard_normal((rows, dim), np.float32))
+        layers[dim == 147] = nn.QuantizedEmbeddingBag.from_float(nn.EmbeddingBag.from_pretrained(table, mode=mode), bits)
+    by_width = {layer.weight.shape[1]: layer for layer in layers.values()}
+
+    def draw(rng, large):
+        ids, offsets = _bags(rng, *((700, 30) if large else (6, 5)), 3000 if large else 7)
+        arrays = {"x": ids, "offsets": offsets[:-1], "packed": layers[large].weight.numpy()}
+        return arrays | ({} if mode == "max" else {"weights": rng.uniform(0.5, 2, len(ids))})
+
+    def call(x, offsets, packed, weights=None):
+        layer = by_width[packed.shape[1]]
+        own, layer._buffers["weight"] = layer._buffers["weight"], packed
+        out = layer(x, offsets, None if weights is None else weights.astype("float32"))
+        layer._buffers["weight"] = own
+        return out
+
+    def oracle(x, offsets, packed, weights=None):
+        table = oracles.dequantize(packed, by_width[packed.shape[1]]._dim, bits)
+        return oracles.embedding_bag(x, table, offsets, weights, mode)
+
+    return Sample("QuantizedEmbeddingBag", f"{bits}-{mode}", draw, call, oracle, () if mode == "max" else ("weights",))
+
+
+_subm = partial(oracles.subm_conv3d, grid=GRID)
+_merged = oracles.merge_duplicates
+
+SAMPLES = [
+    _row_conv("padded", (2, 6, 3), (3, 131, 301), 3),
+    _row_conv("long-context", (1, 4, 2), (2, 110, 19), 70),
+    _row_conv("no-context", (2, 3, 2), (2, 100, 40), 1),
+    _row_conv("packed", (7, 3), (400, 161), 5, lengths=([3, 0, 4], [1, 199, 0, 200])),
+    *(_row_conv(act, (2, 5, 3), (3, 131, 301), 9, ([5, 2], [131, 0, 77]), act) for act in oracles.ACTIVATIONS if act),
+    *(_kl_div(reduction, log) for reduction in ("none", "sum", "mean", "batchmean") for log in (False, True)),
+    _logits("mean", True, 2.0),
+    _logits("sum", False, 0.1),
+    _logits("none", True, 0.5),
+    *(_embedding_bag(mode) for mode in ("sum", "mean", "sqrtn", "max", "min")),
+    *(_embedding_bag(mode, sparse=True, padding_idx=1) for mode in ("sum", "mean", "sqrtn", "max", "min")),
+    *(_embedding_bag(mode, weighted=True, padding_idx=0, include_last_offset=True) for mode in ("sum", "mean", "sqrtn")),
+    _embedding_bag("mean", weighted=True, grid=True, sparse=True),
+    _embedding_bag("max", grid=True, padding_idx=-1),
+    _embedding_bag("sum", max_norm=100.0),
+    _collection("sqrtn", True),
+    _collection("max", False),
+    *(_quantized(bits, mode) for bits in (8, 4) for mode in ("mean", "max")),
+    _batch_norm(True),
+    _batch_norm(False),
+    _conv("subm_conv3d", "plain", (3, 3, 3), (2, 1, 1), (19, 75, 1), SF.subm_conv3d, _subm),
+    _conv("subm_conv3d", "depthwise", (1, 3, 5), (2, 2, 2), (37, 37, 37), SF.subm_conv3d, _subm),
+    _conv("subm_conv3d", "dilated", (3, 1, 3), (1, 2, 1), (5, 24, 1), partial(SF.subm_conv3d, dilation=2), partial(_subm, dilation=2)),
+    _conv(
+        "conv3d",
+        "strided-groups",
+        (3, 2, 2),
+        (2, 4, 2),
+        (18, 57, 3),
+        partial(SF.conv3d, stride=[2, 1, 3], padding=[1, 0, 0, 1, 2, 1]),
+        partial(oracles.conv3d, grid=GRID, stride=[2, 1, 3], pairs=[(1, 0), (0, 1), (2, 1)]),
+    ),
+    _conv(
+        "conv3d_transpose",
+        "reached",
+        (1, 2, 3),
+        (2, 2, 1),
+        (20, 10, 2),
+        partial(SF.conv3d_transpose, stride=2, padding=[0, 0, 1], output_padding=1),
+        partial(oracles.conv3d_transpose, fine=(3, 18, 33, 42), stride=2, before=np.array([0, 0, 1])),
+    ),
+    _conv("conv3d_transpose", "like", (3, 3, 3), (2, 1, 1), (6, 17, 1), _transpose_like, _transpose_like_oracle),
+    _unary("sparse_coo_tensor", lambda x: x, lambda **x: _merged(**x)[1]),
+    _unary("ReLU", sparse.nn.ReLU(), lambda **x: np.maximum(_merged(**x)[1], 0)),
+    _unary("with_values", lambda x: sparse.with_values(x, x.values() * 2), lambda **x: 2 * _merged(**x)[1]),
+    _unary(
+        "MaxPool3D",
+        sparse.nn.MaxPool3D(3, 2, 1),
+        lambda **x: oracles.max_pool3d(**x, grid=GRID, kernel=3, stride=2, pairs=[(1, 1)] * 3)[1],
+    ),
+    _unary("GlobalAvgPool3D", sparse.nn.GlobalAvgPool3D(), partial(oracles.global_pool, batch=GRID[0], reduce=np.mean)),
+    _unary("GlobalMaxPool3D", sparse.nn.GlobalMaxPool3D(), partial(oracles.global_pool, batch=GRID[0], reduce=np.max)),
+    *(_join(concat, same_sites) for concat in (False, True) for same_sites in (False, True)),
+    *(_voxelize(reduce, back=False) for reduce in ("mean", "max", "sum")),
+    _voxelize("mean", back=True),
+]

@@ -1,0 +1,148 @@
+"""Run by test_distributed.py on several gloo ranks. Each check compares with one process on the joined batch."""
+
+import copy
+import sys
+
+import numpy as np
+import paddle
+import paddle.distributed as dist
+import pytest
+from helpers import array, close, cloud, coo, tensor
+
+from paddle_ext import _distributed, nn, sparse
+
+SHAPES = [(9, 3), (30, 5), (7, 2), (8, 4)]
+GRID = (2, 5, 5, 5)
+
+
+def bags(seed, tables=1, empty=False):
+    """Each rank's ids, offsets and weights. Their batch sizes differ."""
+    rng, batches = np.random.default_rng(seed), []
+    for rank in range(dist.get_world_size()):
+        lengths = rng.integers(0, 4, tables * (3 + rank)) * (not (empty and rank == 1))
+        batches.append((rng.integers(0, 7, lengths.sum()), np.concatenate([[0], lengths.cumsum()]), rng.random(lengths.sum(), np.float32) + 1))
+    return batches
+
+
+def compare(parallel, single):
+    for name, value in parallel.state_dict().items():
+        close(value, single.state_dict()[name], 2e-5)
+
+
+def train(model, batches_by_step, loss):
+    parallel = paddle.DataParallel(model)
+    single = copy.deepcopy(model)
+    for parameter in single.parameters():
+        vars(parameter).pop("_paddle_ext_group", None)
+    optimizers = [paddle.optimizer.SGD(0.1, parameters=each.parameters()) for each in (model, single)]
+    for batches in batches_by_step:
+        loss(parallel, batches[dist.get_rank()]).backward()
+        (sum(loss(single, batch) for batch in batches) / len(batches)).backward()
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.clear_grad(False)
+    compare(model, single)
+
+
+def squares(model, batch):
+    return model(*map(tensor, batch)).square().sum()
+
+
+class Mixed(paddle.nn.Layer):
+    """A sparse table that a dense op also uses, a dense one, and a plain parameter used with sparse=True."""
+
+    def __init__(self):
+        super().__init__()
+        self.tied = nn.EmbeddingBag(7, 4, sparse=True, include_last_offset=True)
+        self.dense, self.lookahead = nn.EmbeddingBag(7, 4, "max", include_last_offset=True), nn.RowConv(4, 1)
+        self.plain = self.create_parameter([7, 4])
+
+    def forward(self, ids, offsets, weights):
+        plain = nn.functional.embedding_bag(ids, self.plain, offsets, sparse=True, include_last_offset=True)
+        return self.lookahead(self.tied(ids, offsets, weights) + self.dense(ids, offsets) + plain) @ self.tied.weight.T
+
+
+def data_parallel():
+    for build in (Mixed, lambda: nn.EmbeddingBag(7, 4, "sqrtn", sparse=True, include_last_offset=True)):
+        train(build(), [bags(0), bags(1, empty=True), bags(2)], squares)
+    train(nn.EmbeddingBagCollection(SHAPES), [bags(0, 4), bags(1, 4, empty=True)], squares)
+    for layer in (nn.EmbeddingBag(3, 2, max_norm=1.0), nn.EmbeddingBagCollection(SHAPES, optimizer="sgd")):
+        with pytest.raises(ValueError, match="drift"):
+            paddle.DataParallel(layer)
+
+
+def sync_batch_norm():
+    rank, ranks = dist.get_rank(), dist.get_world_size()
+    layers = [sparse.nn.SubmConv3D(2, 3, 3), sparse.nn.BatchNorm(3), sparse.nn.ReLU(), sparse.nn.Conv3D(3, 2, 2)]
+    model = paddle.nn.Sequential(*layers, sparse.nn.BatchNorm(2, weight_attr=False, bias_attr=False))
+    parallel = paddle.DataParallel(sparse.nn.SyncBatchNorm.convert_sync_batchnorm(model))
+    single = copy.deepcopy(model)
+    for place in (1, 4):
+        single[place].__class__ = sparse.nn.BatchNorm
+    for seed, counts in enumerate([(40, 9, 3), (25, 0, 0), (0, 0, 0)]):
+        clouds = [cloud(np.random.default_rng([seed, r]), GRID, counts[r], 2) for r in range(ranks)]
+        indices = np.hstack([sites + np.array([[2 * r], [0], [0], [0]]) for r, (sites, _) in enumerate(clouds)])
+        joined = coo(indices, np.vstack([values for _, values in clouds]).astype("float32"), (2 * ranks, *GRID[1:]))
+        parallel(coo(clouds[rank][0], clouds[rank][1].astype("float32"), GRID)).values().sin().sum().backward()
+        (single(joined).values().sin().sum() / ranks).backward()
+        for ours, theirs in zip(model.parameters(), single.parameters()):
+            close(*((ours, theirs) if ours.stop_gradient else (ours.grad, theirs.grad)), 1e-4)
+
+
+def sharding():
+    rank = dist.get_rank()
+    for shapes, optimizer in ((SHAPES, "rowwise_adagrad"), (SHAPES, None), (SHAPES[:1], "adagrad")):
+        paddle.seed(0)
+        single = nn.EmbeddingBagCollection(shapes, "mean", optimizer=optimizer)
+        layer = nn.EmbeddingBagCollection(shapes, "mean", optimizer=optimizer, shard=True)
+        assert layer.set_state_dict(single.state_dict())[0] == []
+        held = _distributed.all_gather(tensor([weight is not None for weight in layer.weights], "int64"))
+        assert held.sum(0).tolist() == [1] * len(shapes)
+        parallel = paddle.DataParallel(layer)
+        for seed in range(3):
+            batches = bags(seed, len(shapes), empty=seed == 1)
+            own = [tensor(a, grad=a.dtype.kind == "f") for a in batches[rank]]
+            out = parallel(*own)
+            out.square().sum().backward()
+            joined, places = join(batches, len(shapes))
+            expected = single(*joined)
+            (expected.square().sum() / len(batches)).backward()
+            first = sum(range(3, 3 + rank))
+            close(out, expected[first : first + 3 + rank])
+            close(own[2].grad, array(joined[2].grad)[places == rank] * len(batches))
+            compare(layer, single)
+            for ours, theirs in zip(layer.weights, single.weights):
+                if ours is not None and optimizer is None:
+                    close(ours.grad, theirs.grad)
+        ids, offsets, _ = bags(0, len(shapes))[rank]
+        with pytest.raises(IndexError if rank == 1 else ValueError, match="the id 99|rank 1"):
+            layer(tensor(ids * 0 + 99 * (rank == 1)), tensor(offsets))
+        compare(layer, single)
+
+
+def join(batches, tables):
+    """The joined batch, and the rank that each id came from."""
+    ids, lengths, weights, ranks = [], [], [], []
+    for table in range(tables):
+        for rank, (own_ids, offsets, own_weights) in enumerate(batches):
+            size = (len(offsets) - 1) // tables
+            own = offsets[table * size : (table + 1) * size + 1]
+            ids += own_ids[own[0] : own[-1]].tolist()
+            weights += own_weights[own[0] : own[-1]].tolist()
+            lengths += np.diff(own).tolist()
+            ranks += [rank] * (own[-1] - own[0])
+    return (tensor(ids), tensor(np.cumsum([0, *lengths])), tensor(weights, grad=True)), np.array(ranks)
+
+
+def main():
+    dist.init_parallel_env()
+    for check in (data_parallel, sync_batch_norm, sharding):
+        paddle.seed(dist.get_rank())
+        check()
+        sys.stdout.write(f"{check.__name__} passed\n")
+    sys.stdout.flush()
+    dist.barrier()
+
+
+if __name__ == "__main__":
+    dist.spawn(main, nprocs=int(sys.argv[1]), backend="gloo")

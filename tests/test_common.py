@@ -1,0 +1,202 @@
+"""What holds for every op."""
+
+import hashlib
+import re
+
+import numpy as np
+import paddle
+import pytest
+from helpers import ROOT, array, bits, close, isa, tensor, threads
+from samples import SAMPLES
+
+import paddle_ext
+from paddle_ext.testing import OpTest
+
+every_sample = pytest.mark.parametrize("sample", SAMPLES, ids=str)
+differentiable_samples = pytest.mark.parametrize("sample", [s for s in SAMPLES if s.differentiable], ids=str)
+
+
+def draw(sample, dtype, large=False, index_dtype="int64"):
+    arrays = sample.draw(np.random.default_rng(0), large)
+    kinds = {"f": dtype, "i": index_dtype}
+    return {name: a.astype(kinds.get(a.dtype.kind, a.dtype)) for name, a in arrays.items()}
+
+
+def dense(out):
+    return out.values() if out.is_sparse() else out
+
+
+def forward_and_backward(sample, arrays, call=None, dtype=None, wanted=None):
+    """The output, then the wanted gradients of Σ out·r."""
+    wanted = sample.differentiable if wanted is None else wanted
+    inputs = {n: tensor(a, dtype if a.dtype.kind == "f" else None, grad=n in wanted) for n, a in arrays.items()}
+    out = dense((call or sample.call)(**inputs))
+    if wanted:
+        out.backward(tensor(np.random.default_rng(1).integers(-8, 9, out.shape) / 8, out.dtype))
+    return [out, *(inputs[name]._grad_ivar() for name in wanted)]
+
+
+def close_in_norm(actual, expected, tolerance):
+    for ours, theirs in zip(map(array, actual), map(array, expected)):
+        assert ours.shape == theirs.shape
+        assert np.abs(ours - theirs).max() <= tolerance * np.abs(theirs).max()
+
+
+@every_sample
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_op_test(sample, dtype):
+    case = OpTest()
+    case.python_api, case.inputs = sample.call, draw(sample, dtype)
+    case.outputs = {"out": sample.oracle(**case.inputs)}
+    case.check_output()
+    if sample.differentiable:
+        # A quantised table computes in float32 whatever it is given.
+        if sample.op == "QuantizedEmbeddingBag":
+            case.inputs = draw(sample, "float32")
+        case.check_grad(sample.differentiable, "out")
+
+
+@every_sample
+def test_large_ragged_input_matches_the_oracle(sample, backend):
+    arrays = draw(sample, "float64", large=True, index_dtype="int32")
+    out = forward_and_backward(sample, arrays, wanted=())[0]
+    close(out, sample.oracle(**arrays), 1e-10 if out.dtype == paddle.float64 else 1e-5)
+
+
+@differentiable_samples
+@pytest.mark.parametrize("large", [False, True])
+def test_back_ends_agree_on_gradients(sample, large, monkeypatch):
+    """The twins are differentiated by Paddle, so this also checks the kernels' gradients at a large size."""
+    arrays = draw(sample, "float64", large)
+    native = forward_and_backward(sample, arrays)
+    single = forward_and_backward(sample, draw(sample, "float32", large))
+    monkeypatch.setattr(paddle_ext._backend, "loaded", None)
+    composed = forward_and_backward(sample, arrays)
+    close_in_norm(native, composed, 1e-11 if native[0].dtype == paddle.float64 else 1e-5)
+    close_in_norm(single, composed, 3e-5)
+    assert [g.is_selected_rows() for g in native] == [g.is_selected_rows() for g in composed]
+
+
+@differentiable_samples
+def test_each_gradient_alone_is_the_same(sample):
+    arrays = draw(sample, "float32")
+    together = forward_and_backward(sample, arrays)[1:]
+    for name, expected in zip(sample.differentiable, together):
+        assert bits(forward_and_backward(sample, arrays, wanted=[name])[1]) == bits(expected)
+
+
+@pytest.mark.parametrize("sample", [s for s in SAMPLES if s.halves], ids=str)
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float16", 2e-3), ("bfloat16", 1.6e-2)])
+def test_half_types_accumulate_in_float32(sample, dtype, tolerance, backend):
+    arrays = draw(sample, "float32", large=True)
+    arrays = {n: array(tensor(a, dtype)).astype("float32") if a.dtype.kind == "f" else a for n, a in arrays.items()}
+    wide, half = forward_and_backward(sample, arrays), forward_and_backward(sample, arrays, dtype=dtype)
+    assert half[0].dtype == (paddle.float32 if half[0].ndim == 0 else getattr(paddle, dtype))
+    for ours, theirs in zip(half, wide):
+        ours, theirs = (array(paddle.to_tensor(t.numpy())) for t in (ours, theirs))
+        np.testing.assert_allclose(ours, theirs, rtol=tolerance, atol=max(1e-7, 1e-5 * np.abs(theirs).max()))
+
+
+@pytest.mark.parametrize(
+    ("sample", "dtype"),
+    [(s, dtype) for s in SAMPLES for dtype in ["float32", "float64", *["float16", "bfloat16"] * s.halves]],
+    ids=str,
+)
+def test_same_bits_at_any_thread_count_and_instruction_set(sample, dtype):
+    arrays = draw(sample, "float64", large=True)
+
+    def digest():
+        return [hashlib.sha1(bits(t)).hexdigest() for t in forward_and_backward(sample, arrays, dtype=dtype)]
+
+    expected = digest()
+    for count in (1, 2, 3, 16) if dtype == "float32" else (5,):
+        with threads(count):
+            assert digest() == expected
+    if paddle_ext.info()["isa"] != "baseline":
+        for name in ("avx2", "avx512", "neon"):
+            with isa(name) as available:
+                assert not available or digest() == expected
+
+
+@every_sample
+def test_baseline_is_close(sample):
+    arrays = draw(sample, "float32", large=True)
+    expected = forward_and_backward(sample, arrays)
+    with isa("baseline") as available:
+        assert available
+        close_in_norm(forward_and_backward(sample, arrays), expected, 3e-5)
+
+
+@every_sample
+def test_strided_inputs_and_gradients(sample):
+    def strided(value):
+        return paddle.stack([value, value], -1)[..., 0] if value.ndim and value.dtype != paddle.uint8 else value
+
+    def call(**inputs):
+        in_place = "max_norm" in sample.variant or sample.op == "EmbeddingBagCollection"
+        out = dense(sample.call(**{n: v if in_place and v.ndim == 2 else strided(v) for n, v in inputs.items()}))
+        return out.T.contiguous().T if out.ndim == 2 else out
+
+    arrays = draw(sample, "float32")
+    close_in_norm(forward_and_backward(sample, arrays, call), forward_and_backward(sample, arrays), 0)
+
+
+def positional(sample, names, finish=lambda out: out):
+    def inner(inputs):
+        return finish(sample.call(**dict(zip(names, inputs))))
+
+    return inner
+
+
+@every_sample
+def test_default_to_static_trains(sample):
+    arrays = draw(sample, "float32")
+    static = paddle.jit.to_static(positional(sample, list(arrays)))
+    expected = forward_and_backward(sample, arrays)
+    close_in_norm(forward_and_backward(sample, arrays, lambda **inputs: static(list(inputs.values()))), expected, 1e-6)
+
+
+@every_sample
+def test_full_graph_with_dynamic_sizes(sample, backend):
+    arrays = draw(sample, "float32")
+    # Paddle cannot differentiate its own values() in a graph, so this reads the values that our layers kept.
+    call = positional(sample, list(arrays), graph_values)
+    fixed = {"weight", "bias", "mean", "variance", "first", "second", "packed"}
+    specs = [
+        paddle.static.InputSpec(
+            a.shape if name in fixed else [4, None] if "indices" in name else [None] * max(1, a.ndim - 1) + [*a.shape[1:][-1:]],
+            str(a.dtype),
+            stop_gradient=name not in sample.differentiable,
+        )
+        for name, a in arrays.items()
+    ]
+    static = paddle.jit.to_static(call, [specs], full_graph=True)
+    # Nor can it differentiate past a sparse tensor once the graph has an in-place op, as BatchNorm's update is.
+    wanted = () if str(sample) in ("with_values-plain", "BatchNorm-train") else sample.differentiable
+    actual = forward_and_backward(sample, arrays, lambda **inputs: static(list(inputs.values())), wanted=wanted)
+    close_in_norm(actual, forward_and_backward(sample, arrays, wanted=wanted), 1e-5)
+
+
+@paddle.jit.not_to_static
+def graph_values(out):
+    sites = paddle_ext.sparse._sites
+    return sites.split("out", out)[1] if sites.is_coo(out) else out
+
+
+@differentiable_samples
+def test_second_derivative_raises(sample):
+    arrays = draw(sample, "float64")
+    inputs = {name: tensor(a, grad=name in sample.differentiable) for name, a in arrays.items()}
+    leaf = inputs[sample.differentiable[0]]
+    with pytest.raises((NotImplementedError, OSError, RuntimeError), match=r"second derivative|any grad op"):
+        (grad,) = paddle.grad(dense(sample.call(**inputs)).square().sum(), leaf, create_graph=True)
+        (grad.square().sum() + leaf.sum()).backward()
+
+
+def test_every_public_op_has_samples_and_a_row_in_the_determinism_table():
+    modules = (paddle_ext.nn, paddle_ext.nn.functional, paddle_ext.sparse, paddle_ext.sparse.nn, paddle_ext.sparse.nn.functional)
+    public = {name for module in modules for name in module.__all__ if callable(getattr(module, name))}
+    table = (ROOT / "docs" / "determinism.md").read_text()
+    rows = [set(re.findall(r"`(\w+)`", line.split("|")[1])) for line in table.splitlines() if line.startswith("| `")]
+    assert set().union(*rows) == public
+    assert all(row & {sample.op for sample in SAMPLES} for row in rows)

@@ -1,0 +1,136 @@
+import numpy as np
+import oracles
+import paddle
+import pytest
+from helpers import array, bits, close, tensor
+
+from paddle_ext import nn
+from paddle_ext.nn.functional import embedding_bag
+
+pytestmark = pytest.mark.usefixtures("backend")
+TABLE = [[1.0], [2.0], [4.0], [8.0]]
+MODES = ["sum", "mean", "sqrtn", "max", "min"]
+either_gradient = pytest.mark.parametrize("sparse", [False, True])
+
+
+def run(ids, offsets=None, mode="sum", table=TABLE, dtype="float32", **options):
+    weight = tensor(table, dtype, grad=True)
+    out = embedding_bag(tensor(np.array(ids, np.int64)), weight, offsets, mode=mode, **options)
+    out.backward(paddle.ones_like(out))
+    gradient = weight._grad_ivar()
+    return array(out).ravel().tolist(), [0] * len(table) if gradient is None else array(gradient).ravel().tolist()
+
+
+@either_gradient
+def test_scale_grad_by_freq(sparse):
+    assert run([[0, 0, 2]], scale_grad_by_freq=True, sparse=sparse) == ([6], [1, 0, 1, 0])
+
+
+def test_a_last_empty_bag_stays():
+    assert run([1, 2], [0, 0, 2], "mean")[0] == [0, 3, 0]
+
+
+@either_gradient
+@pytest.mark.parametrize("mode", MODES)
+def test_empty_and_all_padding_bags(mode, sparse):
+    assert run(np.zeros((0, 2)), mode=mode, sparse=sparse) == ([], [0] * 4)
+    assert run(np.zeros((2, 0)), mode=mode, sparse=sparse) == ([0, 0], [0] * 4)
+    assert run([], [], mode, sparse=sparse) == ([], [0] * 4)
+    assert run([[3, 3], [3, 1]], mode=mode, padding_idx=-1, sparse=sparse) == ([0, 2], [0, 1, 0, 0])
+
+
+@pytest.mark.parametrize("mode", ["max", "min"])
+def test_nan_and_ties(mode):
+    table = [[1.0], [np.nan], [1.0], [np.inf if mode == "min" else -np.inf]]
+    assert np.isnan(run([[0, 1, 2]], mode=mode, table=table)[0][0])
+    assert run([[2, 0]], mode=mode, table=table) == ([1], [0, 0, 1, 0])
+    assert run([[3, 3]], mode=mode, table=table) == (table[3], [0, 0, 0, 1])
+
+
+def test_a_nan_padding_row_is_not_read():
+    assert run([[0, 1]], table=[[np.nan], [2.0]], padding_idx=0) == ([2], [0, 1])
+
+
+@either_gradient
+def test_half_gradients_do_not_saturate(sparse):
+    assert run([[0]] * 3000, dtype="float16", sparse=sparse)[1][0] == 3000
+
+
+def test_a_long_bag_keeps_its_precision(backend):
+    count = 2_000_000 if backend == "native" else 100
+    out, gradient = run(np.zeros((1, count)), mode="mean", table=[[0.1]])
+    close([out[0], gradient[0]], [0.1, 1], 3e-5)
+
+
+@pytest.mark.parametrize(("mode", "weights"), [("mean", [1.0, -1.0]), ("sqrtn", [0.0, 0.0])])
+def test_a_zero_divisor_gives_zeros(mode, weights):
+    weights = tensor([weights], grad=True)
+    assert run([[0, 1]], mode=mode, per_sample_weights=weights) == ([0], [0] * 4)
+    assert not array(weights.grad).any()
+
+
+@either_gradient
+@pytest.mark.parametrize("order", [1, 2, 0.5, 3.5, np.inf])
+def test_max_norm_rescales_the_looked_up_rows(rng, order, sparse):
+    table, ids = rng.standard_normal((9, 37)) * rng.choice([1e-4, 3], (9, 1)), np.array([[1, 1, 4], [7, 2, 4]])
+    weight, norms = tensor(table, grad=True), np.linalg.norm(table, order, axis=1, keepdims=True)
+    expected = np.where(np.isin(np.arange(9), ids)[:, None] & (norms > 0.7), table * 0.7 / (norms + 1e-7), table)
+    out = embedding_bag(tensor(ids), weight, max_norm=0.7, norm_type=order, sparse=sparse)
+    close(weight, expected, 1e-12)
+    close(out, oracles.embedding_bag(ids, expected), 1e-12)
+    out.sum().backward()
+    close(array(weight._grad_ivar())[:, 0], np.bincount(ids.ravel(), minlength=9) / 3)
+
+
+def test_a_bad_id_comes_before_max_norm():
+    weight = tensor(TABLE)
+    with pytest.raises(IndexError):
+        embedding_bag(tensor([[3, 4]]), weight, max_norm=1.0)
+    assert weight.tolist() == TABLE
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64", "float16"])
+def test_from_pretrained_copies(dtype):
+    table = np.array(TABLE, dtype)
+    source = tensor(table)
+    frozen, free = nn.EmbeddingBag.from_pretrained(source, padding_idx=0), nn.EmbeddingBag.from_pretrained(table, False)
+    source.zero_()
+    assert frozen.weight.tolist() == TABLE and frozen.weight.dtype == source.dtype
+    assert frozen(tensor([[1]])).stop_gradient and not free(tensor([[1]])).stop_gradient
+
+
+def test_the_padding_row_starts_at_zero():
+    weight = array(nn.EmbeddingBag(5, 3, padding_idx=-2).weight)
+    assert weight.any(1).tolist() == [True, True, True, False, True]
+
+
+@pytest.mark.parametrize("dim", [1, 15, 16, 17, 64, 100, 129, 300])
+@pytest.mark.parametrize("mode", ["mean", "max"])
+def test_widths_and_batch_independence(rng, dim, mode):
+    table, ids = rng.standard_normal((50, dim)).astype("float32"), rng.integers(0, 50, (40, 9))
+    out = embedding_bag(tensor(ids), tensor(table), mode=mode)
+    close(out, oracles.embedding_bag(ids, table, mode=mode))
+    assert bits(out[7:8]) == bits(embedding_bag(tensor(ids[7:8]), tensor(table), mode=mode))
+
+
+@pytest.mark.parametrize("width", [8, 4])
+@pytest.mark.parametrize("dim", [1, 7, 64, 131])
+def test_quantised_rows_are_within_half_a_step(rng, width, dim, tmp_path):
+    table = (rng.standard_normal((20, dim)) * 10.0 ** rng.integers(-6, 6, (20, 1))).astype("float32")
+    table[3] = 1.5
+    layer = nn.QuantizedEmbeddingBag.from_float(nn.EmbeddingBag.from_pretrained(table), width)
+    assert list(layer.weight.shape) == [20, -(-dim * width // 8) + 8]
+    paddle.save(layer.state_dict(), str(tmp_path / "table.pdparams"))
+    assert (tmp_path / "table.pdparams").stat().st_size < layer.weight.numpy().nbytes + 400
+    loaded = nn.QuantizedEmbeddingBag(20, dim, bits=width)
+    loaded.set_state_dict(paddle.load(str(tmp_path / "table.pdparams")))
+    error = np.abs(array(loaded(paddle.arange(20).unsqueeze(1))) - table).max(1)
+    assert (error <= np.ptp(table, axis=1) / (2**width - 1) / 2 + 4e-7 * np.abs(table).max(1)).all()
+
+
+def test_quantising_keeps_the_options(rng):
+    table = rng.standard_normal((6, 5)).astype("float32")
+    layer = nn.EmbeddingBag.from_pretrained(table, mode="sqrtn", padding_idx=2, include_last_offset=True, max_norm=1.0)
+    quantized, inputs = nn.QuantizedEmbeddingBag.from_float(layer), (tensor([2, 1, 5, 0]), tensor([0, 3, 4]))
+    close(layer.weight, table, 0)
+    close(quantized(*inputs), layer(*inputs), 1e-2)

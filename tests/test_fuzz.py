@@ -1,0 +1,191 @@
+"""Throws wrong ranks, dtypes, sizes, ids, offsets, lengths and coordinates at everything public.
+
+A call gives the oracle's result or a clear error. FUZZ_EXAMPLES sets how many inputs each test tries.
+"""
+
+import inspect
+import os
+
+import numpy as np
+import oracles
+import paddle
+import pytest
+from helpers import close, cloud, coo, tensor
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from samples import SAMPLES
+
+import paddle_ext
+from paddle_ext import nn, sparse
+from paddle_ext._native import ops
+
+EXAMPLES = int(os.environ.get("FUZZ_EXAMPLES", "40"))
+fuzz = settings(max_examples=EXAMPLES, deadline=None, derandomize=True, database=None)
+REFUSALS = (ValueError, TypeError, IndexError, MemoryError)
+EXTREMES = [-1, 0, 1, 2, 3, 5, 7, 20, 21, 2**31 - 1, -(2**31), 2**31, 2**62, -(2**63)]
+
+
+def damage(data, a):
+    kind = data.draw(st.sampled_from(["value"] * 4 + ["shorten", "lengthen", "empty", "rank up", "rank down", "dtype"]))
+    axis = data.draw(st.integers(0, a.ndim - 1)) if a.ndim else None
+    if kind == "value" and a.size and a.dtype.kind == "i":
+        a = a.copy()
+        a.flat[data.draw(st.integers(0, a.size - 1))] = np.array(data.draw(st.sampled_from(EXTREMES))).astype(a.dtype)
+        return a
+    if kind == "dtype":
+        return a.astype(data.draw(st.sampled_from(["float32", "float64", "int32", "int64", "uint8", "bool"])))
+    if kind == "rank up" or axis is None:
+        return a[None]
+    if kind == "rank down":
+        return np.array(a.sum(axis), a.dtype)
+    size = {"empty": 0, "lengthen": a.shape[axis] + 1}.get(kind, max(0, a.shape[axis] - 1))
+    return np.resize(a, (*a.shape[:axis], size, *a.shape[axis + 1 :]))
+
+
+def attempt(call):
+    """The result, or None after a refusal that starts with an op's name."""
+    try:
+        return call()
+    except REFUSALS as error:
+        assert hasattr(error, "_reason") and "(at /" not in str(error), repr(error)
+        return None
+
+
+@pytest.mark.parametrize("sample", [s for s in SAMPLES if s.op not in ("BatchNorm", "QuantizedEmbeddingBag")], ids=str)
+@fuzz
+@given(data=st.data())
+def test_damaged_samples(sample, data):
+    arrays = sample.draw(np.random.default_rng(0), False)
+    name = data.draw(st.sampled_from(sorted(arrays)))
+    arrays[name] = damage(data, arrays[name])
+    inputs = {n: tensor(a, grad=n in sample.differentiable and a.dtype.kind == "f") for n, a in arrays.items()}
+    if (out := attempt(lambda: sample.call(**inputs))) is None:
+        return
+    out = out.values() if out.is_sparse() else out
+    close(out, sample.oracle(**arrays), 1e-5)
+    if not out.stop_gradient:
+        out.backward(paddle.ones_like(out))
+
+
+def junk():
+    grid = (2, 4, 4, 4)
+    indices, values = cloud(np.random.default_rng(0), grid, 9, 2)
+    return [
+        *(None, True, -1, 0, 1, 2, 3, 2**70, 0.5, float("nan"), "sum", "SAME", "", [], [1, 1, 1], [0, 0, 0, 2, 2, 2], [(2, 2)], {}),
+        *(tensor(np.ones(shape, dtype)) for shape in ((), (2,), (0, 2), (2, 2), (9, 3)) for dtype in ("float32", "int64")),
+        tensor(np.ones((1, 3, 1, 2, 2), "float32")),
+        np.ones((2, 2)),
+        coo(indices, values.astype("float32"), grid),
+        coo(indices[:2], values.astype("float32"), grid[:2]),
+        paddle.eye(2).to_sparse_csr(),
+    ]
+
+
+def valid_calls():
+    """Every public callable and method, with arguments that it accepts."""
+    *_, weight, _, x, _, _ = junk()
+    ids, table, frames = tensor([[0, 1]]), paddle.ones([2, 2]), paddle.ones([1, 2, 2])
+    F, SF, S = nn.functional, sparse.nn.functional, sparse.nn
+    functions = [
+        (F.embedding_bag, ids, table),
+        (F.row_conv, frames, table),
+        (F.kl_div, table, table),
+        (F.kl_div_with_logits, table, table),
+        *((f, x, weight) for f in (SF.conv3d, SF.subm_conv3d, SF.conv3d_transpose)),
+        (SF.max_pool3d, x, 2),
+        (SF.relu, x),
+        (sparse.sparse_coo_tensor, ids, table),
+        (sparse.add, x, x),
+        (sparse.concat, [x, x]),
+        (sparse.with_values, x, x.values()),
+        (sparse.voxelize, paddle.ones([9, 3]), 1, [0, 0, 0, 2, 2, 2]),
+        (sparse.devoxelize, x, ids[0]),
+        (nn.EmbeddingBag.from_pretrained, table),
+        (nn.QuantizedEmbeddingBag.from_float, nn.EmbeddingBag(2, 2)),
+        (nn.RowConv(2, 2).step, frames),
+        (nn.RowConv(2, 2).flush, frames),
+        (nn.RowConv(2, 2).initial_state, 1),
+    ]
+    layers = [
+        (nn.EmbeddingBag, (2, 2), (ids,)),
+        (nn.QuantizedEmbeddingBag, (2, 2), (ids,)),
+        (nn.EmbeddingBagCollection, ([(2, 2)],), (ids[0], tensor([0, 2]))),
+        (nn.RowConv, (2, 1), (frames,)),
+        (nn.KLDivLoss, (), (table, table)),
+        *((layer, (2, 2, 3), (x,)) for layer in (S.Conv3D, S.SubmConv3D, S.Conv3DTranspose)),
+        *((layer, (2,), (x,)) for layer in (S.BatchNorm, S.SyncBatchNorm, S.MaxPool3D)),
+        *((layer, (), (x,)) for layer in (S.ReLU, S.GlobalAvgPool3D, S.GlobalMaxPool3D)),
+    ]
+    calls = [(function, arguments, None) for function, *arguments in functions] + layers
+    return calls + [(layer(*arguments).forward, inputs, None) for layer, arguments, inputs in layers]
+
+
+@pytest.mark.parametrize(("function", "arguments", "inputs"), valid_calls(), ids=lambda v: getattr(v, "__qualname__", ""))
+def test_every_argument_meets_every_kind_of_junk(function, arguments, inputs):
+    signature, values = inspect.signature(function), junk()
+    valid = signature.bind(*arguments).arguments
+    assert function(**valid) is not None
+    passed_to_paddle = {"name", "weight_attr", "bias_attr", "dtype", "place", "name_scope", "options", "args", "kwargs"}
+    for name in set(signature.parameters) - passed_to_paddle:
+        for value in values:
+            result = attempt(lambda: function(**{**valid, name: value}))  # noqa: B023
+            if result is not None and inputs:
+                attempt(lambda: result(*inputs))  # noqa: B023
+
+
+@pytest.mark.parametrize("sample", SAMPLES, ids=str)
+@fuzz
+@given(data=st.data())
+def test_kernels_guard_memory_without_python(sample, data):
+    """An exported model calls the ops directly. This replays a sample's calls with one input or attribute damaged."""
+    calls, run = [], ops._run
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(ops, "_run", lambda *arguments: calls.append(list(arguments)) or run(*arguments))
+        arrays = sample.draw(np.random.default_rng(0), False)
+        sample.call(**{n: tensor(a, grad=n in sample.differentiable) for n, a in arrays.items()})
+    call = data.draw(st.sampled_from(calls))
+    numeric = [i for i, v in enumerate(call) if isinstance(v, paddle.Tensor) or (isinstance(v, list) and type(v[0]) is int)]
+    place = data.draw(st.sampled_from(numeric))
+    if isinstance(call[place], list):
+        call[place] = np.ravel(damage(data, np.array(call[place]))).astype(np.int64).tolist()
+    else:
+        broken = damage(data, call[place].numpy())
+        call[place] = tensor(broken, grad=broken.dtype.kind == "f" and not call[place].stop_gradient)
+    try:
+        out = run(*call)[0]
+    except REFUSALS as error:
+        assert "(at custom_ops/" in str(error)
+    else:
+        assert min(out.shape, default=0) >= 0
+
+
+@settings(fuzz, max_examples=5 * EXAMPLES)
+@given(data=st.data())
+def test_random_convolutions(data):
+    def axes(low, high):
+        return data.draw(st.lists(st.integers(low, high), min_size=3, max_size=3))
+
+    rng, grid = np.random.default_rng(data.draw(st.integers(0, 99))), (2, *axes(1, 9))
+    kernel, stride, dilation, pairs = axes(1, 7), axes(1, 4), axes(1, 2), list(zip(axes(0, 6), axes(0, 6)))
+    (indices, values), weight = cloud(rng, grid, data.draw(st.integers(0, 300)), 2, True), rng.standard_normal((*kernel, 2, 3))
+    x = coo(indices, values, grid)
+    out = attempt(lambda: paddle_ext.sparse.nn.functional.conv3d(x, tensor(weight), None, stride, pairs, dilation))
+    assert (out is None) == any(n + sum(p) <= (k - 1) * d for n, p, k, d in zip(grid[1:], pairs, kernel, dilation))
+    if out is not None:
+        sites, expected, _ = oracles.conv3d(indices, values, grid, weight, 0, stride, pairs, dilation)
+        assert out.indices().tolist() == sites.tolist()
+        close(out.values(), expected, 1e-10)
+
+
+@settings(fuzz, max_examples=5 * EXAMPLES)
+@given(st.lists(st.integers(0, 120), max_size=4), st.integers(1, 130), st.sampled_from([1, 17, 300]))
+def test_random_sequences(lengths, taps, channels):
+    """The output is linear in x and in the weight, so each gradient's product with its input is Σ out·r."""
+    rng = np.random.default_rng(0)
+    x, weight, r = (rng.standard_normal((rows, channels)) for rows in (sum(lengths), taps, sum(lengths)))
+    leaves, expected = [tensor(x, grad=True), tensor(weight, grad=True)], oracles.row_conv(x, weight, lengths)
+    out = nn.functional.row_conv(*leaves, lengths)
+    out.backward(tensor(r))
+    close(out, expected, 1e-10)
+    for leaf, values in zip(leaves, (x, weight)):
+        close((leaf.grad.numpy() * values).sum(0), (expected * r).sum(0), 1e-9)

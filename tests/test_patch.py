@@ -1,0 +1,103 @@
+import numpy as np
+import paddle
+import pytest
+from helpers import bits, close, cloud, tensor
+
+import paddle_ext
+
+pytestmark = pytest.mark.usefixtures("stock")
+OWNERS = [paddle.nn, paddle.nn.functional, paddle.sparse, paddle.sparse.nn, paddle.sparse.nn.functional]
+OWNERS += [paddle.optimizer.AdamW, paddle.nn.ClipGradByValue, paddle.DataParallel, paddle.nn.KLDivLoss]
+GRID = (2, 9, 10, 11)
+
+
+def test_patch_and_unpatch_are_safe_to_repeat():
+    before = [dict(vars(owner)) for owner in OWNERS]
+    for sparse in (False, True, True, False):
+        paddle_ext.patch(sparse)
+    assert paddle.nn.functional.kl_div is paddle_ext.nn.functional.kl_div and paddle.nn.RowConv is paddle_ext.nn.RowConv
+    assert paddle.sparse.add is paddle_ext.sparse.add
+    assert float(paddle.nn.KLDivLoss(log_target=True)(tensor([-1.0]), tensor([-float("inf")]))) == 0
+    paddle_ext.unpatch()
+    paddle_ext.unpatch()
+    assert [dict(vars(owner)) for owner in OWNERS] == before
+
+
+def test_paddles_own_names_win(monkeypatch):
+    monkeypatch.setattr(paddle.nn, "EmbeddingBag", "theirs", raising=False)
+    paddle_ext.patch()
+    assert paddle.nn.EmbeddingBag == "theirs" and paddle.sparse.nn.Conv3D is not paddle_ext.sparse.nn.Conv3D
+
+
+def test_the_patch_works_in_a_static_program():
+    paddle_ext.patch()
+    with paddle.static.program_guard(program := paddle.static.Program()), paddle.base.framework._dygraph_guard(None):
+        x = paddle.static.data("x", [None, 2])
+        loss = paddle.nn.functional.kl_div(x, x.exp() * 2, "batchmean")
+        (value,) = paddle.static.Executor().run(program, {"x": np.zeros((3, 2), "float32")}, [loss])
+    close(value, 4 * np.log(2))
+
+
+def encoder():
+    """In the style of Paddle3D's encoders: it knows only `paddle.sparse`."""
+    from paddle import sparse
+    from paddle.sparse import nn
+
+    class Residual(paddle.nn.Layer):
+        def __init__(self, width, key):
+            super().__init__()
+            self.conv = nn.SubmConv3D(width, width, 3, padding=1, bias_attr=False, key=key)
+            self.norm, self.relu = nn.BatchNorm(width, epsilon=1e-3, momentum=0.01), nn.ReLU()
+
+        def forward(self, x):
+            return self.relu(sparse.add(self.norm(self.conv(x)), x))
+
+    class Encoder(paddle.nn.Layer):
+        def __init__(self):
+            super().__init__()
+            down = nn.Conv3D(8, 8, (3, 1, 1), stride=(2, 1, 1), padding=(1, 0, 0), bias_attr=False)
+            self.body = paddle.nn.Sequential(nn.SubmConv3D(4, 8, 3, key="a"), Residual(8, "a"), down, nn.BatchNorm(8), Residual(8, "b"))
+            self.convolutions = [layer for layer in self.sublayers() if isinstance(layer, (nn.Conv3D, nn.SubmConv3D))]
+            self.norms = [layer for layer in self.sublayers() if isinstance(layer, nn.BatchNorm)]
+
+        def forward(self, features, coordinates):
+            x = sparse.sparse_coo_tensor(coordinates.transpose((1, 0)), features, [*GRID, 4], stop_gradient=False)
+            return self.body(x).to_dense().transpose([0, 4, 1, 2, 3])
+
+    return Encoder()
+
+
+def inputs(rng):
+    indices, values = cloud(rng, GRID, 300, 4)
+    order = np.lexsort(indices[::-1])
+    return tensor(values[order], "float32"), tensor(indices.T[order].copy(), "int32")
+
+
+@pytest.mark.parametrize("static", [False, True])
+def test_a_paddle3d_encoder_trains_unchanged(rng, static):
+    paddle_ext.patch(sparse=True)
+    model, batch = encoder(), inputs(rng)
+    assert (len(model.convolutions), len(model.norms)) == (4, 3)
+    optimizer, losses = paddle.optimizer.AdamW(0.03, parameters=model.parameters()), []
+    model = paddle.jit.to_static(model) if static else model
+    for _ in range(25):
+        loss = model(*batch).square().mean()
+        loss.backward()
+        optimizer.step()
+        optimizer.clear_grad()
+        losses.append(float(loss))
+    assert losses[-1] < losses[0] / 10
+
+
+def test_checkpoints_load_from_stock_paddle_and_into_it(rng, tmp_path):
+    theirs, again, batch = encoder(), encoder(), inputs(rng)
+    theirs.eval()
+    expected = theirs(*batch)
+    paddle.save(theirs.state_dict(), str(tmp_path / "theirs"))
+    paddle_ext.patch(sparse=True)
+    ours = encoder()
+    ours.eval()
+    assert ours.set_state_dict(paddle.load(str(tmp_path / "theirs"))) == ([], [])
+    close(ours(*batch), expected, 1e-4)
+    assert again.set_state_dict(ours.state_dict()) == ([], [])
+    assert list(map(bits, again.parameters())) == list(map(bits, theirs.parameters()))

@@ -1,0 +1,200 @@
+"""Training with row-sparse gradients, and the collection's fused optimizers."""
+
+import copy
+from functools import partial
+
+import numpy as np
+import paddle
+import pytest
+from helpers import array, bits, close, tensor
+from paddle import optimizer as optim
+
+from paddle_ext import nn
+from paddle_ext.nn.functional import embedding_bag
+
+pytestmark = pytest.mark.usefixtures("backend")
+IDS = np.array([[1, 3, 3], [5, 1, 0]])
+OPTIMIZERS = {
+    "sgd": optim.SGD,
+    "momentum": optim.Momentum,
+    "adagrad": optim.Adagrad,
+    "rmsprop": optim.RMSProp,
+    "global_norm": partial(optim.SGD, grad_clip=paddle.nn.ClipGradByGlobalNorm(0.1)),
+    "norm": partial(optim.SGD, grad_clip=paddle.nn.ClipGradByNorm(0.1)),
+}
+
+
+def twins(mode="mean"):
+    table = np.random.default_rng(0).standard_normal((8, 4)).astype("float32")
+    return [nn.EmbeddingBag.from_pretrained(table, False, mode=mode, sparse=sparse) for sparse in (True, False)]
+
+
+@pytest.mark.parametrize("mode", ["sum", "mean", "sqrtn", "max", "min"])
+def test_each_row_appears_once(mode):
+    layer = twins(mode)[0]
+    layer(tensor(IDS)).sum().backward()
+    assert layer.weight.grad.is_selected_rows() and layer.weight.grad.rows() == [0, 1, 3, 5]
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.parametrize("usage", ["once", "accumulated", "twice", "also dense"])
+def test_training_equals_dense(name, usage):
+    layers = twins()
+    for layer in layers:
+        optimizer = OPTIMIZERS[name](0.1, parameters=layer.parameters())
+        for step in range(3):
+            loss = layer(tensor(IDS + step)).square().sum()
+            if usage == "accumulated":
+                layer(tensor(IDS[::-1] + 1)).sum().backward()
+            loss += layer(tensor(IDS + 1)).sum() if usage == "twice" else layer.weight.sum() * 0.1 if usage == "also dense" else 0
+            loss.backward()
+            optimizer.step()
+            optimizer.clear_grad()
+    close(layers[0].weight, layers[1].weight)
+
+
+@pytest.mark.parametrize("lazy", [False, True])
+def test_adam_equals_stock_sparse_embedding(lazy):
+    ours, stock = twins("sum")[0], paddle.nn.Embedding(8, 4, sparse=True)
+    stock.weight.set_value(ours.weight)
+    for layer, reduce in ((ours, lambda out: out), (stock, lambda out: out.sum(1))):
+        optimizer = optim.Adam(0.1, parameters=layer.parameters(), lazy_mode=lazy)
+        for step in range(3):
+            reduce(layer(tensor(IDS + step))).square().sum().backward()
+            optimizer.step()
+            optimizer.clear_grad()
+    close(ours.weight, stock.weight)
+
+
+@pytest.mark.parametrize("make", [*OPTIMIZERS.values(), optim.Adam, partial(optim.Adam, lazy_mode=True)])
+def test_a_batch_of_empty_bags_changes_nothing(make):
+    layer = twins()[0]
+    optimizer = make(0.1, parameters=layer.parameters())
+    for _ in range(2):
+        before = bits(layer.weight)
+        out = layer(tensor(np.zeros(0, np.int64)), [0, 0])
+        out.sum().backward()
+        optimizer.step()
+        assert not array(out).any() and bits(layer.weight) == before
+        layer(tensor(IDS)).sum().backward()
+        optimizer.step()
+        optimizer.clear_grad()
+
+
+@pytest.mark.parametrize("make", [optim.AdamW, partial(optim.SGD, grad_clip=paddle.nn.ClipGradByValue(0.1))])
+def test_what_cannot_take_rows_says_so(make):
+    sparse, dense = twins()
+    for layer in (sparse, dense):
+        layer(tensor(IDS)).sum().backward()
+    before = bits(sparse.weight)
+    with pytest.raises(ValueError, match="sparse=True"):
+        make(0.1, parameters=[dense.weight, sparse.weight]).step()
+    assert bits(sparse.weight) == bits(dense.weight) == before
+    make(0.1, parameters=[dense.weight]).step()
+    assert bits(dense.weight) != before
+
+
+def test_a_computed_table_gets_the_dense_gradient():
+    leaf = tensor(np.ones((8, 2)), grad=True)
+    embedding_bag(tensor(IDS), leaf * 2, mode="sum", sparse=True).sum().backward()
+    close(array(leaf.grad)[:, 0], 2 * np.bincount(IDS.ravel(), minlength=8))
+
+
+@pytest.mark.parametrize("sparse", [False, True])
+def test_ids_changed_before_backward_raise(backend, sparse):
+    ids = tensor(IDS)
+    out = twins()[not sparse](ids)
+    ids.add_(tensor(1))
+    if backend == "composed" and not sparse:  # Its graph holds a copy.
+        return out.sum().backward()
+    with pytest.raises((RuntimeError, OSError), match=r"in ?place"):
+        out.sum().backward()
+
+
+SHAPES = [(7, 3), (40, 37), (5, 16)]
+
+
+def batch(seed, size=6):
+    rng = np.random.default_rng(seed)
+    lengths = rng.integers(0, 5, (len(SHAPES), size))
+    ids = np.concatenate([rng.integers(0, rows, count) for (rows, _), count in zip(SHAPES, lengths.sum(1))])
+    return tensor(ids), tensor(np.concatenate([[0], lengths.cumsum()]))
+
+
+def step(layer, seed):
+    layer(*batch(seed)).astype("float32").square().sum().backward()
+
+
+@pytest.mark.parametrize("name", ["sgd", "adagrad", "rowwise_adagrad"])
+@pytest.mark.parametrize("mode", ["mean", "max"])
+def test_fused_optimizers_follow_their_formulas(name, mode):
+    schedule = optim.lr.StepDecay(0.1, 1, 0.5)
+    fused = nn.EmbeddingBagCollection(SHAPES, mode, optimizer=name, learning_rate=schedule)
+    plain = nn.EmbeddingBagCollection(SHAPES, mode)
+    expected, history = [array(w) for w in fused.weights], [0.0] * len(SHAPES)
+    for seed in range(3):
+        for weight, table in zip(plain.weights, expected):
+            weight.set_value(table.astype("float32"))
+        plain.clear_gradients()
+        step(plain, seed)
+        step(fused, seed)
+        for t, weight in enumerate(plain.weights):
+            g = array(weight.grad)
+            history[t] += g**2 if name == "adagrad" else (g**2).mean(1, keepdims=True)
+            expected[t] -= schedule() * g / (1 if name == "sgd" else np.sqrt(history[t]) + 1e-8)
+            close(fused.weights[t], expected[t])
+            assert fused.weights[t].grad is None
+        schedule.step()
+
+
+@pytest.mark.parametrize("name", ["adagrad", "rowwise_adagrad"])
+def test_resuming_is_exact(name, tmp_path):
+    first, second = (nn.EmbeddingBagCollection(SHAPES, optimizer=name) for _ in range(2))
+    step(first, 0)
+    paddle.save(first.state_dict(), str(tmp_path / "state"))
+    assert second.set_state_dict(paddle.load(str(tmp_path / "state"))) == ([], [])
+    layers = first, second, copy.deepcopy(first)
+    for layer in layers:
+        step(layer, 1)
+    assert len({tuple(map(bits, layer.state_dict().values())) for layer in layers}) == 1
+
+
+def test_eval_frozen_tables_and_bad_ids_change_nothing():
+    layer = nn.EmbeddingBagCollection(SHAPES, optimizer="adagrad")
+    before = {key: bits(value) for key, value in layer.state_dict().items()}
+
+    def changed():
+        return [key for key, value in layer.state_dict().items() if bits(value) != before[key]]
+
+    layer.eval()
+    ids, offsets = batch(0)
+    weights = tensor(np.ones(len(ids), "float32"), grad=True)
+    layer(ids, offsets, weights).sum().backward()
+    assert array(weights.grad).all() and layer.weights[0].grad is None
+    layer.train()
+    ids[-1] = 5
+    with pytest.raises(IndexError, match=r"EmbeddingBagCollection: ids holds the id 5 .* of table 2"):
+        layer(ids, offsets)
+    assert changed() == []
+    layer.weights[1].trainable = False
+    step(layer, 0)
+    assert changed() == ["weights.0", "weights.2", "accumulators.0", "accumulators.2"]
+
+
+def test_half_tables_keep_a_float32_state():
+    layer = nn.EmbeddingBagCollection(SHAPES, optimizer="rowwise_adagrad", learning_rate=0.5)
+    wide, half = layer, copy.deepcopy(layer).to(dtype="bfloat16")
+    step(wide, 0)
+    step(half, 0)
+    assert half.state_dict()["accumulators.0"].dtype == paddle.float32
+    close(half.weights[1], wide.weights[1], 5e-2)
+
+
+def test_a_fused_collection_trains_under_default_to_static_and_refuses_a_full_graph():
+    eager = nn.EmbeddingBagCollection(SHAPES, optimizer="adagrad")
+    static, full = (paddle.jit.to_static(copy.deepcopy(eager), full_graph=full) for full in (False, True))
+    for layer in (eager, static):
+        step(layer, 0)
+    assert bits(static.weights[1]) == bits(eager.weights[1])
+    with pytest.raises(ValueError, match=r"eval\(\)"):
+        step(full, 0)

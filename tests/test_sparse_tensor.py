@@ -1,0 +1,114 @@
+import numpy as np
+import oracles
+import paddle
+import pytest
+from helpers import array, close, cloud, coo, line, tensor
+
+from paddle_ext import sparse
+
+pytestmark = pytest.mark.usefixtures("backend")
+
+
+def test_the_constructor_leaves_the_callers_values_alone():
+    live, constant = tensor([1.0, 2.0], grad=True), tensor([1.0, 2.0])
+    assert sparse.sparse_coo_tensor([[0, 2]], live).stop_gradient and not live.stop_gradient
+    x = sparse.sparse_coo_tensor([[0, 2]], constant, stop_gradient=False)
+    (sparse.nn.ReLU()(x).values() * 3).sum().backward()
+    assert constant.stop_gradient and list(x.shape) == [3] and x.grad.values().tolist() == [3, 3]
+
+
+@pytest.mark.parametrize("dtype", ["int32", "int64", "float64", "complex64", "uint8"])
+def test_other_dtypes_and_ranks(dtype):
+    x = sparse.sparse_coo_tensor([[1, 0, 1], [2, 0, 2]], np.arange(12).reshape(3, 2, 2), [2, 3, 2, 2], dtype)
+    assert x.dtype == getattr(paddle, dtype)
+    assert x.values().numpy().tolist() == [[[8, 10], [12, 14]], [[4, 5], [6, 7]]]
+
+
+@pytest.mark.parametrize("dtype", ["int64", "float32"])
+def test_add_takes_what_stock_paddle_does(dtype):
+    first, second = (paddle.to_tensor(values, dtype) for values in ([[0, 1], [2, 0]], [[3, 1], [0, 0]]))
+    for convert in (lambda t: t.to_sparse_coo(2), lambda t: t.to_sparse_coo(1), lambda t: t.to_sparse_csr()):
+        assert sparse.add(convert(first), convert(second)).to_dense().tolist() == [[3, 2], [2, 0]]
+
+
+def test_the_same_sites_in_another_order_come_out_sorted():
+    out = sparse.add(line([(3, 1), (2, 2)])[0], line([(2, 10), (3, 20)])[0])
+    assert (out.indices()[3].tolist(), out.values().flatten().tolist()) == ([2, 3], [12, 21])
+
+
+def test_concat_of_three_with_an_empty_one():
+    out = sparse.concat([line([(3, 1)])[0], line([])[0], line([(1, 5), (3, 7)])[0]])
+    assert out.values().tolist() == [[0, 0, 5], [1, 0, 7]]
+
+
+def test_a_gradient_on_other_sites_is_matched_by_site():
+    x, values = line([(3, 1), (2, 2)], grad=True)
+    x.backward(line([(2, 10), (5, 99), (3, 20)])[0])
+    assert values.grad.flatten().tolist() == [20, 10]
+
+
+def test_voxelize_edges():
+    nan, inf = float("nan"), float("inf")
+    points = [[0, 0, 0], [1.99, 0.5, 2.5], [2, 0, 0], [-1e-6, 0, 0], [nan, 0, 0], [0, inf, 0], [0, 0, -inf], [0.5, 0.5, 0.5]]
+    x, rows = sparse.voxelize([tensor(points), paddle.zeros([0, 3]), tensor(points[:1], "float32")], [1, 1, 1], [0, 0, 0, 2, 1, 3])
+    assert list(x.shape) == [3, 3, 1, 2, 3] and rows.tolist() == [0, 1, -1, -1, -1, -1, -1, 0, 2]
+    assert x.indices().T.tolist() == [[0, 0, 0, 0], [0, 2, 0, 1], [2, 0, 0, 0]]
+    close(sparse.devoxelize(x, rows)[[0, 4]], [[0.25] * 3, [0] * 3])
+
+
+def test_voxelize_with_every_point_outside():
+    points = tensor([[9.0, 9.0, 9.0]], grad=True)
+    x, rows = sparse.voxelize(points, 1, [0, 0, 0, 2, 2, 2])
+    out = sparse.devoxelize(x, rows)
+    out.sum().backward()
+    assert out.tolist() == points.grad.tolist() == [[0, 0, 0]]
+
+
+def norm_of(values, layer):
+    return array(layer(line(list(enumerate(values)))[0]).values()).ravel()
+
+
+def test_batch_norm_follows_the_mode():
+    layer = sparse.nn.BatchNorm(1)
+    close(norm_of([1, 3], layer), [-1, 1])
+    layer.eval()
+    close(norm_of([1, 3], layer), [0.8, 2.8], 1e-4)
+    layer.train()
+    close(norm_of([1, 3], layer), [-1, 1])
+
+
+def test_batch_norm_running_variance_is_biased():
+    layer = sparse.nn.BatchNorm(1)
+    norm_of([1, 5], layer)
+    close([layer._mean.item(), layer._variance.item()], [0.3, 1.3])
+
+
+@pytest.mark.parametrize("training", [False, True])
+@pytest.mark.parametrize("use_global_stats", [False, True])
+def test_batch_norm_use_global_stats(training, use_global_stats):
+    layer = sparse.nn.BatchNorm(1, use_global_stats=use_global_stats)
+    layer.training = training
+    close(norm_of([1, 3], layer), [1, 3] if use_global_stats else [-1, 1], 1e-4)
+    close(layer._mean, [0.2 if training and not use_global_stats else 0])
+
+
+@pytest.mark.parametrize("values", [[7.0], [1000.1] * 5000])
+def test_batch_norm_of_a_constant_is_the_bias(values):
+    layer = sparse.nn.BatchNorm(1, bias_attr=paddle.nn.initializer.Constant(0.5))
+    close(layer(line(list(enumerate(values)), len(values))[0]).values(), [[0.5]] * len(values), 1e-6)
+
+
+def test_batch_norm_with_a_large_mean(rng):
+    indices, values = cloud(rng, (1, 64, 64, 64), 200_000, 3)
+    values = (values + 1e4).astype("float32")
+    close(sparse.nn.BatchNorm(3)(coo(indices, values, (1, 64, 64, 64))).values(), oracles.batch_norm(values))
+
+
+@pytest.mark.parametrize("weight_attr", [False, paddle.ParamAttr(trainable=False), None])
+@pytest.mark.parametrize("bias_attr", [False, None])
+def test_batch_norm_without_parameters(weight_attr, bias_attr):
+    x, values = line([(0, 1), (1, 2), (2, 6)], grad=True)
+    out = sparse.nn.BatchNorm(1, weight_attr=weight_attr, bias_attr=bias_attr)(x).values()
+    out[0].sum().backward()
+    close(out, oracles.batch_norm(array(values)))
+    close(values.grad.flatten(), [0.17636, -0.22043, 0.04409], 1e-4)
