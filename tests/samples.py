@@ -81,10 +81,10 @@ def _embedding_bag(mode, weighted=False, grid=False, **options):
     return Sample("embedding_bag", variant, draw, *calls, ("weight", *["per_sample_weights"] * weighted), halves=True)
 
 
-def _holding(layer, holder=None, **tensors):
+def _holding(layer, **tensors):
     """Makes a layer compute with these tensors in place of its own."""
     for name, value in tensors.items():
-        (layer if holder is None else holder)._parameters[name] = value
+        layer._parameters[name] = value
     return layer
 
 
@@ -98,7 +98,7 @@ def _collection(mode, weighted):
         return {"ids": ids, "offsets": offsets, **tables} | ({"weights": rng.uniform(0.5, 2, len(ids))} if weighted else {})
 
     def call(ids, offsets, first, second, weights=None):
-        return _holding(layer, layer.weights, **{"0": first, "1": second})(ids, offsets, weights)
+        return _holding(layer, **{"weights.0": first, "weights.1": second})(ids, offsets, weights)
 
     def oracle(ids, offsets, first, second, weights=None):
         return oracles.collection(ids, offsets, [first, second], weights, mode)

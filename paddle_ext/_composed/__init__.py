@@ -10,7 +10,7 @@ from .embedding_bag import (
     update_tables,
 )
 from .kl_div import kl_div, kl_div_with_logits
-from .row_conv import row_conv
+from .row_conv import recent_frames, row_conv
 from .sparse_conv import neighbour_map, reach, sparse_conv, windows
 from .sparse_tensor import cells, group_sites, join, relu
 
@@ -27,6 +27,7 @@ __all__ = [
     "neighbour_map",
     "quantized_embedding_bag",
     "reach",
+    "recent_frames",
     "relu",
     "row_conv",
     "row_gradients",

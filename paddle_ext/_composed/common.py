@@ -6,12 +6,13 @@ Many stock ops fail on empty tensors. The twins therefore append a sentinel item
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import paddle
 from paddle import Tensor
 
-from .._checks import as_dtype, wide_dtype
+from .._checks import as_dtype, dtype_of, is_eager, wide_dtype
 
 
 def widen(x: Tensor) -> Tensor:
@@ -32,8 +33,18 @@ def positions(count: Any) -> Tensor:
     return paddle.arange(0, count, dtype="int64")
 
 
+def concat(parts: Sequence[Tensor], axis: int = 0) -> Tensor:
+    """The CPU predictor gives narrow floats to oneDNN, whose concat crashes on an empty part. float64 avoids it."""
+    dtype = dtype_of(parts[0])
+    if len(parts) == 1:
+        return parts[0]
+    if is_eager(parts[0]) or dtype not in ("float32", "bfloat16") or paddle.get_device() != "cpu":
+        return paddle.concat(list(parts), axis)
+    return paddle.concat([part.astype("float64") for part in parts], axis).astype(dtype)
+
+
 def append(x: Tensor, value: Any, count: int = 1) -> Tensor:
-    return paddle.concat([x, scalar(value, x.dtype).expand([count, *x.shape[1:]])])
+    return concat([x, scalar(value, x.dtype).expand([count, *x.shape[1:]])])
 
 
 def keep(condition: Tensor, x: Tensor, otherwise: float = 0) -> Tensor:

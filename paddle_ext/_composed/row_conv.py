@@ -8,7 +8,7 @@ import paddle.nn.functional as F
 from paddle import Tensor
 
 from .._checks import as_dtype, dtype_of, is_eager
-from .common import append, keep, positions, scalar, size, widen
+from .common import append, concat, keep, positions, scalar, size, widen
 
 
 def _check_lengths(lengths: np.ndarray, time: int, packed: bool) -> None:
@@ -38,7 +38,7 @@ def row_conv(x: Tensor, weight: Tensor, lengths: Tensor | None, act: str | None,
     taps, channels = weight.shape
     left, filters = _frames_left(x, lengths), widen(weight)
     frames = widen(x) if x.ndim == 3 else widen(x).unsqueeze(0)
-    padded = paddle.concat([frames, paddle.zeros([size(frames), taps, channels], frames.dtype)], 1)
+    padded = concat([frames, paddle.zeros([size(frames), taps, channels], frames.dtype)], 1)
     out = keep(left > 0, frames) * filters[0]
     for k in range(1, taps if frames.shape[1] < 0 else min(taps, frames.shape[1])):
         out = out + keep(left > k, padded[:, k : k - taps]) * filters[k]
@@ -48,3 +48,8 @@ def row_conv(x: Tensor, weight: Tensor, lengths: Tensor | None, act: str | None,
     if streaming and taps > 1:
         out = out[:, : 1 - taps]
     return as_dtype(out if x.ndim == 3 else out.squeeze(0), dtype_of(x))
+
+
+def recent_frames(state: Tensor | None, chunk: Tensor, most: int | None) -> Tensor:
+    frames = chunk if state is None else concat([state, chunk], 1)
+    return frames if most is None else paddle.assign(frames[:, -most:] if most else frames[:, :0])

@@ -10,6 +10,7 @@ from paddle import Tensor
 
 from .._checks import is_eager
 from .._records import Groups
+from . import common
 from .common import append, distinct, keep, positions, scalar, size, stable_order, strides_of, sum_by
 
 
@@ -77,4 +78,4 @@ def join(x: Tensor, y: Tensor, groups: Groups | None, concat: bool) -> Tensor:
             sum_by(append(places, count - 1), append(values, 0), count)[:-1]
             for values, places in ((x, groups.group_of[: size(x)]), (y, groups.group_of[size(x) :]))
         )
-    return paddle.concat([x, y], 1) if concat else x + y
+    return common.concat([x, y], 1) if concat else x + y

@@ -47,6 +47,11 @@ def row_conv(x: Tensor, weight: Tensor, lengths: Tensor | None, act: str | None,
     return _run("paddle_ext_row_conv", x, weight, lengths, act or "none", streaming, _needs_grad(x, weight))[0]
 
 
+def recent_frames(state: Tensor | None, chunk: Tensor, most: int | None) -> Tensor:
+    """A copy of the last `most` frames, or of all, of the state followed by the chunk."""
+    return _run("paddle_ext_row_conv_recent_frames", _optional(state, chunk), chunk, 2**62 if most is None else most)[0]
+
+
 def kl_div(input: Tensor, label: Tensor, reduction: str, log_target: bool) -> Tensor:
     return _run("paddle_ext_kl_div", input, label, reduction, log_target, _needs_grad(input, label))[0]
 

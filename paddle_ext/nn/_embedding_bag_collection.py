@@ -11,6 +11,7 @@ from paddle import Tensor
 from paddle.optimizer.lr import LRScheduler
 
 from .. import _backend, _checks, _distributed
+from .._composed.common import concat
 from .._composed.embedding_bag import check_bags, split_tables
 from .._entry import graph_breaking, in_graph, named
 from .._records import Bags, FusedStep
@@ -77,22 +78,30 @@ class EmbeddingBagCollection(paddle.nn.Layer):
         self._sharded = shard and _distributed.world_size() > 1
         self._owners = _sharding.assign_owners(self._shapes, _distributed.world_size() if shard else 1)
 
-        self.weights = paddle.nn.ParameterList()
-        self.accumulators = paddle.nn.Layer()
         for table, shape in enumerate(self._shapes):
-            if self._sharded and self._owners[table] != _distributed.rank():
-                self.weights.add_parameter(str(table), None)
-            else:
+            if not self._sharded or self._owners[table] == _distributed.rank():
                 self._add_table(table, shape, weight_attr)
+
+    @property
+    def weights(self) -> list[Tensor | None]:
+        """The tables, in order.
+
+        Examples:
+            >>> [tuple(table.shape) for table in paddle_ext.nn.EmbeddingBagCollection([(100, 4), (50, 8)]).weights]
+            [(100, 4), (50, 8)]
+        """
+        return [self._parameters.get(f"weights.{table}") for table in range(len(self._shapes))]
 
     def _add_table(self, table: int, shape: tuple[int, int], weight_attr: Any) -> None:
         attr = copy.copy(paddle.ParamAttr._to_attr(weight_attr))
         if attr and attr.name:
             attr.name += f".{table}"
-        held = [self.weights.add_parameter(str(table), _checks.parameter(self, shape, attr))]
+        # Held directly, under a ParameterList's keys: paddle.summary overlooks a sublayer that is never called.
+        held = [self._parameters.setdefault(f"weights.{table}", _checks.parameter(self, shape, attr))]
         if self._optimizer in ("adagrad", "rowwise_adagrad"):
             held.append(paddle.zeros(shape if self._optimizer == "adagrad" else shape[:1], _checks.wide_dtype(held[0])))
-            self.accumulators.register_buffer(str(table), held[1])
+            held[1].persistable = True
+            self._buffers[f"accumulators.{table}"] = held[1]
         for value in held:
             _backend.for_random_access(value)
             if self._sharded:
@@ -103,7 +112,7 @@ class EmbeddingBagCollection(paddle.nn.Layer):
         return _checks.real("learning_rate", rate() if isinstance(rate, LRScheduler) else rate, 0, 1e30)
 
     def _fused_step(self) -> FusedStep:
-        buffers = self.accumulators._buffers
+        buffers = self._buffers
         for key, state in buffers.items():
             if _checks.dtype_of(state) in _checks.HALVES:  # Layer.to casts the buffers along with the tables.
                 buffers[key] = state.astype("float32")
@@ -124,7 +133,7 @@ class EmbeddingBagCollection(paddle.nn.Layer):
     @graph_breaking("EmbeddingBagCollection")
     def forward(self, ids: Tensor, offsets: Tensor, per_sample_weights: Tensor | None = None) -> Tensor:
         """`ids` and `offsets` (tables × batch + 1 entries) run table after table. Returns `[batch, Σ dim]`."""
-        tables = [table for table in self.weights if table is not None]
+        tables = list(self._parameters.values())
         dtype = _checks.dtype_of(tables[0]) if tables else self._dtype
         trains = paddle.is_grad_enabled() and (self.training or not self._optimizer)
         fused = self._fused_step if self._optimizer else None
@@ -154,14 +163,14 @@ class EmbeddingBagCollection(paddle.nn.Layer):
             _backend.of(table, has_cuda_kernel=True).embedding_bag(table.detach() if self._optimizer else table, part)
             for table, part in zip(tables, split_tables(bags, len(tables)))
         ]
-        return paddle.concat(outs, 1)
+        return concat(outs, 1)
 
     def _self_synchronised_tables(self) -> list[Tensor]:
         """Asked by DataParallel."""
         if self._optimizer and not self._sharded:
             cause = f"optimizer={self._optimizer!r} without shard=True"
             raise ValueError(f"EmbeddingBagCollection: {_row_sparse.drift_message(cause)}")
-        return [] if self._sharded else list(self.weights)
+        return [] if self._sharded else list(self._parameters.values())
 
     def extra_repr(self) -> str:
         return f"{self._shapes}, mode={self._options['mode']}, optimizer={self._optimizer}"

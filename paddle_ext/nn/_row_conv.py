@@ -127,10 +127,9 @@ class RowConv(paddle.nn.Layer):
         self._check_frames("chunk", chunk)
         if state is not None:
             self._check_frames("state", state, chunk.shape[0])
-        frames = chunk if state is None else paddle.concat([state, chunk], 1)
-        out = _convolve(frames, self.weight, None, self._act, streaming=True)
-        # A copy, since a view would keep the whole chunk alive and follow the caller's writes to it.
-        return out, paddle.assign(frames[:, -self._context :] if self._context else frames[:, :0])
+        recent_frames = _backend.of(chunk).recent_frames
+        out = _convolve(recent_frames(state, chunk, None), self.weight, None, self._act, streaming=True)
+        return out, recent_frames(state, chunk, self._context)
 
     @graph_breaking("RowConv.flush")
     def flush(self, state: Tensor) -> Tensor:

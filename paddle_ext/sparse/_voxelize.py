@@ -10,6 +10,7 @@ import paddle
 from paddle import Tensor
 
 from .. import _backend, _checks
+from .._composed.common import concat
 from .._entry import graph_breaking
 from . import _sites
 
@@ -32,10 +33,6 @@ def _batch(name: str, given: Any) -> list[Tensor]:
         _checks.tensor(label, part, [_checks.dtype_of(parts[0])] if place else _checks.FLOATS)
         _checks.shape(label, part, ["points", parts[0].shape[1] if place else "columns"])
     return parts
-
-
-def _joined(parts: list[Tensor], axis: int = 0) -> Tensor:
-    return parts[0] if len(parts) == 1 else paddle.concat(parts, axis)
 
 
 @graph_breaking("voxelize")
@@ -82,9 +79,9 @@ def voxelize(
         raise ValueError(f"features must have a row for each point, {counts}, got {given}")
 
     backend = _backend.of(clouds[0])
-    cells = _joined([backend.cells(cloud, sample, sizes, bounds) for sample, cloud in enumerate(clouds)], 1)
+    cells = concat([backend.cells(cloud, sample, sizes, bounds) for sample, cloud in enumerate(clouds)], 1)
     groups = backend.group_sites(cells, grid, "sorted", drop_outside=True)
-    values = _sites.reduce_rows(_joined(parts), groups.members, groups.offsets, reduce)
+    values = _sites.reduce_rows(concat(parts), groups.members, groups.offsets, reduce)
     return _sites.pack(_sites.Sites(groups.sites, grid), values), groups.group_of
 
 
