@@ -48,7 +48,7 @@ class Batch {
   template <class S>
   void look_up(const Problem<S>& p, bool keep_winners, Tensors& outputs) const {
     const Shape shape = out_shape(p.width);
-    run(device, Forward<S>{p, device.output<Value<S>>(outputs, shape),
+    run_kernel<S>(Forward<S>{p, device.output<Value<S>>(outputs, shape),
                            device.output<int32_t>(outputs, shape, keep_winners && bags.picks_winners())});
   }
 
@@ -56,7 +56,7 @@ class Batch {
   void append_weights_grad(const Problem<S>& p, const Tensor& out_grad, bool wanted, Tensors& grads) const {
     const WeightsBackward<S> args{p, device.data<Value<S>>(out_grad, "the output's gradient", out_shape(p.width)),
                                   device.output<Wide<S>>(grads, ids_.shape(), wanted)};
-    if (args.weights_grad && args.problem.weights) run(device, args);
+    if (args.weights_grad && args.problem.weights) run_kernel<S>(args);
   }
 
   template <class S>
@@ -71,6 +71,16 @@ class Batch {
   Bags bags;
 
  private:
+  // Quantised tables have no CUDA kernels.
+  template <class S, class Args>
+  void run_kernel(const Args& args) const {
+    if constexpr (std::is_same_v<S, Value<S>>) {
+      run(device, args);
+    } else {
+      run(args);
+    }
+  }
+
   Tensor regular_offsets() {
     bag_shape_ = ids_.shape();
     require(bag_shape_.size() > 1, "x must have shape [..., bag] when there are no offsets, got ", bag_shape_);

@@ -35,14 +35,6 @@ struct Label {
   Vec<T> stored_;
 };
 
-// Sums over one segment of a row, relative to the segment's own maxima.
-struct Partial {
-  double input_max, label_max;
-  double input_sum, label_sum;  // Of exp((logit - max) / temperature).
-  double weighted_gap;          // Of the label's exponential times (label - its max) - (input - its max).
-  bool infinite;                // The input is -inf somewhere that the label is not.
-};
-
 template <class X, class Y>
 Partial scan_segment(const X* input, const Y* label, int64_t size, Wide<X> scale) {
   using T = Wide<X>;
@@ -66,28 +58,11 @@ Partial scan_segment(const X* input, const Y* label, int64_t size, Wide<X> scale
           label_sum.sum(), weighted_gap.sum(), widest_gap.largest() == kInfinity<T>};
 }
 
-template <class T>
-RowSummary<T> merge_segments(const Partial* partials, int64_t count, double scale) {
-  Partial row{kLowest<T>, kLowest<T>, 0, 0, 0, false};
-  for (const Partial* part = partials; part < partials + count; ++part) {
-    row.input_max = max(part->input_max, row.input_max);
-    row.label_max = max(part->label_max, row.label_max);
-  }
-  for (const Partial* part = partials; part < partials + count; ++part) {
-    const double input_shift = part->input_max - row.input_max, label_shift = part->label_max - row.label_max;
-    const Vec<double> factors = count > 1 ? exp(Vec<double>{input_shift, label_shift} * scale) : splat(1.0);
-    row.input_sum += factors[0] * part->input_sum;
-    row.label_sum += factors[1] * part->label_sum;
-    if (factors[1] * part->label_sum > 0) {
-      row.weighted_gap += factors[1] * (part->weighted_gap + part->label_sum * (label_shift - input_shift));
-    }
-    row.infinite |= part->infinite;
-  }
-  if (row.label_sum == 0) return RowSummary<T>::dropped();
-  const Vec<double> logs = log(Vec<double>{row.input_sum == 0 ? 1 : row.input_sum, row.label_sum});
-  const double gap = row.infinite ? kInfinity<double> : row.weighted_gap * scale / row.label_sum;
-  return {T(row.input_max), T(row.label_max), T(logs[0]), T(logs[1]), T(gap + (logs[0] - logs[1]))};
-}
+struct VectorMath {
+  static void exp(double& a, double& b) { assign(a, b, PADDLE_EXT_TARGET::exp(Vec<double>{a, b})); }
+  static void log(double& a, double& b) { assign(a, b, PADDLE_EXT_TARGET::log(Vec<double>{a, b})); }
+  static void assign(double& a, double& b, Vec<double> both) { a = both[0], b = both[1]; }
+};
 
 // The sum of p (e^d - 1 - d). An error in either normaliser changes it only to second order.
 template <class X, class Y, class T>
@@ -181,7 +156,6 @@ void kernel(Target, const kl_div::LogitsForward<X, Y>& args) {
   const T scale = 1 / p.temperature;
   const int64_t per_row = ceil_div(p.classes, kSegment);
   const auto kept = [&](int64_t row) { return !p.mask || p.mask[row]; };
-  const auto cancels = [](const RowSummary<T>& row) { return !row.is_dropped() && row.divergence < kCancellationBelow; };
 
   const Buffer<Partial> partials(p.rows * per_row);
   for_segments(p, [&](int64_t segment, int64_t row, int64_t first, int64_t size) {
@@ -189,25 +163,20 @@ void kernel(Target, const kl_div::LogitsForward<X, Y>& args) {
   });
   parallel_blocks(p.rows, rows_per_task(64 * per_row), [&](int64_t begin, int64_t end) {
     for (int64_t row = begin; row < end; ++row) {
-      args.summaries[row] = merge_segments<T>(partials.data() + row * per_row, kept(row) ? per_row : 0, scale);
+      args.summaries[row] = merge_segments<T, VectorMath>(partials.data() + row * per_row, kept(row) ? per_row : 0, scale);
     }
   });
-  const Buffer<T> refined(partials.size());
+  const Buffer<double> refined(partials.size());
   for_segments(p, [&](int64_t segment, int64_t row, int64_t first, int64_t size) {
-    if (!cancels(args.summaries[row])) return;
+    if (!args.summaries[row].cancels()) return;
     refined[segment] = divergence_without_cancellation(p.input + first, p.label + first, size, scale, args.summaries[row]);
   });
 
   double total = 0;
   for (int64_t row = 0; row < p.rows; ++row) {
-    RowSummary<T>& summary = args.summaries[row];
-    if (cancels(summary)) {
-      double sum = 0;
-      for (int64_t i = 0; i < per_row; ++i) sum += refined[row * per_row + i];
-      summary.divergence = sum;
-    }
-    if (args.loss.each) args.loss.each[row] = narrow<X>(summary.divergence);
-    total += summary.divergence;
+    const T divergence = args.summaries[row].refine(refined.data() + row * per_row, per_row);
+    if (args.loss.each) args.loss.each[row] = narrow<X>(divergence);
+    total += divergence;
   }
   if (args.loss.total) *args.loss.total = total / args.loss.divisor;
 }

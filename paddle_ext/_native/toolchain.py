@@ -26,7 +26,7 @@ _ISA_FLAGS = {
     },
     "aarch64": {"neon": []},
 }
-_NVCC_FLAGS = ["-std=c++17", "-O3", "--expt-relaxed-constexpr", "--fmad=false", "-Xcompiler=-fPIC,-ffp-contract=off"]
+_NVCC_FLAGS = ["-std=c++17", "-O3", "--expt-relaxed-constexpr", "--fmad=false", "--resource-usage", "-Xcompiler=-fPIC,-ffp-contract=off"]
 _CUDA_TARGETS = ["-gencode=arch=compute_80,code=sm_80", "-gencode=arch=compute_90,code=[sm_90,compute_90]"]
 
 
@@ -117,12 +117,12 @@ def _compile(unit: Unit, directory: Path) -> Path:
     if not _is_current(target):
         target.unlink(missing_ok=True)
         dependencies = ["-MD", "-MF", str(target.with_suffix(".d"))]
-        print(execute([*unit.command, *dependencies, "-c", str(unit.source), "-o", str(target)]), end="")
+        target.with_suffix(".log").write_text(execute([*unit.command, *dependencies, "-c", str(unit.source), "-o", str(target)]))
     return target
 
 
 def compile_units(units: Iterable[Unit], directory: Path) -> list[str]:
-    """Compiles what is out of date, in parallel, and returns the objects in the units' order."""
+    """Compiles what is out of date, in parallel, and returns the objects in order. Warnings go to .log files."""
     directory.mkdir(parents=True, exist_ok=True)
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     with ThreadPoolExecutor(int(os.environ.get("MAX_JOBS") or min(cores, 8))) as workers:

@@ -1,0 +1,61 @@
+# Every target installs what it needs into .venv, or through apt where it says so.
+PYTHON ?= python3
+BIN := .venv/bin
+CXX_SOURCES := $(shell find custom_ops tests/native -name '*.cc' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
+BUILD_INPUTS := $(filter custom_ops/%,$(CXX_SOURCES)) setup.py paddle_ext/_native/build.py paddle_ext/_native/toolchain.py
+APT := $(if $(filter 0,$(shell id -u)),,sudo) apt-get
+apt_install = dpkg -s $(1) >/dev/null 2>&1 || { $(APT) update -qq && $(APT) install -y -qq $(1); }
+
+.PHONY: test lint format demo bench example-data package-check portability sanitize math-error cuda-check
+
+test: lint
+	$(BIN)/python -m pytest -q -rs -n 2 --dist loadgroup
+
+lint: .venv/dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	@$(BIN)/clang-format --dry-run --Werror $(CXX_SOURCES)
+	@! grep -h -A3 'warning' build/objects/*.log
+
+format: .venv/dev
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+	@$(BIN)/clang-format -i $(CXX_SOURCES)
+
+demo: .venv/examples
+	$(BIN)/python examples/demo.py
+
+bench: .venv/examples
+	$(BIN)/python benchmarks $(CASES)
+
+example-data: .venv/examples
+	$(call apt_install,wordnet-base asterisk-core-sounds-en asterisk-core-sounds-en-wav)
+
+package-check: .venv/dev
+	$(BIN)/python tests/package_check.py
+
+portability:
+	$(call apt_install,qemu-user g++-aarch64-linux-gnu clang)
+	$(PYTHON) tests/native/standalone.py $@
+
+sanitize math-error cuda-check:
+	$(PYTHON) tests/native/standalone.py $@
+
+.venv/paddle:
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install -q paddlepaddle==3.3.1 'setuptools>=70.1'
+	@touch $@
+
+.venv/built: .venv/paddle $(BUILD_INPUTS)
+	@echo "Compiling the kernels, which takes about two minutes the first time"
+	$(BIN)/pip install -q --no-build-isolation -e .
+	@touch $@
+
+.venv/examples: .venv/built pyproject.toml
+	$(BIN)/pip install -q --no-build-isolation -e '.[examples]'
+	@touch $@
+
+.venv/dev: .venv/examples
+	$(BIN)/pip install -q --no-build-isolation -e '.[dev]'
+	@touch $@

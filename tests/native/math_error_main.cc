@@ -1,0 +1,12 @@
+// Usage: math_error ISA STEP
+#include <string>
+
+#include "core/isa.h"
+#include "core/threads.h"
+#include "math_error.h"
+
+int main(int count, char** arguments) {
+  if (count != 3 || !paddle_ext::select_isa(arguments[1])) return 2;
+  paddle_ext::set_num_threads(2);
+  paddle_ext::run(paddle_ext::MeasureError{std::stoul(arguments[2])});
+}
