@@ -1,7 +1,7 @@
 # Every target installs what it needs into .venv, or through apt where it says so.
 PYTHON ?= python3
 BIN := .venv/bin
-CXX_SOURCES := $(shell find custom_ops tests/native -name '*.cc' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
+CXX_SOURCES := $(shell find custom_ops tests benchmarks -name '*.cc' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 BUILD_INPUTS := $(filter custom_ops/%,$(CXX_SOURCES)) setup.py paddle_ext/_native/build.py paddle_ext/_native/toolchain.py
 APT := $(if $(filter 0,$(shell id -u)),,sudo) apt-get
 apt_install = dpkg -s $(1) >/dev/null 2>&1 || { $(APT) update -qq && $(APT) install -y -qq $(1); }

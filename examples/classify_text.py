@@ -35,7 +35,11 @@ def wordnet() -> list[tuple[str, str]]:
 
 def features(text: str) -> np.ndarray:
     words = ["<start>", *WORD.findall(text.casefold())]
-    grams = [*words[1:], *map(" ".join, zip(words, words[1:])), *(f"{word[:5]}-" for word in words[1:] if len(word) > 5)]
+    grams = [
+        *words[1:],
+        *map(" ".join, zip(words, words[1:])),
+        *(f"{word[:5]}-" for word in words[1:] if len(word) > 5),
+    ]
     return np.array([zlib.crc32(gram.encode()) % BUCKETS for gram in grams], np.int64)
 
 
@@ -51,7 +55,11 @@ def main() -> None:
     parser.add_argument("--text-column")
     parser.add_argument("--epochs", type=int, default=4)
     options = parser.parse_args()
-    records = read_labelled_text(options.file, options.encoding, options.label_column, options.text_column) if options.file else wordnet()
+    records = (
+        read_labelled_text(options.file, options.encoding, options.label_column, options.text_column)
+        if options.file
+        else wordnet()
+    )
     classes, labels = np.unique([label for label, _ in records], return_inverse=True)
     if len(classes) < 2 or len(records) < 5:
         raise InputError(f"training needs two labels and five rows; there are {len(classes)} and {len(records)}")
@@ -59,19 +67,28 @@ def main() -> None:
     texts = [features(text) for _, text in records]
     held_out, known = np.split(np.random.default_rng(0).permutation(len(texts)), [max(1, len(texts) // 10)])
 
-    table = paddle_ext.nn.EmbeddingBag(BUCKETS, WIDTH, "sqrtn", sparse=True, weight_attr=nn.initializer.Uniform(-0.01, 0.01))
+    table = paddle_ext.nn.EmbeddingBag(
+        BUCKETS, WIDTH, "sqrtn", sparse=True, weight_attr=nn.initializer.Uniform(-0.01, 0.01)
+    )
     head, batches = nn.Linear(WIDTH, len(classes)), common.batches(len(known), BATCH)
 
     def loss() -> Tensor:
         batch = known[next(batches)]
-        return nn.functional.cross_entropy(head(table(*as_bags([texts[i] for i in batch]))), paddle.to_tensor(labels[batch]))
+        return nn.functional.cross_entropy(
+            head(table(*as_bags([texts[i] for i in batch]))), paddle.to_tensor(labels[batch])
+        )
 
     steps = max(100, options.epochs * len(known) // BATCH)
     schedule = paddle.optimizer.lr.PolynomialDecay(1.0, steps, 0.0)
-    groups = [{"params": table.parameters(), "learning_rate": 40.0}, {"params": head.parameters(), "learning_rate": 0.1}]
+    groups = [
+        {"params": table.parameters(), "learning_rate": 40.0},
+        {"params": head.parameters(), "learning_rate": 0.1},
+    ]
     common.train("training", paddle.optimizer.SGD(schedule, groups), steps, loss)
 
-    print(f"\nThe commonest class is right {common.commonest_class_accuracy(labels[known], labels[held_out]):.1%} of the time")
+    print(
+        f"\nThe commonest class is right {common.commonest_class_accuracy(labels[known], labels[held_out]):.1%} of the time"
+    )
     print(f"{'table':10}{'size':>10}{'lookup':>12}{'held out':>10}")
     bags = as_bags([texts[i] for i in held_out])
     quantised = {f"{bits}-bit": paddle_ext.nn.QuantizedEmbeddingBag.from_float(table, bits) for bits in (8, 4)}
@@ -81,7 +98,10 @@ def main() -> None:
             for _ in range(30):
                 start, pooled = time.perf_counter(), layer(*bags)
                 times.append(time.perf_counter() - start)
-            size, score = int(layer.weight.size) * layer.weight.element_size(), common.accuracy(head(pooled), labels[held_out])
+            size, score = (
+                int(layer.weight.size) * layer.weight.element_size(),
+                common.accuracy(head(pooled), labels[held_out]),
+            )
             print(f"{name:10}{size / 1e6:7.0f} MB{np.median(times) * 1e3:9.2f} ms{score:10.1%}")
 
 

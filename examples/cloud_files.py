@@ -47,7 +47,9 @@ def _read_columns(path: Path) -> Cloud:
         return _from_fields(path, array) if array.dtype.names else Cloud(array, None)
     if suffix == ".bin":
         if size % 16:
-            raise InputError(f"{path} is truncated, or not KITTI's format: {size} bytes is not a whole number of 16-byte points")
+            raise InputError(
+                f"{path} is truncated, or not KITTI's format: {size} bytes is not a whole number of 16-byte points"
+            )
         return Cloud(np.fromfile(path, "<f4").reshape(-1, 4), None)
 
     from plyfile import PlyData, PlyParseError
@@ -67,11 +69,21 @@ def read_cloud(path: Path, labels_path: Path | None = None) -> Cloud:
     """
     columns, labels = _read_columns(path)
     if columns.ndim != 2 or not 3 <= columns.shape[1] <= 64 or columns.dtype.kind not in "fiu":
-        raise InputError(f"{path} must hold numbers of shape [points, 3 to 64], and holds {columns.dtype} {list(columns.shape)}")
+        raise InputError(
+            f"{path} must hold numbers of shape [points, 3 to 64], and holds {columns.dtype} {list(columns.shape)}"
+        )
     if labels_path:
-        labels = np.fromfile(labels_path, "<u2")[::2] if labels_path.suffix.lower() == ".label" else _read_npy(labels_path).ravel()
-    if labels is not None and (len(labels) != len(columns) or labels.dtype.kind not in "fiub" or (labels % 1 != 0).any()):
-        raise InputError(f"{labels_path or path} must have a whole number for each of {len(columns)} points, and has {len(labels)} of {labels.dtype}")
+        labels = (
+            np.fromfile(labels_path, "<u2")[::2]
+            if labels_path.suffix.lower() == ".label"
+            else _read_npy(labels_path).ravel()
+        )
+    if labels is not None and (
+        len(labels) != len(columns) or labels.dtype.kind not in "fiub" or (labels % 1 != 0).any()
+    ):
+        raise InputError(
+            f"{labels_path or path} must have a whole number for each of {len(columns)} points, and has {len(labels)} of {labels.dtype}"
+        )
     finite = np.isfinite(columns).all(1)
     if finite.sum() < 16:
         raise InputError(f"{path} has only {finite.sum()} finite points")

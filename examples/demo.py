@@ -37,7 +37,9 @@ class RowReader(nn.Layer):
         super().__init__()
         self.ours = ours
         self.embed, self.head = nn.Sequential(nn.Linear(8, 192), nn.ReLU()), nn.Linear(8 * 192, 10)
-        self.lookahead = paddle_ext.nn.RowConv(192, 5, "relu") if ours else nn.Conv1D(192, 192, 6, padding=[0, 5], groups=192)
+        self.lookahead = (
+            paddle_ext.nn.RowConv(192, 5, "relu") if ours else nn.Conv1D(192, 192, 6, padding=[0, 5], groups=192)
+        )
 
     def forward(self, images: np.ndarray) -> Tensor:
         rows = self.embed(paddle.to_tensor(images / 16))
@@ -53,7 +55,9 @@ class Relief(nn.Layer):
         self.sparse: Any = paddle_ext.sparse if ours else paddle.sparse
         layers = self.sparse.nn
         first = (layers.SubmConv3D(1, 16, 3, padding=1), layers.BatchNorm(16), layers.ReLU())
-        self.body = nn.Sequential(*first, layers.Conv3D(16, 32, 3, stride=2, padding=1), layers.BatchNorm(32), layers.ReLU())
+        self.body = nn.Sequential(
+            *first, layers.Conv3D(16, 32, 3, stride=2, padding=1), layers.BatchNorm(32), layers.ReLU()
+        )
         self.head = nn.Linear(4 * 4 * 2 * 32, 10)
 
     def forward(self, images: np.ndarray) -> Tensor:
@@ -83,7 +87,9 @@ def main() -> None:
     def distilled(model: nn.Layer) -> Tensor:
         batch = next(batches)
         kl_div = paddle_ext.nn.functional.kl_div if model.ours else stock_kl_div
-        return kl_div(F.log_softmax(model(known.images[batch])), paddle.to_tensor(taught[batch]), "batchmean", log_target=True)
+        return kl_div(
+            F.log_softmax(model(known.images[batch])), paddle.to_tensor(taught[batch]), "batchmean", log_target=True
+        )
 
     def fit(title: str, model: nn.Layer, loss_of: Callable[[nn.Layer], Tensor]) -> None:
         print(title)
@@ -107,7 +113,9 @@ def main() -> None:
     baseline = common.commonest_class_accuracy(known.labels, held_out.labels)
     print(f"\n{'':32}{'held out':>9}{'commonest class':>17}{'step':>11}{'stock Paddle':>14}")
     for (title, _, _, score), seconds, theirs in zip(results, ours, np.min(stock, 0)):
-        print(f"{title:32}{score:9.1%}{baseline:17.1%}{seconds * 1e3:8.1f} ms{theirs * 1e3:11.1f} ms  ({theirs / seconds:.1f}×)")
+        print(
+            f"{title:32}{score:9.1%}{baseline:17.1%}{seconds * 1e3:8.1f} ms{theirs * 1e3:11.1f} ms  ({theirs / seconds:.1f}×)"
+        )
 
 
 if __name__ == "__main__":

@@ -21,7 +21,9 @@ TEMPERATURE = 4.0
 
 
 def network(width: int) -> nn.Layer:
-    return nn.Sequential(nn.Flatten(), nn.Linear(64, width), nn.ReLU(), nn.Linear(width, width), nn.ReLU(), nn.Linear(width, 10))
+    return nn.Sequential(
+        nn.Flatten(), nn.Linear(64, width), nn.ReLU(), nn.Linear(width, width), nn.ReLU(), nn.Linear(width, 10)
+    )
 
 
 def main() -> None:
@@ -47,7 +49,9 @@ def main() -> None:
         with paddle.no_grad():
             targets = teacher(images)
         # T² keeps the soft term's gradient at the size of the hard one's.
-        return supervised(model, options.labels) + TEMPERATURE**2 * kl_div_with_logits(model(images), targets, TEMPERATURE)
+        return supervised(model, options.labels) + TEMPERATURE**2 * kl_div_with_logits(
+            model(images), targets, TEMPERATURE
+        )
 
     def fit(title: str, model: nn.Layer, loss_of: Callable[[nn.Layer], Tensor]) -> None:
         scores = []
@@ -57,7 +61,9 @@ def main() -> None:
             return loss_of(model)
 
         common.train(title, common.adam(model, 3e-3, options.steps), options.steps, scored_loss)
-        print(f"{title}: {sum(int(p.size) for p in model.parameters()):,} parameters, held-out accuracy {scores[-1]:.1%}")
+        print(
+            f"{title}: {sum(int(p.size) for p in model.parameters()):,} parameters, held-out accuracy {scores[-1]:.1%}"
+        )
         axes.plot(scores, label=title)
 
     figure, teacher = common.new_figure(), network(256)

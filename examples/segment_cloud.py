@@ -33,7 +33,10 @@ class Level(nn.Layer):
 
     def __init__(self, width: int, inner_width: int, *deeper: int) -> None:
         super().__init__()
-        down = [block(sparse.nn.Conv3D(width, inner_width, 2, 2)), block(sparse.nn.SubmConv3D(inner_width, inner_width, 3))]
+        down = [
+            block(sparse.nn.Conv3D(width, inner_width, 2, 2)),
+            block(sparse.nn.SubmConv3D(inner_width, inner_width, 3)),
+        ]
         self.down = nn.Sequential(*down, *[Level(inner_width, *deeper)] if deeper else [])
         self.up = sparse.nn.Conv3DTranspose(inner_width, width, 2, 2)
         self.merge = block(sparse.nn.SubmConv3D(2 * width, width, 3))
@@ -72,14 +75,30 @@ def with_stray_points(columns: np.ndarray, spacing: float, rng: np.random.Genera
 
 
 def mean_iou(predicted: np.ndarray, truth: np.ndarray) -> float:
-    return float(np.mean([((predicted == c) & (truth == c)).sum() / ((predicted == c) | (truth == c)).sum() for c in np.unique(truth)]))
+    return float(
+        np.mean(
+            [
+                ((predicted == c) & (truth == c)).sum() / ((predicted == c) | (truth == c)).sum()
+                for c in np.unique(truth)
+            ]
+        )
+    )
 
 
 def draw(points: np.ndarray, panels: dict[str, np.ndarray], shown: np.ndarray, path: Path) -> None:
     figure = common.new_figure(figsize=(11, 5.5))
     for axes, (title, labels) in zip(figure.subplots(1, len(panels)), panels.items()):
         colours = np.ma.masked_less(labels[shown], 0) % 10
-        axes.scatter(*points[shown, :2].T, c=colours, s=min(12, 6e4 / shown.sum()), marker="s", linewidths=0, cmap="tab10", vmin=0, vmax=10)
+        axes.scatter(
+            *points[shown, :2].T,
+            c=colours,
+            s=min(12, 6e4 / shown.sum()),
+            marker="s",
+            linewidths=0,
+            cmap="tab10",
+            vmin=0,
+            vmax=10,
+        )
         axes.set(title=title, aspect="equal", xticks=[], yticks=[])
     common.save_figure(figure, path)
 
@@ -87,10 +106,14 @@ def draw(points: np.ndarray, panels: dict[str, np.ndarray], shown: np.ndarray, p
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cloud", nargs="?", type=Path, help=".npy, KITTI .bin or .ply")
-    parser.add_argument("--labels", type=Path, help="one per point, as .npy or SemanticKITTI .label; negative if unknown")
+    parser.add_argument(
+        "--labels", type=Path, help="one per point, as .npy or SemanticKITTI .label; negative if unknown"
+    )
     parser.add_argument("--voxel-size", type=float, help="by default, from the spacing of the points")
     parser.add_argument("--steps", type=int, default=600)
-    parser.add_argument("--output", type=Path, default=Path("output"), help="the folder for the picture and the predictions")
+    parser.add_argument(
+        "--output", type=Path, default=Path("output"), help="the folder for the picture and the predictions"
+    )
     options, rng = parser.parse_args(), np.random.default_rng(0)
     columns, labels = read_cloud(options.cloud, options.labels) if options.cloud else brain(rng)
     distinct, count = np.unique(columns[:, :3], axis=0), len(columns)
@@ -101,7 +124,9 @@ def main() -> None:
         print("The cloud has no labels, so the task is to find stray points that are added to it")
         columns, labels = with_stray_points(columns, spacing, rng)
     points = (columns[:, :3] - columns[:, :3].min(0)) / spacing + 0.5
-    features = np.column_stack([(columns[:, 2:] - columns[:, 2:].mean(0)) / (columns[:, 2:].std(0) + 1e-9), np.ones(len(points))])
+    features = np.column_stack(
+        [(columns[:, 2:] - columns[:, 2:].mean(0)) / (columns[:, 2:].std(0) + 1e-9), np.ones(len(points))]
+    )
     features, classes = features.astype("float32"), np.unique(labels[labels >= 0])
     truth = np.where(labels >= 0, np.searchsorted(classes, labels), -1)
 
@@ -109,26 +134,43 @@ def main() -> None:
     slab = np.argsort(np.argsort(points[:, np.ptp(points, axis=0).argmax()], kind="stable")) * 8 // len(points)
     held_out, known = (truth >= 0) & (slab % 4 == 2), (truth >= 0) & (slab % 4 != 2)
     if not held_out.any() or len(np.unique(truth[known])) < 2:
-        raise InputError(f"training needs labels of two classes, spread over the cloud; it has the classes {classes.tolist()}")
+        raise InputError(
+            f"training needs labels of two classes, spread over the cloud; it has the classes {classes.tolist()}"
+        )
     print(f"{len(points):,} points, {len(classes)} classes, voxels of {spacing:.3g}")
     model, tree = UNet(features.shape[1], len(classes)), cKDTree(points)
 
     def loss() -> Tensor:
         crop = tree.query(points[rng.choice(np.flatnonzero(known))], min(CROP_POINTS, len(points)), p=np.inf)[1]
         logits = model(points[crop] + rng.integers(0, 8, 3), features[crop])
-        return nn.functional.cross_entropy(logits, paddle.to_tensor(np.where(known[crop], truth[crop], -1)), ignore_index=-1)
+        return nn.functional.cross_entropy(
+            logits, paddle.to_tensor(np.where(known[crop], truth[crop], -1)), ignore_index=-1
+        )
 
     common.train("U-Net", common.adam(model, 5e-3, options.steps), options.steps, loss)
     model.eval()
     with paddle.no_grad():
         predicted = model(points, features).numpy().argmax(1)
-    alone = HistGradientBoostingClassifier(max_iter=30, early_stopping=False).fit(features[known], truth[known]).predict(features)
-    guesses = {"commonest class": np.full(len(points), np.bincount(truth[known]).argmax()), "each point alone": alone, "U-Net": predicted}
+    alone = (
+        HistGradientBoostingClassifier(max_iter=30, early_stopping=False)
+        .fit(features[known], truth[known])
+        .predict(features)
+    )
+    guesses = {
+        "commonest class": np.full(len(points), np.bincount(truth[known]).argmax()),
+        "each point alone": alone,
+        "U-Net": predicted,
+    }
     print(f"\n{'held out':18}{'accuracy':>9}{'mean IoU':>10}")
     for name, guess in guesses.items():
         print(f"{name:18}{(guess == truth)[held_out].mean():9.1%}{mean_iou(guess[held_out], truth[held_out]):10.1%}")
     shown = np.full(len(points), True) if options.cloud else points[:, 2] == np.median(points[:, 2])
-    draw(points, {"truth": truth, "each point alone": alone, "U-Net": predicted}, shown, options.output / "segment_cloud.png")
+    draw(
+        points,
+        {"truth": truth, "each point alone": alone, "U-Net": predicted},
+        shown,
+        options.output / "segment_cloud.png",
+    )
     np.save(options.output / "segment_cloud.npy", classes[predicted[:count]])
 
 

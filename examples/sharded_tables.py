@@ -22,7 +22,9 @@ STEPS = 200
 class Model(nn.Layer):
     def __init__(self) -> None:
         super().__init__()
-        self.tables = paddle_ext.nn.EmbeddingBagCollection([(8 * 4, 16)] * 8, optimizer="rowwise_adagrad", learning_rate=0.1, shard=True)
+        self.tables = paddle_ext.nn.EmbeddingBagCollection(
+            [(8 * 4, 16)] * 8, optimizer="rowwise_adagrad", learning_rate=0.1, shard=True
+        )
         self.head = nn.Sequential(nn.Linear(8 * 16, 64), nn.ReLU(), nn.Linear(64, 10))
 
     def forward(self, images: np.ndarray) -> Tensor:

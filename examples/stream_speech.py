@@ -41,10 +41,14 @@ def prompts() -> list[Clip]:
     if not (SOUNDS.exists() and TRANSCRIPTS.exists()):
         raise InputError(f"{SOUNDS} or its transcripts are missing: run `make example-data`")
     clips = []
-    for name, said in re.findall(r"^([\w/-]+): (.*)$", gzip.decompress(TRANSCRIPTS.read_bytes()).decode(), re.MULTILINE):
+    for name, said in re.findall(
+        r"^([\w/-]+): (.*)$", gzip.decompress(TRANSCRIPTS.read_bytes()).decode(), re.MULTILINE
+    ):
         path = SOUNDS / f"{name}.wav"
         if path.exists() and not re.search(r"[\[(<]|\d\d", said):  # Notes and long numbers are not what is heard.
-            text = " ".join(re.findall(r"[a-z']+", re.sub(r"\d", lambda digit: f" {DIGITS[int(digit[0])]} ", said.lower())))
+            text = " ".join(
+                re.findall(r"[a-z']+", re.sub(r"\d", lambda digit: f" {DIGITS[int(digit[0])]} ", said.lower()))
+            )
             frames = audio.to_frames(audio.read_wav(path))[0]
             if 0 < len(text) < 0.8 * len(frames) and len(frames) < 400:
                 clips.append(Clip(path, frames, text))
@@ -61,7 +65,9 @@ class Recogniser(nn.Layer):
         self.front = nn.Sequential(nn.Linear(audio.FRAME_WIDTH, WIDTH), nn.LayerNorm(WIDTH), nn.ReLU(), nn.Dropout(0.1))
         self.rnn = nn.GRU(WIDTH, WIDTH)
         self.lookahead = paddle_ext.nn.RowConv(WIDTH, lookahead, "relu")
-        self.head = nn.Sequential(nn.LayerNorm(WIDTH), nn.Dropout(0.1), nn.Linear(WIDTH, WIDTH), nn.ReLU(), nn.Linear(WIDTH, len(ALPHABET)))
+        self.head = nn.Sequential(
+            nn.LayerNorm(WIDTH), nn.Dropout(0.1), nn.Linear(WIDTH, WIDTH), nn.ReLU(), nn.Linear(WIDTH, len(ALPHABET))
+        )
 
     def forward(self, frames: Tensor, lengths: Tensor | None = None) -> Tensor:
         return self.head(self.lookahead(self.rnn(self.front(frames))[0], lengths))
@@ -103,9 +109,13 @@ def fit(title: str, model: Recogniser, clips: list[Clip], steps: int) -> list[fl
         frames = np.zeros((len(batch), len(batch[-1].frames), audio.FRAME_WIDTH), "float32")
         letters = np.zeros((len(batch), max(len(clip.text) for clip in batch)), "int32")
         for row, clip in enumerate(batch):
-            frames[row, : len(clip.frames)] = clip.frames + 0.15 * rng.standard_normal(clip.frames.shape) + 0.2 * rng.normal()
+            frames[row, : len(clip.frames)] = (
+                clip.frames + 0.15 * rng.standard_normal(clip.frames.shape) + 0.2 * rng.normal()
+            )
             letters[row, : len(clip.text)] = list(map(ALPHABET.index, clip.text))
-        lengths, counts = (paddle.to_tensor(sizes) for sizes in zip(*((len(clip.frames), len(clip.text)) for clip in batch)))
+        lengths, counts = (
+            paddle.to_tensor(sizes) for sizes in zip(*((len(clip.frames), len(clip.text)) for clip in batch))
+        )
         logits = model(paddle.to_tensor(frames), lengths).transpose([1, 0, 2])
         return nn.functional.ctc_loss(logits, paddle.to_tensor(letters), lengths, counts)
 
@@ -130,7 +140,9 @@ def main() -> None:
     for lookahead in (0, LOOKAHEAD):
         title, model = f"{30 * lookahead} ms of lookahead", Recogniser(lookahead)
         losses = fit(title, model, known, options.steps)
-        errors = sum(edit_distance(model.decode(clip.frames), clip.text) for clip in held_out) / sum(len(clip.text) for clip in held_out)
+        errors = sum(edit_distance(model.decode(clip.frames), clip.text) for clip in held_out) / sum(
+            len(clip.text) for clip in held_out
+        )
         print(f"{title}: held-out character error {errors:.1%} (saying nothing scores 100%)")
         axes.plot(np.convolve(losses, np.ones(50) / 50, "valid"), label=f"{title}: {errors:.0%} held-out error")
     axes.set(xlabel="step", ylabel="CTC loss per letter", yscale="log")
@@ -147,7 +159,9 @@ def main() -> None:
                 print(f"  {chunk * 0.2:5.1f} s  {text[-100:]}")
             streamed = text
         offline = model.decode(audio.to_frames(samples)[0])
-    print(f"streamed: {streamed!r}\noffline:  {offline!r}\n{'The same text' if streamed == offline else 'The texts differ'}")
+    print(
+        f"streamed: {streamed!r}\noffline:  {offline!r}\n{'The same text' if streamed == offline else 'The texts differ'}"
+    )
 
 
 if __name__ == "__main__":

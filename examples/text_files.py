@@ -15,7 +15,12 @@ SEPARATORS = {",": "commas", ";": "semicolons", "\t": "tabs", "|": "bars"}
 LABEL_NAMES = ("label", "labels", "class", "category", "target", "tag", "topic", "sentiment", "intent")
 TEXT_NAMES = ("text", "sentence", "content", "review", "message", "body", "comment", "document", "description")
 # UTF-32's marks come first, because its little-endian one starts like UTF-16's.
-MARKS = {codecs.BOM_UTF32_LE: "utf-32", codecs.BOM_UTF32_BE: "utf-32", codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
+MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
 
 Rows = list[tuple[int, list[str]]]
 """Each row that is not empty, with the line it starts on."""
@@ -57,7 +62,9 @@ def _split(text: str, separator: str) -> Rows:
     # Tab-separated files are often written with no quoting, and then a quotation mark is just text.
     for quoting in (csv.QUOTE_MINIMAL, *[csv.QUOTE_NONE] * (separator == "\t")):
         padded = re.sub(rf'(?<=[^"]") +(?={re.escape(separator)}|\r|\n|\Z)', "", text)
-        reader = csv.reader(io.StringIO(padded, newline=None), delimiter=separator, quoting=quoting, skipinitialspace=True, strict=True)
+        reader = csv.reader(
+            io.StringIO(padded, newline=None), delimiter=separator, quoting=quoting, skipinitialspace=True, strict=True
+        )
         rows, line = [], 1
         try:
             for cells in reader:
@@ -79,7 +86,9 @@ def _find_header(rows: Rows, names: list[tuple[str, ...]]) -> tuple[int, list[in
                 exact = [c for c in columns if cells[c].casefold() == wanted[0]]
                 columns[:] = exact or columns
                 if len(columns) > 1:
-                    raise InputError(f"line {line} has several {role} columns, {[cells[c] for c in columns]}: choose with --{role}-column")
+                    raise InputError(
+                        f"line {line} has several {role} columns, {[cells[c] for c in columns]}: choose with --{role}-column"
+                    )
             return place, [columns[0] for columns in found]
     return None
 
@@ -101,7 +110,9 @@ def _without_header(tables: dict[str, Rows]) -> list[tuple[str, str]]:
     """Two bare columns, of which the one that repeats itself is the label."""
     fitting = {s: rows for s, rows in tables.items() if rows and all(len(cells) == 2 for _, cells in rows)}
     if len(fitting) > 1:
-        raise InputError(f"it splits in two by both {' and '.join(SEPARATORS[s] for s in fitting)}: add the header label,text")
+        raise InputError(
+            f"it splits in two by both {' and '.join(SEPARATORS[s] for s in fitting)}: add the header label,text"
+        )
     advice = "add a header that names a label and a text column, or pass --label-column and --text-column"
     if not fitting:
         raise InputError(f"no header was recognised, and the rows are not two cells each: {advice}")
@@ -111,14 +122,19 @@ def _without_header(tables: dict[str, Rows]) -> list[tuple[str, str]]:
     if len(repeating) != 1:
         raise InputError(f"it is unclear which column is the label: {advice}")
     if values[repeating[0]].count(values[repeating[0]][0]) == 1:
-        raise InputError(f"line {rows[0][0]}, {rows[0][1]!r:.80}, may be a header or a row with a label of its own: {advice}")
+        raise InputError(
+            f"line {rows[0][0]}, {rows[0][1]!r:.80}, may be a header or a row with a label of its own: {advice}"
+        )
     return _records(rows, [repeating[0], 1 - repeating[0]], ["", ""])
 
 
 def _parse(text: str, label_column: str | None, text_column: str | None) -> list[tuple[str, str]]:
     if not text.strip():
         raise InputError("the file is empty")
-    names = [(given.casefold(),) if given else usual for given, usual in ((label_column, LABEL_NAMES), (text_column, TEXT_NAMES))]
+    names = [
+        (given.casefold(),) if given else usual
+        for given, usual in ((label_column, LABEL_NAMES), (text_column, TEXT_NAMES))
+    ]
     tables, refusals = {}, []
     for separator in SEPARATORS:
         try:

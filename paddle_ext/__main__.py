@@ -30,7 +30,9 @@ _CHECKS: dict[str, tuple[Callable[[Tensor], Tensor], list[float], list[float]]] 
     "row_conv": (lambda x: F.row_conv(x, _taps()), [21, 2], [1, 10]),
     "batch_norm": (lambda x: sparse.nn.BatchNorm(1, epsilon=0.75)(_line(x)).values(), [-0.5, 0.5], [0.375, -0.375]),
     "sparse_conv": (
-        lambda x: sparse.nn.functional.subm_conv3d(_line(x), _taps().reshape([1, 1, 3, 1, 1]), paddle.ones([1])).values(),
+        lambda x: sparse.nn.functional.subm_conv3d(
+            _line(x), _taps().reshape([1, 1, 3, 1, 1]), paddle.ones([1])
+        ).values(),
         [13, 121],
         [10, 1],
     ),

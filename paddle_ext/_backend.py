@@ -12,7 +12,9 @@ from paddle import Tensor
 from . import _checks, _composed
 from ._native import library, ops
 
-_requested = _checks.choice("PADDLE_EXT_BACKEND", os.environ.get("PADDLE_EXT_BACKEND") or "native", ("native", "composed"))
+_requested = _checks.choice(
+    "PADDLE_EXT_BACKEND", os.environ.get("PADDLE_EXT_BACKEND") or "native", ("native", "composed")
+)
 loaded = library.load() if _requested == "native" else None
 
 

@@ -40,7 +40,11 @@ def exchange(outgoing: Sequence[Tensor], group: Any = None) -> list[Tensor]:
     for source, row in enumerate(sizes.tolist()):
         received = paddle.zeros([max(row)], dtype)
         if max(row):
-            pieces = [paddle.concat([part[:size], received[size:]]) for part, size in zip(outgoing, row)] if source == me else None
+            pieces = (
+                [paddle.concat([part[:size], received[size:]]) for part, size in zip(outgoing, row)]
+                if source == me
+                else None
+            )
             dist.scatter(received, pieces, source if group is None else group.ranks[source], group)
         incoming.append(outgoing[me] if source == me else received[: row[me]])
     return incoming

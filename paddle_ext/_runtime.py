@@ -31,7 +31,9 @@ def _cpu_quota(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/pr
         group = Path(line.split(":", 2)[-1].lstrip("/"))
         groups.update([group, *group.parents])
     limits = [words(root / group / "cpu.max") for group in groups]
-    limits += [words(root / "cpu" / g / "cpu.cfs_quota_us") + words(root / "cpu" / g / "cpu.cfs_period_us") for g in groups]
+    limits += [
+        words(root / "cpu" / g / "cpu.cfs_quota_us") + words(root / "cpu" / g / "cpu.cfs_period_us") for g in groups
+    ]
     return min((int(w[0]) / int(w[1]) for w in limits if len(w) == 2 and w[0].isdigit()), default=math.inf)
 
 
@@ -98,7 +100,9 @@ def info() -> dict[str, Any]:
 @named("paddle_ext")
 def _apply_environment() -> None:
     if text := os.environ.get("PADDLE_EXT_NUM_THREADS", "").strip():
-        set_num_threads(_checks.integer("PADDLE_EXT_NUM_THREADS", int(text) if text.isdecimal() else text, 1, _MAX_THREADS))
+        set_num_threads(
+            _checks.integer("PADDLE_EXT_NUM_THREADS", int(text) if text.isdecimal() else text, 1, _MAX_THREADS)
+        )
     else:
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         set_num_threads(math.ceil(min(cores, _cpu_quota(), _MAX_THREADS)))

@@ -119,7 +119,9 @@ def verify(directory):
         restored.eval()
         record, loaded, predict = np.load(f"{prefix}.npz"), paddle.jit.load(prefix), predictor(prefix)
         for size in SIZES:
-            inputs, expected = ([record[key] for key in record if key.startswith(f"{size}.{side}.")] for side in ("in", "out"))
+            inputs, expected = (
+                [record[key] for key in record if key.startswith(f"{size}.{side}.")] for side in ("in", "out")
+            )
             for outputs in (run(restored, inputs), run(loaded, inputs), predict(inputs)):
                 assert [a.shape for a in outputs] == [a.shape for a in expected], (name, size)
                 for ours, theirs in zip(outputs, expected):

@@ -72,7 +72,10 @@ def _embedding_bag(mode, weighted=False, grid=False, **options):
     def draw(rng, large):
         rows, dim = (3000, 147) if large else (7, 3)
         ids, offsets = _bags(rng, *((700, 30) if large else (6, 5)), rows)
-        arrays = {"x": ids[: len(ids) // 4 * 4].reshape(2, 2, -1) if grid else ids, "weight": rng.standard_normal((rows, dim))}
+        arrays = {
+            "x": ids[: len(ids) // 4 * 4].reshape(2, 2, -1) if grid else ids,
+            "weight": rng.standard_normal((rows, dim)),
+        }
         arrays |= {} if grid else {"offsets": offsets if options.get("include_last_offset") else offsets[:-1]}
         return arrays | ({"per_sample_weights": rng.uniform(0.5, 2, arrays["x"].shape)} if weighted else {})
 
@@ -94,8 +97,13 @@ def _collection(mode, weighted):
     def draw(rng, large):
         rows = 2000 if large else 5
         ids, offsets = _bags(rng, *((900, 20) if large else (6, 4)), rows)
-        tables = {"first": rng.standard_normal((rows, 3)), "second": rng.standard_normal((rows + 1, 70 if large else 2))}
-        return {"ids": ids, "offsets": offsets, **tables} | ({"weights": rng.uniform(0.5, 2, len(ids))} if weighted else {})
+        tables = {
+            "first": rng.standard_normal((rows, 3)),
+            "second": rng.standard_normal((rows + 1, 70 if large else 2)),
+        }
+        return {"ids": ids, "offsets": offsets, **tables} | (
+            {"weights": rng.uniform(0.5, 2, len(ids))} if weighted else {}
+        )
 
     def call(ids, offsets, first, second, weights=None):
         return _holding(layer, **{"weights.0": first, "weights.1": second})(ids, offsets, weights)
@@ -103,7 +111,9 @@ def _collection(mode, weighted):
     def oracle(ids, offsets, first, second, weights=None):
         return oracles.collection(ids, offsets, [first, second], weights, mode)
 
-    return Sample("EmbeddingBagCollection", mode, draw, call, oracle, ("first", "second", *["weights"] * weighted), True)
+    return Sample(
+        "EmbeddingBagCollection", mode, draw, call, oracle, ("first", "second", *["weights"] * weighted), True
+    )
 
 
 def _cloud(rng, large, channels):
@@ -192,7 +202,9 @@ def _join(concat, same_sites):
             return np.hstack([first, second]) if concat else first + second
         return oracles.join((indices, values), (other_indices, other), GRID, concat)[1]
 
-    return Sample("concat" if concat else "add", "same" if same_sites else "union", draw, call, oracle, ("values", "other"))
+    return Sample(
+        "concat" if concat else "add", "same" if same_sites else "union", draw, call, oracle, ("values", "other")
+    )
 
 
 def _voxelize(reduce, back):
@@ -200,7 +212,10 @@ def _voxelize(reduce, back):
 
     def draw(rng, large):
         count = 6000 if large else 16
-        return {"points": rng.integers(-70, 70, (count, 4)) / 64, "features": rng.standard_normal((count, 37 if large else 2))}
+        return {
+            "points": rng.integers(-70, 70, (count, 4)) / 64,
+            "features": rng.standard_normal((count, 37 if large else 2)),
+        }
 
     def call(points, features):
         x, rows = sparse.voxelize([points[:5], points[5:]], size, bounds, features, reduce)
@@ -217,7 +232,9 @@ def _quantized(bits, mode):
     layers = {}
     for rows, dim in ((7, 3), (3000, 147)):
         table = paddle.to_tensor(np.random.default_rng(1).standard_normal((rows, dim), np.float32))
-        layers[dim == 147] = nn.QuantizedEmbeddingBag.from_float(nn.EmbeddingBag.from_pretrained(table, mode=mode), bits)
+        layers[dim == 147] = nn.QuantizedEmbeddingBag.from_float(
+            nn.EmbeddingBag.from_pretrained(table, mode=mode), bits
+        )
     by_width = {layer.weight.shape[1]: layer for layer in layers.values()}
 
     def draw(rng, large):
@@ -254,7 +271,10 @@ SAMPLES = [
     _logits("none", True, 0.5),
     *(_embedding_bag(mode) for mode in ("sum", "mean", "sqrtn", "max", "min")),
     *(_embedding_bag(mode, sparse=True, padding_idx=1) for mode in ("sum", "mean", "sqrtn", "max", "min")),
-    *(_embedding_bag(mode, weighted=True, padding_idx=0, include_last_offset=True) for mode in ("sum", "mean", "sqrtn")),
+    *(
+        _embedding_bag(mode, weighted=True, padding_idx=0, include_last_offset=True)
+        for mode in ("sum", "mean", "sqrtn")
+    ),
     _embedding_bag("mean", weighted=True, grid=True, sparse=True),
     _embedding_bag("max", grid=True, padding_idx=-1),
     _embedding_bag("sum", max_norm=100.0),
@@ -265,7 +285,15 @@ SAMPLES = [
     _batch_norm(False),
     _conv("subm_conv3d", "plain", (3, 3, 3), (2, 1, 1), (19, 75, 1), SF.subm_conv3d, _subm),
     _conv("subm_conv3d", "depthwise", (1, 3, 5), (2, 2, 2), (37, 37, 37), SF.subm_conv3d, _subm),
-    _conv("subm_conv3d", "dilated", (3, 1, 3), (1, 2, 1), (5, 24, 1), partial(SF.subm_conv3d, dilation=2), partial(_subm, dilation=2)),
+    _conv(
+        "subm_conv3d",
+        "dilated",
+        (3, 1, 3),
+        (1, 2, 1),
+        (5, 24, 1),
+        partial(SF.subm_conv3d, dilation=2),
+        partial(_subm, dilation=2),
+    ),
     _conv(
         "conv3d",
         "strided-groups",

@@ -20,7 +20,13 @@ def bags(seed, tables=1, empty=False):
     rng, batches = np.random.default_rng(seed), []
     for rank in range(dist.get_world_size()):
         lengths = rng.integers(0, 4, tables * (3 + rank)) * (not (empty and rank == 1))
-        batches.append((rng.integers(0, 7, lengths.sum()), np.concatenate([[0], lengths.cumsum()]), rng.random(lengths.sum(), np.float32) + 1))
+        batches.append(
+            (
+                rng.integers(0, 7, lengths.sum()),
+                np.concatenate([[0], lengths.cumsum()]),
+                rng.random(lengths.sum(), np.float32) + 1,
+            )
+        )
     return batches
 
 

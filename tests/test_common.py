@@ -164,7 +164,11 @@ def test_full_graph_with_dynamic_sizes(sample, backend):
     fixed = {"weight", "bias", "mean", "variance", "first", "second", "packed"}
     specs = [
         paddle.static.InputSpec(
-            a.shape if name in fixed else [4, None] if "indices" in name else [None] * max(1, a.ndim - 1) + [*a.shape[1:][-1:]],
+            a.shape
+            if name in fixed
+            else [4, None]
+            if "indices" in name
+            else [None] * max(1, a.ndim - 1) + [*a.shape[1:][-1:]],
             str(a.dtype),
             stop_gradient=name not in sample.differentiable,
         )
@@ -194,7 +198,13 @@ def test_second_derivative_raises(sample):
 
 
 def test_every_public_op_has_samples_and_a_row_in_the_determinism_table():
-    modules = (paddle_ext.nn, paddle_ext.nn.functional, paddle_ext.sparse, paddle_ext.sparse.nn, paddle_ext.sparse.nn.functional)
+    modules = (
+        paddle_ext.nn,
+        paddle_ext.nn.functional,
+        paddle_ext.sparse,
+        paddle_ext.sparse.nn,
+        paddle_ext.sparse.nn.functional,
+    )
     public = {name for module in modules for name in module.__all__ if callable(getattr(module, name))}
     table = (ROOT / "docs" / "determinism.md").read_text()
     rows = [set(re.findall(r"`(\w+)`", line.split("|")[1])) for line in table.splitlines() if line.startswith("| `")]

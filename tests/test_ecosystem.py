@@ -61,7 +61,10 @@ def test_deepcopy_summary_and_default_to_static(name, rng):
             close(other, original)
             if original.grad is not None:
                 close(other.grad, original.grad, 1e-4)
-    assert paddle.summary(Spread(model), input=inputs)["total_params"] == sum(p.size for p in model.parameters()) or name == "stream"
+    assert (
+        paddle.summary(Spread(model), input=inputs)["total_params"] == sum(p.size for p in model.parameters())
+        or name == "stream"
+    )
 
 
 class Spread(paddle.nn.Layer):
@@ -96,9 +99,13 @@ class Bags(paddle.io.Dataset):
 
 def test_model_fit_with_loader_workers():
     Bags()[0]
-    net = paddle.nn.Sequential(nn.EmbeddingBag(4, 8, sparse=True), nn.RowConv(8, 1), paddle.nn.Flatten(), paddle.nn.Linear(24, 2))
+    net = paddle.nn.Sequential(
+        nn.EmbeddingBag(4, 8, sparse=True), nn.RowConv(8, 1), paddle.nn.Flatten(), paddle.nn.Linear(24, 2)
+    )
     model = paddle.Model(net)
-    model.prepare(paddle.optimizer.Adam(0.05, parameters=net.parameters()), paddle.nn.CrossEntropyLoss(), paddle.metric.Accuracy())
+    model.prepare(
+        paddle.optimizer.Adam(0.05, parameters=net.parameters()), paddle.nn.CrossEntropyLoss(), paddle.metric.Accuracy()
+    )
     model.fit(paddle.io.DataLoader(Bags(), batch_size=8, num_workers=2, use_shared_memory=False), epochs=3, verbose=0)
     assert model.evaluate(Bags(), batch_size=8, verbose=0)["acc"] == 1
 

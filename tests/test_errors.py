@@ -28,7 +28,10 @@ def filters(*size):
 
 
 VALUE_ERRORS = [
-    (lambda: bag([0, 1, 2, 3], [0, 1, 2], include_last_offset=True), "embedding_bag: the last of offsets is 2, .* 2 of 4 ids in no bag"),
+    (
+        lambda: bag([0, 1, 2, 3], [0, 1, 2], include_last_offset=True),
+        "embedding_bag: the last of offsets is 2, .* 2 of 4 ids in no bag",
+    ),
     (lambda: bag([0, 1], []), "embedding_bag: offsets is empty, with 2 ids"),
     (lambda: bag([0, 1, 2], [0, 2, 1]), r"embedding_bag: offsets must not decrease, but offsets\[2\] = 1"),
     (lambda: bag([0, 1], [1]), r"offsets\[0\] must be 0, got 1"),
@@ -42,16 +45,25 @@ VALUE_ERRORS = [
     (lambda: bag([[0]], per_sample_weights=ones(2)), r"per_sample_weights .* got \[2\]"),
     (lambda: nn.EmbeddingBag(0, 3), "EmbeddingBag: num_embeddings .* got 0"),
     (lambda: nn.EmbeddingBagCollection([(2, 2)], optimizer="adam"), "EmbeddingBagCollection: optimizer .* got 'adam'"),
-    (lambda: nn.EmbeddingBagCollection([(2, 2)] * 2)(tensor([0]), [0, 1]), r"offsets must have 2 × batch \+ 1 .* got 2"),
+    (
+        lambda: nn.EmbeddingBagCollection([(2, 2)] * 2)(tensor([0]), [0, 1]),
+        r"offsets must have 2 × batch \+ 1 .* got 2",
+    ),
     (lambda: nn.QuantizedEmbeddingBag(2, 2, bits=2), "QuantizedEmbeddingBag: bits .* got 2"),
-    (lambda: nn.QuantizedEmbeddingBag.from_float(nn.EmbeddingBag.from_pretrained(ones(1, 2) / 0)), r"weight\[0, 0\] = inf"),
+    (
+        lambda: nn.QuantizedEmbeddingBag.from_float(nn.EmbeddingBag.from_pretrained(ones(1, 2) / 0)),
+        r"weight\[0, 0\] = inf",
+    ),
     (lambda: F.row_conv(ones(4, 2), ones(3, 5)), r"row_conv: weight .* got \[3, 5\]"),
     (lambda: F.row_conv(ones(4, 2), ones(3, 2), [3, 2]), "row_conv: lengths must sum to the 4 rows of x, got 5"),
     (lambda: F.row_conv(ones(4, 2), ones(3, 2), []), r"row_conv: lengths must sum .* got \[\]"),
     (lambda: F.row_conv(ones(1, 4, 2), ones(3, 2), [-1]), r"row_conv: lengths\[0\] = -1"),
     (lambda: F.row_conv(ones(4, 2), ones(3, 2), act="gelu"), "row_conv: act .* got 'gelu'"),
     (lambda: nn.RowConv(2, 1).step(ones(1, 1, 2), ones(1, 2, 2)), r"RowConv.step: state .* got shape \[1, 2, 2\]"),
-    (lambda: F.kl_div(ones(2), ones(2), "batch_mean"), "kl_div: reduction must be one of .*'batchmean', got 'batch_mean'"),
+    (
+        lambda: F.kl_div(ones(2), ones(2), "batch_mean"),
+        "kl_div: reduction must be one of .*'batchmean', got 'batch_mean'",
+    ),
     (lambda: F.kl_div(ones(1, 2), ones(3, 2)), r"kl_div: label must have shape \[1, 2\] to match input, got \[3, 2\]"),
     (lambda: F.kl_div_with_logits(ones(2), ones(2), 0), "kl_div_with_logits: temperature .* got 0"),
     (lambda: F.kl_div_with_logits(ones(2, 2), ones(2, 2), mask=ones(2) / 2), "mask must hold only 0 and 1, got 0.5"),
@@ -64,7 +76,10 @@ VALUE_ERRORS = [
     (lambda: SF.conv3d(x(), filters(1, 1, 3), ones(2)), r"bias .* got \[2\]"),
     (lambda: sparse.nn.Conv3D(4, 6, 3, groups=4), "Conv3D: groups must divide out_channels"),
     (lambda: sparse.nn.Conv3D(1, 1, 33), r"kernel_size \[33, 33, 33\] has more than 32768 taps"),
-    (lambda: SF.conv3d_transpose(x(), filters(1, 1, 3), like=x()), r"conv3d_transpose: like has the grid \[1, 1, 1, 8\]"),
+    (
+        lambda: SF.conv3d_transpose(x(), filters(1, 1, 3), like=x()),
+        r"conv3d_transpose: like has the grid \[1, 1, 1, 8\]",
+    ),
     (lambda: sparse.nn.Conv3DTranspose(1, 1, 3, output_padding=1), "output_padding .* got 1"),
     (lambda: sparse.nn.BatchNorm(2)(x()), "BatchNorm: input must have one dense axis of 2 channels"),
     (lambda: coo(np.zeros((4, 1), int), ones(1, 1), [2**16] * 4), r"sparse_coo_tensor: shape .* more than 2\^62 cells"),
@@ -92,10 +107,16 @@ INDEX_ERRORS = [
     (lambda: line([(-1, 1)]), r"indices\[3, 0\] = -1"),
     (lambda: sparse.devoxelize(x(), [0, 2]), r"devoxelize: rows\[1\] = 2"),
 ]
-CASES = [(kind, *case) for kind, cases in ((ValueError, VALUE_ERRORS), (TypeError, TYPE_ERRORS), (IndexError, INDEX_ERRORS)) for case in cases]
+CASES = [
+    (kind, *case)
+    for kind, cases in ((ValueError, VALUE_ERRORS), (TypeError, TYPE_ERRORS), (IndexError, INDEX_ERRORS))
+    for case in cases
+]
 
 
-@pytest.mark.parametrize(("kind", "call", "message"), CASES, ids=lambda value: value[:40] if isinstance(value, str) else "")
+@pytest.mark.parametrize(
+    ("kind", "call", "message"), CASES, ids=lambda value: value[:40] if isinstance(value, str) else ""
+)
 def test_refusal(backend, kind, call, message):
     with pytest.raises(kind, match=message):
         call()

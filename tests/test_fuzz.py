@@ -71,8 +71,31 @@ def junk():
     grid = (2, 4, 4, 4)
     indices, values = cloud(np.random.default_rng(0), grid, 9, 2)
     return [
-        *(None, True, -1, 0, 1, 2, 3, 2**70, 0.5, float("nan"), "sum", "SAME", "", [], [1, 1, 1], [0, 0, 0, 2, 2, 2], [(2, 2)], {}),
-        *(tensor(np.ones(shape, dtype)) for shape in ((), (2,), (0, 2), (2, 2), (9, 3)) for dtype in ("float32", "int64")),
+        *(
+            None,
+            True,
+            -1,
+            0,
+            1,
+            2,
+            3,
+            2**70,
+            0.5,
+            float("nan"),
+            "sum",
+            "SAME",
+            "",
+            [],
+            [1, 1, 1],
+            [0, 0, 0, 2, 2, 2],
+            [(2, 2)],
+            {},
+        ),
+        *(
+            tensor(np.ones(shape, dtype))
+            for shape in ((), (2,), (0, 2), (2, 2), (9, 3))
+            for dtype in ("float32", "int64")
+        ),
         tensor(np.ones((1, 3, 1, 2, 2), "float32")),
         np.ones((2, 2)),
         coo(indices, values.astype("float32"), grid),
@@ -120,7 +143,9 @@ def valid_calls():
     return calls + [(layer(*arguments).forward, inputs, None) for layer, arguments, inputs in layers]
 
 
-@pytest.mark.parametrize(("function", "arguments", "inputs"), valid_calls(), ids=lambda v: getattr(v, "__qualname__", ""))
+@pytest.mark.parametrize(
+    ("function", "arguments", "inputs"), valid_calls(), ids=lambda v: getattr(v, "__qualname__", "")
+)
 def test_every_argument_meets_every_kind_of_junk(function, arguments, inputs):
     signature, values = inspect.signature(function), junk()
     valid = signature.bind(*arguments).arguments
@@ -144,7 +169,9 @@ def test_kernels_guard_memory_without_python(sample, data):
         arrays = sample.draw(np.random.default_rng(0), False)
         sample.call(**{n: tensor(a, grad=n in sample.differentiable) for n, a in arrays.items()})
     call = data.draw(st.sampled_from(calls))
-    numeric = [i for i, v in enumerate(call) if isinstance(v, paddle.Tensor) or (isinstance(v, list) and type(v[0]) is int)]
+    numeric = [
+        i for i, v in enumerate(call) if isinstance(v, paddle.Tensor) or (isinstance(v, list) and type(v[0]) is int)
+    ]
     place = data.draw(st.sampled_from(numeric))
     if isinstance(call[place], list):
         call[place] = np.ravel(damage(data, np.array(call[place]))).astype(np.int64).tolist()
@@ -167,7 +194,10 @@ def test_random_convolutions(data):
 
     rng, grid = np.random.default_rng(data.draw(st.integers(0, 99))), (2, *axes(1, 9))
     kernel, stride, dilation, pairs = axes(1, 7), axes(1, 4), axes(1, 2), list(zip(axes(0, 6), axes(0, 6)))
-    (indices, values), weight = cloud(rng, grid, data.draw(st.integers(0, 300)), 2, True), rng.standard_normal((*kernel, 2, 3))
+    (indices, values), weight = (
+        cloud(rng, grid, data.draw(st.integers(0, 300)), 2, True),
+        rng.standard_normal((*kernel, 2, 3)),
+    )
     x = coo(indices, values, grid)
     out = attempt(lambda: paddle_ext.sparse.nn.functional.conv3d(x, tensor(weight), None, stride, pairs, dilation))
     assert (out is None) == any(n + sum(p) <= (k - 1) * d for n, p, k, d in zip(grid[1:], pairs, kernel, dilation))

@@ -88,7 +88,9 @@ def test_huge_logits(backend, rng, classes):
     input, label = rng.uniform(-1e4, 1e4, (2, 4, classes)).astype("float32")
     out, input_grad, _ = with_gradients(kl_div_with_logits, input, label, reduction="none")
     close(out, oracles.kl_div_with_logits(input, label, reduction="none"))
-    close(input_grad, np.exp(oracles.log_softmax(input.astype(float))) - np.exp(oracles.log_softmax(label.astype(float))))
+    close(
+        input_grad, np.exp(oracles.log_softmax(input.astype(float))) - np.exp(oracles.log_softmax(label.astype(float)))
+    )
 
 
 @pytest.mark.parametrize("masked", [-INF, float(np.finfo("float32").min)])
@@ -127,7 +129,9 @@ def test_nearly_equal_distributions_do_not_cancel(backend, rng, classes, shift):
     input = (label + shift + 1e-3 * rng.standard_normal(label.shape)).astype("float32")
     expected = oracles.kl_div_with_logits(input, label, reduction="none")
     assert expected.max() < 2e-6
-    np.testing.assert_allclose(array(kl_div_with_logits(tensor(input), tensor(label), reduction="none")), expected, rtol=5e-3)
+    np.testing.assert_allclose(
+        array(kl_div_with_logits(tensor(input), tensor(label), reduction="none")), expected, rtol=5e-3
+    )
     assert float(kl_div_with_logits(tensor(label), tensor(label))) == 0
 
 

@@ -10,7 +10,9 @@ from native import standalone
 from paddle_ext._native import build, toolchain
 
 pytestmark = pytest.mark.xdist_group("compilers")
-needs_nvcc = pytest.mark.skipif(not shutil.which(toolchain.nvcc_command()[0]), reason="no nvcc: the CUDA kernels were not compiled")
+needs_nvcc = pytest.mark.skipif(
+    not shutil.which(toolchain.nvcc_command()[0]), reason="no nvcc: the CUDA kernels were not compiled"
+)
 
 
 @pytest.mark.parametrize("threads", [1, 7, 16])
@@ -28,7 +30,10 @@ def test_exp_and_log_are_within_their_stated_error(isa):
 
 
 def test_cuda_kernels_on_the_host():
-    assert re.search(r"cuda: \d{3,} passed, 0 failed", standalone.run("setarch", standalone.MACHINE, "-R", standalone.cuda_emulation_program()))
+    assert re.search(
+        r"cuda: \d{3,} passed, 0 failed",
+        standalone.run("setarch", standalone.MACHINE, "-R", standalone.cuda_emulation_program()),
+    )
 
 
 @needs_nvcc

@@ -37,7 +37,9 @@ class TestChecker:
         test.check_grad("x", ["out"], 1e-4, user_defined_grad_outputs=[np.ones((6, 4))])
 
     def test_catches_one_percent(self, dtype):
-        with pytest.raises(AssertionError, match=r"input 'x' differs at index \(\d, \d\): the op gives .*, central differences give"):
+        with pytest.raises(
+            AssertionError, match=r"input 'x' differs at index \(\d, \d\): the op gives .*, central differences give"
+        ):
             case(paddle.sin, lambda x, g: 1.01 * g * x.cos(), dtype).check_grad(["x"], "out")
 
     def test_catches_a_zero_batch_norm_gradient(self, dtype):

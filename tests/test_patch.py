@@ -56,7 +56,9 @@ def encoder():
         def __init__(self):
             super().__init__()
             down = nn.Conv3D(8, 8, (3, 1, 1), stride=(2, 1, 1), padding=(1, 0, 0), bias_attr=False)
-            self.body = paddle.nn.Sequential(nn.SubmConv3D(4, 8, 3, key="a"), Residual(8, "a"), down, nn.BatchNorm(8), Residual(8, "b"))
+            self.body = paddle.nn.Sequential(
+                nn.SubmConv3D(4, 8, 3, key="a"), Residual(8, "a"), down, nn.BatchNorm(8), Residual(8, "b")
+            )
             self.convolutions = [layer for layer in self.sublayers() if isinstance(layer, (nn.Conv3D, nn.SubmConv3D))]
             self.norms = [layer for layer in self.sublayers() if isinstance(layer, nn.BatchNorm)]
 

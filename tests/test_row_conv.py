@@ -15,7 +15,11 @@ def test_one_sequence():
     x, weight = tensor(X, grad=True), tensor(WEIGHT, grad=True)
     out = row_conv(x, weight)
     out.sum().backward()
-    assert [t.flatten().tolist() for t in (out, x.grad, weight.grad)] == [[321, 432, 43, 4], [1, 11, 111, 111], [10, 9, 7]]
+    assert [t.flatten().tolist() for t in (out, x.grad, weight.grad)] == [
+        [321, 432, 43, 4],
+        [1, 11, 111, 111],
+        [10, 9, 7],
+    ]
 
 
 @pytest.mark.parametrize("convert", [list, tuple, np.array, tensor])
@@ -76,7 +80,9 @@ def test_gradients_flow_through_steps(rng):
     first, state = layer.step(cut[:, :2])
     second, state = layer.step(cut[:, 2:], state)
     streamed = paddle.concat([first, second, layer.flush(state)], 1)
-    for ours, theirs in zip(*(paddle.grad(o.square().sum(), [x, layer.weight]) for o, x in ((streamed, cut), (layer(whole), whole)))):
+    for ours, theirs in zip(
+        *(paddle.grad(o.square().sum(), [x, layer.weight]) for o, x in ((streamed, cut), (layer(whole), whole)))
+    ):
         close(ours, theirs)
 
 

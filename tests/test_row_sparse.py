@@ -46,7 +46,13 @@ def test_training_equals_dense(name, usage):
             loss = layer(tensor(IDS + step)).square().sum()
             if usage == "accumulated":
                 layer(tensor(IDS[::-1] + 1)).sum().backward()
-            loss += layer(tensor(IDS + 1)).sum() if usage == "twice" else layer.weight.sum() * 0.1 if usage == "also dense" else 0
+            loss += (
+                layer(tensor(IDS + 1)).sum()
+                if usage == "twice"
+                else layer.weight.sum() * 0.1
+                if usage == "also dense"
+                else 0
+            )
             loss.backward()
             optimizer.step()
             optimizer.clear_grad()

@@ -90,7 +90,9 @@ def test_every_padding_form_equals_a_dense_convolution(rng, size, stride, paddin
     check(out, oracles.conv3d(indices, values, GRID, weight, bias, stride, pairs, dilation))
 
 
-@pytest.mark.parametrize("channels", [(1, 1, 1), (3, 24, 1), (96, 96, 1), (33, 130, 1), (8, 8, 4), (4, 12, 4), (20, 20, 20)])
+@pytest.mark.parametrize(
+    "channels", [(1, 1, 1), (3, 24, 1), (96, 96, 1), (33, 130, 1), (8, 8, 4), (4, 12, 4), (20, 20, 20)]
+)
 def test_channel_counts(rng, channels):
     cin, cout, groups = channels
     (indices, values), weight = cloud(rng, GRID, 600, cin), rng.standard_normal((3, 3, 3, cin // groups, cout))
@@ -137,7 +139,14 @@ def test_a_residual_block_on_shuffled_rows(rng):
 
 def test_no_points_through_every_layer():
     x, values = line([], grad=True)
-    layers = [nn.SubmConv3D(1, 2, 3), nn.BatchNorm(2), nn.ReLU(), nn.Conv3D(2, 2, 1), nn.MaxPool3D(1), nn.Conv3DTranspose(2, 2, 2)]
+    layers = [
+        nn.SubmConv3D(1, 2, 3),
+        nn.BatchNorm(2),
+        nn.ReLU(),
+        nn.Conv3D(2, 2, 1),
+        nn.MaxPool3D(1),
+        nn.Conv3DTranspose(2, 2, 2),
+    ]
     net = paddle.nn.Sequential(*layers)
     out = net(x)
     out = sparse.concat([sparse.add(out, out), out])
@@ -154,7 +163,11 @@ def test_a_sample_does_not_depend_on_its_batch(backend, rng):
     net, own = paddle.nn.Sequential(nn.SubmConv3D(20, 40, 3), nn.Conv3D(40, 8, 3, 2)), indices[0] == 1
     both, alone = (net(coo(indices[:, rows], values[rows].astype("float32"), GRID)) for rows in (slice(None), own))
     tail = both.values()[-alone.values().shape[0] :]
-    assert bits(tail) == bits(alone.values()) if backend == "native" else np.allclose(array(tail), array(alone.values()), atol=1e-5)
+    assert (
+        bits(tail) == bits(alone.values())
+        if backend == "native"
+        else np.allclose(array(tail), array(alone.values()), atol=1e-5)
+    )
 
 
 @pytest.fixture

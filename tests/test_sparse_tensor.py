@@ -49,8 +49,19 @@ def test_a_gradient_on_other_sites_is_matched_by_site():
 
 def test_voxelize_edges():
     nan, inf = float("nan"), float("inf")
-    points = [[0, 0, 0], [1.99, 0.5, 2.5], [2, 0, 0], [-1e-6, 0, 0], [nan, 0, 0], [0, inf, 0], [0, 0, -inf], [0.5, 0.5, 0.5]]
-    x, rows = sparse.voxelize([tensor(points), paddle.zeros([0, 3]), tensor(points[:1], "float32")], [1, 1, 1], [0, 0, 0, 2, 1, 3])
+    points = [
+        [0, 0, 0],
+        [1.99, 0.5, 2.5],
+        [2, 0, 0],
+        [-1e-6, 0, 0],
+        [nan, 0, 0],
+        [0, inf, 0],
+        [0, 0, -inf],
+        [0.5, 0.5, 0.5],
+    ]
+    x, rows = sparse.voxelize(
+        [tensor(points), paddle.zeros([0, 3]), tensor(points[:1], "float32")], [1, 1, 1], [0, 0, 0, 2, 1, 3]
+    )
     assert list(x.shape) == [3, 3, 1, 2, 3] and rows.tolist() == [0, 1, -1, -1, -1, -1, -1, 0, 2]
     assert x.indices().T.tolist() == [[0, 0, 0, 0], [0, 2, 0, 1], [2, 0, 0, 0]]
     close(sparse.devoxelize(x, rows)[[0, 4]], [[0.25] * 3, [0] * 3])

@@ -1,4 +1,5 @@
-// Batch normalisation of a [rows, channels] matrix: out = (x - mean) / sqrt(variance + epsilon) * weight + bias.
+// Batch normalisation of a [rows, channels] matrix: out = (x - mean) / sqrt(variance + epsilon) * weight +
+// bias.
 #pragma once
 
 #include "core/types.h"

@@ -24,7 +24,8 @@ struct BlockSums {
       : blocks(ceil_div(m.rows, kBlockRows)), plain(blocks * m.channels), centred(blocks * m.channels) {
     parallel_blocks(blocks, rows_per_task(kBlockRows * m.channels / 2), [&](int64_t begin, int64_t end) {
       for (int64_t block = begin; block < end; ++block) {
-        for_strips<T, kRegisters / 4>(m.channels, [&](auto strip) { sum(m, block, strip, centre_of(block), term); });
+        for_strips<T, kRegisters / 4>(m.channels,
+                                      [&](auto strip) { sum(m, block, strip, centre_of(block), term); });
       }
     });
   }
@@ -36,7 +37,8 @@ struct BlockSums {
   template <class Strip, class Term>
   void sum(const Matrix<T> m, int64_t block, const Strip strip, const T* centres, const Term term) const {
     Vec<T> first[Strip::kVectors] = {}, second[Strip::kVectors] = {}, centre[Strip::kVectors];
-    strip.each([&](int v, int64_t column, auto n) PADDLE_EXT_LAMBDA { centre[v] = load(centres + column, n); });
+    strip.each([&](int v, int64_t column, auto n)
+                   PADDLE_EXT_LAMBDA { centre[v] = load(centres + column, n); });
     for (int64_t row = block * kBlockRows, end = lesser(m.rows, row + kBlockRows); row < end; ++row) {
       strip.each([&](int v, int64_t column, auto n) PADDLE_EXT_LAMBDA {
         const int64_t at = row * m.channels + column;
@@ -67,7 +69,8 @@ void apply(const Matrix<T>& m, const T* grad, T* out, const LineOf& line_of) {
   T *centre = table.data(), *slope = centre + period, *shift = slope + period, *gain = shift + period;
   for (int64_t channel = 0; channel < m.channels; ++channel) {
     const Line line = line_of(channel);
-    const T rounded = line.centre, corrected = line.shift + (kWithX ? (rounded - line.centre) * line.slope : 0);
+    const T rounded = line.centre,
+            corrected = line.shift + (kWithX ? (rounded - line.centre) * line.slope : 0);
     for (int64_t i = channel; i < period; i += m.channels) {
       centre[i] = rounded, slope[i] = line.slope, shift[i] = corrected, gain[i] = line.gain;
     }
@@ -105,17 +108,21 @@ template <class T>
 void kernel(Target, const batch_norm::Moments<T>& args) {
   const Matrix<T>& m = args.matrix;
   const auto first_row = [&](int64_t block) { return m.x + block * kBlockRows * m.channels; };
-  const BlockSums<T> sums(m, first_row, [](int64_t, auto, Vec<T> deviation) PADDLE_EXT_LAMBDA { return deviation; });
+  const BlockSums<T> sums(m, first_row,
+                          [](int64_t, auto, Vec<T> deviation) PADDLE_EXT_LAMBDA { return deviation; });
   // Adds term(channel, rows, centre, sum, sum of squares) over the blocks.
   const auto merge = [&](double* totals, const auto& term) {
     std::fill_n(totals, m.channels, 0.0);
     for (int64_t block = 0; block < sums.blocks; ++block) {
       const double rows = lesser(kBlockRows, m.rows - block * kBlockRows);
-      const T *centre = first_row(block), *sum = &sums.plain[block * m.channels], *squares = &sums.centred[block * m.channels];
+      const T *centre = first_row(block), *sum = &sums.plain[block * m.channels],
+              *squares = &sums.centred[block * m.channels];
       for (int64_t c = 0; c < m.channels; ++c) totals[c] += term(c, rows, centre[c], sum[c], squares[c]);
     }
   };
-  merge(args.mean, [&](int64_t c, double rows, double centre, double sum, double) { return rows * (centre - m.x[c]) + sum; });
+  merge(args.mean, [&](int64_t c, double rows, double centre, double sum, double) {
+    return rows * (centre - m.x[c]) + sum;
+  });
   for (int64_t c = 0; c < m.channels; ++c) args.mean[c] = m.x[c] + args.mean[c] / m.rows;
   merge(args.variance, [&](int64_t c, double rows, double centre, double sum, double squares) {
     const double offset = centre - args.mean[c];
@@ -140,27 +147,32 @@ void kernel(Target, const batch_norm::Backward<T>& args) {
   const auto grad_sum = Buffer<double>::zeros(channels), grad_dot = Buffer<double>::zeros(channels);
   if (args.weight_grad || args.bias_grad || args.batch_statistics) {
     const std::vector<T> centres(p.mean, p.mean + channels);
-    const BlockSums<T> sums(p.matrix, [&](int64_t) { return centres.data(); },
-                            [grad = args.out_grad](int64_t at, auto n, Vec<T>) PADDLE_EXT_LAMBDA {
-                              prefetch(grad, at + kPrefetchBytes / sizeof(T));
-                              return load(grad + at, n);
-                            });
+    const BlockSums<T> sums(
+        p.matrix, [&](int64_t) { return centres.data(); },
+        [grad = args.out_grad](int64_t at, auto n, Vec<T>) PADDLE_EXT_LAMBDA {
+          prefetch(grad, at + kPrefetchBytes / sizeof(T));
+          return load(grad + at, n);
+        });
     for (int64_t at = 0; at < sums.plain.size(); at += channels) {
-      for (int64_t c = 0; c < channels; ++c) grad_sum[c] += sums.plain[at + c], grad_dot[c] += sums.centred[at + c];
+      for (int64_t c = 0; c < channels; ++c)
+        grad_sum[c] += sums.plain[at + c], grad_dot[c] += sums.centred[at + c];
     }
     for (int64_t c = 0; c < channels; ++c) {
-      if (p.matrix.rows) grad_dot[c] = (grad_dot[c] + (centres[c] - p.mean[c]) * grad_sum[c]) * inverse_deviation(p, c);
+      if (p.matrix.rows)
+        grad_dot[c] = (grad_dot[c] + (centres[c] - p.mean[c]) * grad_sum[c]) * inverse_deviation(p, c);
       if (args.weight_grad) args.weight_grad[c] = grad_dot[c];
       if (args.bias_grad) args.bias_grad[c] = grad_sum[c];
     }
   }
   if (!args.x_grad) return;
   if (!args.batch_statistics) {
-    return apply<false, true>(p.matrix, args.out_grad, args.x_grad, [&](int64_t c) { return Line{0, 0, 0, scale(p, c)}; });
+    return apply<false, true>(p.matrix, args.out_grad, args.x_grad,
+                              [&](int64_t c) { return Line{0, 0, 0, scale(p, c)}; });
   }
   apply<true, true>(p.matrix, args.out_grad, args.x_grad, [&](int64_t c) {
     const double per_row = -scale(p, c) / p.matrix.rows;
-    return Line{p.mean[c], per_row * grad_dot[c] * inverse_deviation(p, c), per_row * grad_sum[c], scale(p, c)};
+    return Line{p.mean[c], per_row * grad_dot[c] * inverse_deviation(p, c), per_row * grad_sum[c],
+                scale(p, c)};
   });
 }
 

@@ -18,7 +18,8 @@ Matrix<T> matrix(const Tensor& x) {
 // Statistics are [2, channels] in double: the means, then the variances.
 template <class T>
 Problem<T> problem(const Matrix<T>& m, const double* statistics, int64_t epsilon, const MaybeTensor& weight) {
-  return {m, statistics, statistics + m.channels, real(epsilon), kCpu.data<T>(weight, "weight", {m.channels})};
+  return {m, statistics, statistics + m.channels, real(epsilon),
+          kCpu.data<T>(weight, "weight", {m.channels})};
 }
 
 Tensors moments(const Tensor& x) {
@@ -83,12 +84,16 @@ DTypes dtypes(const DTypes& inputs, const VectorDTypes&, const Attributes&) {
 }
 
 const Registration registrations[] = {
-    {{kName, {"X", Optional("Weight"), Optional("Bias"), "Mean", "Variance"},
+    {{kName,
+      {"X", Optional("Weight"), Optional("Bias"), "Mean", "Variance"},
       {"Out", "Statistics", "NextMean", "NextVariance"},
       {"epsilon: int64_t", "momentum: int64_t", "batch_statistics: bool", "needs_grad: int"},
-      guarded<kName, forward>, shapes, dtypes},
+      guarded<kName, forward>,
+      shapes,
+      dtypes},
      {{"X", Optional("Weight"), Optional("Bias"), "Statistics", Grad("Out")},
-      {Grad("X"), Grad(Optional("Weight")), Grad(Optional("Bias"))}, guarded<kName, backward>}},
+      {Grad("X"), Grad(Optional("Weight")), Grad(Optional("Bias"))},
+      guarded<kName, backward>}},
     Registration({"batch_norm_moments", {"X"}, {"Statistics"}, {}, guarded<kName, moments>})};
 
 }  // namespace

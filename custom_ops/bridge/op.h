@@ -77,9 +77,13 @@ T attribute(const Attributes& attributes, int position) {
 }
 
 // For shape inference, which must not fail on a wrong rank: the kernel reports that.
-inline int64_t size_at(const Shape& shape, int64_t axis) { return within(axis, shape.size()) ? shape[axis] : -1; }
+inline int64_t size_at(const Shape& shape, int64_t axis) {
+  return within(axis, shape.size()) ? shape[axis] : -1;
+}
 
-inline DTypes first_dtype(const DTypes& inputs, const VectorDTypes&, const Attributes&) { return {inputs[0]}; }
+inline DTypes first_dtype(const DTypes& inputs, const VectorDTypes&, const Attributes&) {
+  return {inputs[0]};
+}
 
 template <DType... kDTypes>
 DTypes fixed_dtypes(const DTypes&, const VectorDTypes&, const Attributes&) {

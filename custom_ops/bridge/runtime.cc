@@ -10,6 +10,8 @@ const char* paddle_ext_isa() { return paddle_ext::active_isa_name(); }
 int paddle_ext_select_isa(const char* name) { return paddle_ext::select_isa(name); }
 size_t paddle_ext_cached_bytes() { return paddle_ext::cached_bytes(); }
 void paddle_ext_empty_cache() { paddle_ext::empty_cache(); }
-void paddle_ext_prefer_huge_pages(void* memory, size_t bytes) { paddle_ext::prefer_huge_pages(memory, bytes); }
+void paddle_ext_prefer_huge_pages(void* memory, size_t bytes) {
+  paddle_ext::prefer_huge_pages(memory, bytes);
+}
 }
 #pragma GCC visibility pop

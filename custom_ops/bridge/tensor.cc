@@ -33,7 +33,8 @@ void* Device::address(const Tensor& tensor, const char* name, DType dtype) const
   if (tensor.dtype() != dtype) fail_dtype(name, tensor.dtype(), {dtype});
   if (tensor.numel() == 0) return nullptr;
   require(tensor.initialized(), name, " holds no data");
-  require(static_cast<const phi::DenseTensor*>(tensor.impl().get())->meta().is_contiguous(), name, " must be contiguous");
+  require(static_cast<const phi::DenseTensor*>(tensor.impl().get())->meta().is_contiguous(), name,
+          " must be contiguous");
   if (tensor.place().GetType() != place_.GetType() || (!is_cpu() && tensor.place() != place_)) {
     fail(Error::kValue, name, " must be on ", place_.DebugString(), ", got ", tensor.place().DebugString());
   }

@@ -63,8 +63,8 @@ void sort_pairs(const uint32_t* keys, uint32_t* sorted_keys, const uint32_t* val
                 int64_t count, int bits, void* stream) {
   size_t bytes = 0;
   const auto sort = [&](void* scratch) {
-    check(cub::DeviceRadixSort::SortPairs(scratch, bytes, keys, sorted_keys, values, sorted_values, int(count), 0, bits,
-                                          cudaStream_t(stream)));
+    check(cub::DeviceRadixSort::SortPairs(scratch, bytes, keys, sorted_keys, values, sorted_values,
+                                          int(count), 0, bits, cudaStream_t(stream)));
   };
   sort(nullptr);  // Only asks how much scratch it needs.
   sort(Array<char>(greater(1, bytes), stream).data);

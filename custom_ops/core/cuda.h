@@ -1,4 +1,5 @@
-// The CUDA runtime, behind plain declarations. The tests implement them on the host to run the kernels without a GPU.
+// The CUDA runtime, behind plain declarations. The tests implement them on the host to run the kernels
+// without a GPU.
 #pragma once
 
 #include <vector>
@@ -26,7 +27,8 @@ void sort_pairs(const uint32_t* keys, uint32_t* sorted_keys, const uint32_t* val
 template <class T>
 class Array {
  public:
-  Array(int64_t size, void* stream) : data(static_cast<T*>(allocate(size * sizeof(T), stream))), size_(size), stream_(stream) {}
+  Array(int64_t size, void* stream)
+      : data(static_cast<T*>(allocate(size * sizeof(T), stream))), size_(size), stream_(stream) {}
   Array(const std::vector<T>& items, void* stream) : Array(items.size(), stream) {
     copy(data, items.data(), items.size() * sizeof(T), stream);
   }

@@ -1,5 +1,6 @@
-// What every cuda.cu includes. A kernel is a struct whose phases have a barrier between them and share nothing but
-// its Shared. That lets the tests run the same bodies on the host, in any order of blocks and threads.
+// What every cuda.cu includes. A kernel is a struct whose phases have a barrier between them and share
+// nothing but its Shared. That lets the tests run the same bodies on the host, in any order of blocks and
+// threads.
 #pragma once
 
 #include <cmath>
@@ -23,7 +24,8 @@ void run_on_cuda(const Args& args, void* stream) {
   launch_kernels(args, stream);
 }
 
-#define PADDLE_EXT_EXPORT_CUDA(...) template void paddle_ext::run_on_cuda(const paddle_ext::__VA_ARGS__&, void*)
+#define PADDLE_EXT_EXPORT_CUDA(...) \
+  template void paddle_ext::run_on_cuda(const paddle_ext::__VA_ARGS__&, void*)
 #define PADDLE_EXT_EXPORT_CUDA_FLOATS_AND_HALVES(Args) \
   PADDLE_EXT_EXPORT_CUDA(Args<float>);                 \
   PADDLE_EXT_EXPORT_CUDA(Args<double>);                \
@@ -56,7 +58,8 @@ void launch(const Kernel& kernel, int64_t blocks, void* stream) {
   check_launch();
 }
 #else
-void emulate(int64_t blocks, int phases, size_t shared_bytes, const std::function<void(int, int64_t, int, void*)>& body);
+void emulate(int64_t blocks, int phases, size_t shared_bytes,
+             const std::function<void(int, int64_t, int, void*)>& body);
 
 template <class Kernel>
 void launch(const Kernel& kernel, int64_t blocks, void*) {
@@ -84,7 +87,8 @@ void launch_items(const Body& body, int64_t count, void* stream) {
   launch(EachItem<Body>{body, count}, ceil_div(count, kThreads), stream);
 }
 
-// Merges a block's items into the first, in a fixed order, over steps 0 and 1. Both need a barrier before them.
+// Merges a block's items into the first, in a fixed order, over steps 0 and 1. Both need a barrier before
+// them.
 constexpr int kFoldSteps = 2;
 template <class Item>
 PADDLE_EXT_ANYWHERE void fold(int step, int thread, Item (&items)[kThreads]) {

@@ -8,9 +8,11 @@
 namespace paddle_ext {
 namespace {
 
-// Returns whether every coordinate is in [0, size). It uses no comparison, so that the baseline vectorises it.
+// Returns whether every coordinate is in [0, size). It uses no comparison, so that the baseline vectorises
+// it.
 template <class Index>
-bool add_axis(const Index* __restrict along, int64_t count, int64_t size, uint64_t stride, int64_t* __restrict keys) {
+bool add_axis(const Index* __restrict along, int64_t count, int64_t size, uint64_t stride,
+              int64_t* __restrict keys) {
   using Unsigned = std::make_unsigned_t<Index>;
   const Unsigned last = lesser(size - 1, std::numeric_limits<Index>::max());
   Unsigned signs = 0;
@@ -25,13 +27,15 @@ bool add_axis(const Index* __restrict along, int64_t count, int64_t size, uint64
 
 }  // namespace
 
-Grid::Grid(const std::vector<int64_t>& shape, const std::vector<int64_t>& before, const std::vector<int64_t>& padded)
+Grid::Grid(const std::vector<int64_t>& shape, const std::vector<int64_t>& before,
+           const std::vector<int64_t>& padded)
     : sizes(shape), strides(shape.size()) {
   int64_t unpadded = 1;
   for (size_t axis = shape.size(); axis-- > 0;) {
     require(shape[axis] >= 0, "shape must not be negative, got ", shape);
     strides[axis] = cells;
-    const bool too_many = __builtin_mul_overflow(unpadded, greater(1, shape[axis]), &unpadded) || unpadded > kMaxCells;
+    const bool too_many =
+        __builtin_mul_overflow(unpadded, greater(1, shape[axis]), &unpadded) || unpadded > kMaxCells;
     require(!too_many, "shape ", shape, " has more than 2^62 cells");
     const bool overflows = __builtin_mul_overflow(cells, greater(1, padded[axis]), &cells);
     require(!overflows, "shape ", shape, ", padded to ", padded, ", has 2^63 cells or more");
@@ -47,13 +51,15 @@ Buffer<int64_t> Grid::keys(const Index* indices, int64_t count, bool drop_outsid
     bool outside = false;
     std::fill(key + begin, key + end, origin);
     for (size_t axis = 0; axis < sizes.size(); ++axis) {
-      outside |= !add_axis(indices + axis * count + begin, end - begin, sizes[axis], strides[axis], key + begin);
+      outside |=
+          !add_axis(indices + axis * count + begin, end - begin, sizes[axis], strides[axis], key + begin);
     }
     for (int64_t i = begin; outside && i < end; ++i) {
       for (size_t axis = 0; axis < sizes.size(); ++axis) {
         const int64_t coordinate = indices[axis * count + i];
         if (within(coordinate, sizes[axis])) continue;
-        if (!drop_outside) fail(Error::kIndex, "indices[", axis, ", ", i, "] = ", coordinate, " is outside the grid ", sizes);
+        if (!drop_outside)
+          fail(Error::kIndex, "indices[", axis, ", ", i, "] = ", coordinate, " is outside the grid ", sizes);
         key[i] = cells;
       }
     }

@@ -15,7 +15,8 @@ class Grid {
  public:
   explicit Grid(const std::vector<int64_t>& shape) : Grid(shape, std::vector<int64_t>(shape.size()), shape) {}
   // A grid set `before` cells into a larger one, so that stepping past its edge meets no other site's key.
-  Grid(const std::vector<int64_t>& shape, const std::vector<int64_t>& before, const std::vector<int64_t>& padded);
+  Grid(const std::vector<int64_t>& shape, const std::vector<int64_t>& before,
+       const std::vector<int64_t>& padded);
 
   // The keys of `indices`, which is [rank, count]. A site outside the grid throws, or gets the key `cells`.
   template <class Index>

@@ -135,7 +135,8 @@ PADDLE_EXT_INLINE void for_strips(int64_t width, const Body& body) {
   }
 }
 
-// Calls add(i, sum) for i in [begin, end). Long sums go in runs, so that rounding does not grow with the count.
+// Calls add(i, sum) for i in [begin, end). Long sums go in runs, so that rounding does not grow with the
+// count.
 template <class V, int kVectors, class Add>
 PADDLE_EXT_INLINE void sum_in_runs(int64_t begin, int64_t end, V (&total)[kVectors], const Add& add) {
   constexpr int64_t kRun = 1024;

@@ -33,7 +33,8 @@ class Buffer {
  public:
   Buffer() = default;
   explicit Buffer(int64_t size)
-      : size_(size), block_(static_cast<T*>(allocate(checked_product(size, sizeof(T)))), {size * sizeof(T)}) {}
+      : size_(size),
+        block_(static_cast<T*>(allocate(checked_product(size, sizeof(T)))), {size * sizeof(T)}) {}
 
   static Buffer zeros(int64_t size) {
     Buffer buffer(size);

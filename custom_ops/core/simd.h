@@ -103,7 +103,8 @@ PADDLE_EXT_INLINE V times_power_of_two(V x, V n) {
   // clang-format on
 #else
   using Bits = Vec<std::make_unsigned_t<Lane<Mask<T>>>>;
-  constexpr int kDigits = std::numeric_limits<T>::digits - 1, kBias = std::numeric_limits<T>::max_exponent - 1;
+  constexpr int kDigits = std::numeric_limits<T>::digits - 1,
+                kBias = std::numeric_limits<T>::max_exponent - 1;
   // The sum's low bits hold n + 2 * bias, which splits into two biased exponents.
   const Bits both = Bits(n + (T(int64_t{1} << kDigits) + 2 * kBias)) & 0xffff, half = both >> 1;
   return x * V(half << kDigits) * V((both - half) << kDigits);
@@ -197,7 +198,8 @@ PADDLE_EXT_INLINE Vec<Wide<S>> load(const S* from, Count count = {}) {
     return vcvt_f32_f16(float16x4_t(bits));
 #else
     const Vec<uint32_t> sign = (extend(bits) & 0x8000) << 16, rest = (extend(bits) & 0x7fff) << 13;
-    return Vec<float>(sign | (rest >= 0x0f800000 ? rest | 0x7f800000 : Vec<uint32_t>(Vec<float>(rest) * 0x1p112f)));
+    return Vec<float>(sign |
+                      (rest >= 0x0f800000 ? rest | 0x7f800000 : Vec<uint32_t>(Vec<float>(rest) * 0x1p112f)));
 #endif
   }
 }
@@ -233,7 +235,8 @@ PADDLE_EXT_INLINE Vec<float> load_codes(const uint8_t* from, [[maybe_unused]] Co
   using Bytes = Pack<uint8_t, kLanes<float>>;
   Bytes codes;
   if constexpr (kBits == 8) {
-    codes = kLanes<float> > 8 ? load_pack<kLanes<float>>(from, count) : load_pack<kLanes<float>>(from, Full{});
+    codes =
+        kLanes<float> > 8 ? load_pack<kLanes<float>>(from, count) : load_pack<kLanes<float>>(from, Full{});
   } else {
 #if defined(__x86_64__)
     const __m128i pairs = _mm_loadl_epi64(reinterpret_cast<const __m128i*>(from));

@@ -21,11 +21,13 @@ void radix_sort(Buffer<Item>& items, uint64_t largest, const Key& key) {
   const Buffer<int64_t> slots(blocks * digits);
   for (int shift = 0; shift < bits; shift += digit_bits) {
     const auto for_each_item = [&](auto visit) {
-      parallel_blocks(count, grain, [&key, visit, shift, mask = digits - 1, grain, from = items.data(),
-                                     all = slots.data()](int64_t begin, int64_t end) {
-        int64_t* __restrict slot = all + begin / grain * (mask + 1);
-        for (int64_t i = begin; i < end; ++i) visit(from[i], slot[uint64_t(key(from[i])) >> shift & mask]);
-      });
+      parallel_blocks(count, grain,
+                      [&key, visit, shift, mask = digits - 1, grain, from = items.data(), all = slots.data()](
+                          int64_t begin, int64_t end) {
+                        int64_t* __restrict slot = all + begin / grain * (mask + 1);
+                        for (int64_t i = begin; i < end; ++i)
+                          visit(from[i], slot[uint64_t(key(from[i])) >> shift & mask]);
+                      });
     };
     memset(slots.data(), 0, slots.size() * sizeof(int64_t));
     for_each_item([](const Item&, int64_t& slot) { ++slot; });

@@ -14,7 +14,8 @@ void run_tasks(int64_t count, void (*call)(const void* body, int64_t task), cons
 // caller. A nested or concurrent loop runs on its calling thread.
 template <class Body>
 void parallel_for(int64_t count, const Body& body) {
-  run_tasks(count, [](const void* erased, int64_t task) { (*static_cast<const Body*>(erased))(task); }, &body);
+  run_tasks(
+      count, [](const void* erased, int64_t task) { (*static_cast<const Body*>(erased))(task); }, &body);
 }
 
 // Calls body(begin, end) for each block of `grain` items.

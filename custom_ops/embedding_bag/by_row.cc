@@ -7,8 +7,10 @@
 namespace paddle_ext::embedding_bag {
 
 void check_ids(const Bags& bags, int64_t table, int64_t rows) {
-  const int64_t *begin = bags.ids + bags.offsets[table * bags.batch], *end = bags.ids + bags.offsets[(table + 1) * bags.batch];
-  const int64_t* bad = std::find_if(begin, end, [&](int64_t id) { return !within(id, rows) && !bags.pads(id); });
+  const int64_t *begin = bags.ids + bags.offsets[table * bags.batch],
+                *end = bags.ids + bags.offsets[(table + 1) * bags.batch];
+  const int64_t* bad =
+      std::find_if(begin, end, [&](int64_t id) { return !within(id, rows) && !bags.pads(id); });
   if (bad < end) fail_id(bags, table, bad - bags.ids, *bad, rows);
 }
 
@@ -19,14 +21,15 @@ UsesByRow::UsesByRow(const Bags& bags, int64_t table, int64_t rows) {
     Use* use = &uses_[offsets[begin] - offsets[0]];
     for (int64_t sample = begin; sample < end; ++sample) {
       for (int64_t i = offsets[sample], stop = offsets[sample + 1]; i < stop; ++i) {
-        *use++ = {uint32_t(ids[i] == padding ? rows : ids[i]), uint32_t(sample), uint32_t(i)};  // Padding sorts last.
+        *use++ = {uint32_t(ids[i] == padding ? rows : ids[i]), uint32_t(sample),
+                  uint32_t(i)};  // Padding sorts last.
       }
     }
   });
   radix_sort(uses_, rows, [](const Use& use) { return use.row; });
 
-  const Use* const last =
-      std::partition_point(uses_.data(), uses_.data() + uses_.size(), [&](const Use& use) { return use.row < rows; });
+  const Use* const last = std::partition_point(uses_.data(), uses_.data() + uses_.size(),
+                                               [&](const Use& use) { return use.row < rows; });
   for (const Use *begin = uses_.data(), *end; begin < last; begin = end) {
     end = begin + lesser(kGroupUses, last - begin);
     end = std::partition_point(end, last, [row = end[-1].row](const Use& use) { return use.row == row; });
@@ -35,7 +38,8 @@ UsesByRow::UsesByRow(const Bags& bags, int64_t table, int64_t rows) {
   parallel_blocks(groups.size(), 64, [&](int64_t begin, int64_t end) {
     for (RowGroup* group = &groups[begin]; group < groups.data() + end; ++group) {
       int64_t distinct = 1;
-      for (const Use* use = group->begin + 1; use < group->begin + lesser(kGroupUses, group->end - group->begin); ++use) {
+      for (const Use* use = group->begin + 1;
+           use < group->begin + lesser(kGroupUses, group->end - group->begin); ++use) {
         distinct += use->row != use[-1].row;
       }
       group->rows = distinct;

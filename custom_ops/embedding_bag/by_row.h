@@ -13,7 +13,8 @@ struct Use {
   uint32_t row, sample, position;
 };
 
-// A group ends with the row of its use number kGroupUses, so its gradients stay in cache until they are needed.
+// A group ends with the row of its use number kGroupUses, so its gradients stay in cache until they are
+// needed.
 constexpr int64_t kGroupUses = 512;
 
 // A task: whole rows in ascending order, each with its uses in the order of their positions.
@@ -36,8 +37,8 @@ struct UsesByRow {
   Buffer<Use> uses_;
 };
 
-// Calls body(table). Tables with few ids run side by side, each within one core's cache; the others run in turn,
-// so that their own loops get all the threads. Last comes first, as the lookup left its rows in cache.
+// Calls body(table). Tables with few ids run side by side, each within one core's cache; the others run in
+// turn, so that their own loops get all the threads. Last comes first, as the lookup left its rows in cache.
 template <class Body>
 void for_tables(const Bags& bags, const Body& body) {
   const auto is_small = [&, limit = bags.size / (2 * num_threads())](int64_t table) {

@@ -16,7 +16,8 @@ struct RowReader {
   explicit RowReader(const Table<S>& table) : data(table.data), stride(table.dim) {}
 
   PADDLE_EXT_INLINE auto row(int64_t id) const {
-    return [from = data + id * stride](int64_t column, auto n) PADDLE_EXT_LAMBDA { return load(from + column, n); };
+    return [from = data + id * stride](int64_t column, auto n)
+               PADDLE_EXT_LAMBDA { return load(from + column, n); };
   }
 
   template <class Strip>
@@ -38,8 +39,10 @@ struct RowReader<Codes<kBits>> {
     const uint8_t* from = data + id * stride;
     float scale_and_offset[2];
     memcpy(scale_and_offset, from + stride - sizeof scale_and_offset, sizeof scale_and_offset);
-    return [from, scale = splat(scale_and_offset[0]), offset = splat(scale_and_offset[1])](int64_t column, auto n)
-               PADDLE_EXT_LAMBDA { return fma(load_codes<kBits>(from + uint64_t(column) * kBits / 8, n), scale, offset); };
+    return [from, scale = splat(scale_and_offset[0]), offset = splat(scale_and_offset[1])](
+               int64_t column, auto n) PADDLE_EXT_LAMBDA {
+      return fma(load_codes<kBits>(from + uint64_t(column) * kBits / 8, n), scale, offset);
+    };
   }
 
   template <class Strip>
@@ -59,7 +62,10 @@ template <class S>
 class BagRun {
  public:
   BagRun(const Problem<S>& p, int64_t index, int64_t first_sample, int64_t samples)
-      : table(p.tables[index]), reader(table), first_bag(index * p.bags.batch + first_sample), count(samples),
+      : table(p.tables[index]),
+        reader(table),
+        first_bag(index * p.bags.batch + first_sample),
+        count(samples),
         first_output(first_sample * p.width + table.column) {
     const Bags bags = p.bags;
     const int64_t *offsets = bags.offsets + first_bag, rows = table.rows, size = offsets[count] - offsets[0];
@@ -112,7 +118,8 @@ template <class S, class Body>
 void for_bag_runs(const Problem<S>& p, const Body& body) {
   const Bags& bags = p.bags;
   const int64_t ids_per_bag = ceil_div(bags.size, greater(1, bags.tables * bags.batch));
-  const int64_t grain = greater(1, 4 * kTaskElements / ((ids_per_bag + 1) * greater(64, p.width / bags.tables)));
+  const int64_t grain =
+      greater(1, 4 * kTaskElements / ((ids_per_bag + 1) * greater(64, p.width / bags.tables)));
   parallel_for(ceil_div(bags.batch, grain) * bags.tables, [&](int64_t task) {
     const int64_t runs = ceil_div(bags.batch, grain), first = task % runs * grain;
     body(BagRun<S>(p, task / runs, first, lesser(grain, bags.batch - first)));
@@ -129,12 +136,14 @@ void sum_bags(const Forward<S>& args, const BagRun<S>& run, const Strip strip) {
   for (int64_t b = 0; b < run.count; ++b) {
     prefetch(args.out, run.first_output + (b + 8) * width + strip.first, strip.width());
     Vec<T> total[Strip::kVectors] = {};
-    sum_in_runs(run.starts[b], run.starts[b + 1], total, [&, factors = weights](int64_t i, auto& sum) PADDLE_EXT_LAMBDA {
-      reader.prefetch_strip(ids[i + run.kAhead], strip);
-      const auto row = reader.row(ids[i]);
-      const Vec<T> weight = splat<T>(factors ? factors[positions[i]] : 1);
-      strip.each([&](int v, int64_t column, auto n) PADDLE_EXT_LAMBDA { sum[v] = fma(weight, row(column, n), sum[v]); });
-    });
+    sum_in_runs(run.starts[b], run.starts[b + 1], total,
+                [&, factors = weights](int64_t i, auto& sum) PADDLE_EXT_LAMBDA {
+                  reader.prefetch_strip(ids[i + run.kAhead], strip);
+                  const auto row = reader.row(ids[i]);
+                  const Vec<T> weight = splat<T>(factors ? factors[positions[i]] : 1);
+                  strip.each([&](int v, int64_t column, auto n)
+                                 PADDLE_EXT_LAMBDA { sum[v] = fma(weight, row(column, n), sum[v]); });
+                });
     const T by = divides ? divisor(bags, weights, run.first_bag + b) : 1;
     auto* out = args.out + run.first_output + b * width;
     strip.each([&](int v, int64_t column, auto n) PADDLE_EXT_LAMBDA {
@@ -150,7 +159,8 @@ void pick_winners(const Forward<S>& args, const BagRun<S>& run, const Strip stri
   const T sign = args.problem.bags.mode == Mode::kMax ? 1 : -1;
   const RowReader<S> reader = run.reader;
   for (int64_t b = 0; b < run.count; ++b) {
-    const int64_t begin = run.starts[b], end = run.starts[b + 1], first = run.first_output + b * args.problem.width;
+    const int64_t begin = run.starts[b], end = run.starts[b + 1],
+                  first = run.first_output + b * args.problem.width;
     Vec<T> best[Strip::kVectors];
     Mask<T> winner[Strip::kVectors];
     strip.each([&](int v, int64_t, auto) PADDLE_EXT_LAMBDA {
@@ -170,7 +180,8 @@ void pick_winners(const Forward<S>& args, const BagRun<S>& run, const Strip stri
     strip.each([&](int v, int64_t column, auto n) PADDLE_EXT_LAMBDA {
       store(args.out + first + column, best[v] * sign, n);
       if (!args.winners) return;
-      store_pack(args.winners + first + column, __builtin_convertvector(winner[v], Pack<int32_t, kLanes<T>>), n);
+      store_pack(args.winners + first + column, __builtin_convertvector(winner[v], Pack<int32_t, kLanes<T>>),
+                 n);
     });
   }
 }

@@ -23,7 +23,9 @@ class RowGradients {
 
  public:
   RowGradients(const Upstream<S>& upstream, int64_t index)
-      : table(upstream.problem.tables[index]), uses(upstream.problem.bags, index, table.rows), upstream_(upstream),
+      : table(upstream.problem.tables[index]),
+        uses(upstream.problem.bags, index, table.rows),
+        upstream_(upstream),
         factors_(upstream.problem.bags.batch) {
     const Problem<S>& p = upstream.problem;
     parallel_blocks(p.bags.batch, 4096, [&](int64_t begin, int64_t end) {
@@ -72,7 +74,8 @@ class RowGradients {
   }
 
   template <bool kWinners, class Strip>
-  void sum_rows(const RowGroup& group, const uint32_t* slots, int64_t last_start, const Strip strip, T* gradients) const {
+  void sum_rows(const RowGroup& group, const uint32_t* slots, int64_t last_start, const Strip strip,
+                T* gradients) const {
     constexpr int64_t kAhead = 12;
     const int64_t width = upstream_.problem.width, dim = table.dim, size = group.end - group.begin;
     const Use* const begin = group.begin;
@@ -95,15 +98,18 @@ class RowGradients {
       });
     };
     const auto save = [=](int64_t slot, const auto& sum) PADDLE_EXT_LAMBDA {
-      strip.each([&](int v, int64_t column, auto n) PADDLE_EXT_LAMBDA { store(gradients + slot * dim + column, sum[v], n); });
+      strip.each([&](int v, int64_t column, auto n)
+                     PADDLE_EXT_LAMBDA { store(gradients + slot * dim + column, sum[v], n); });
     };
-    // Most rows are used once or twice. Storing after every use is cheaper than a mispredicted branch per row.
+    // Most rows are used once or twice. Storing after every use is cheaper than a mispredicted branch per
+    // row.
     Vec<T> sum[Strip::kVectors] = {}, total[Strip::kVectors] = {};
     for (int64_t i = 0; i < last_start; ++i) {
       add(i, sum);
       save(slots[i], sum);
       const Mask<T> continues = Mask<T>{} - (slots[i + 1] == slots[i]);
-      strip.each([&](int v, int64_t, auto) PADDLE_EXT_LAMBDA { sum[v] = Vec<T>(Mask<T>(sum[v]) & continues); });
+      strip.each([&](int v, int64_t, auto)
+                     PADDLE_EXT_LAMBDA { sum[v] = Vec<T>(Mask<T>(sum[v]) & continues); });
     }
     sum_in_runs(last_start, size, total, add);
     save(group.rows - 1, total);
@@ -117,7 +123,8 @@ constexpr int kRowsAhead = 12;
 
 // Calls visit(i) for each of a group's rows, after prefetch_row(rows[i]) has had time to take effect.
 template <class Prefetch, class Visit>
-PADDLE_EXT_INLINE void for_rows(const uint32_t* rows, int64_t count, const Prefetch& prefetch_row, const Visit& visit) {
+PADDLE_EXT_INLINE void for_rows(const uint32_t* rows, int64_t count, const Prefetch& prefetch_row,
+                                const Visit& visit) {
   for (int64_t i = -kRowsAhead; i < count; ++i) {
     if (i + kRowsAhead < count) prefetch_row(int64_t{rows[i + kRowsAhead]});
     if (i >= 0) visit(i);
@@ -126,12 +133,13 @@ PADDLE_EXT_INLINE void for_rows(const uint32_t* rows, int64_t count, const Prefe
 
 template <class S>
 PADDLE_EXT_INLINE void narrow_into(S* to, const Wide<S>* from, int64_t size) {
-  for_vectors<Wide<S>>(size, [&](int64_t at, auto n) PADDLE_EXT_LAMBDA { store(to + at, load(from + at, n), n); });
+  for_vectors<Wide<S>>(size,
+                       [&](int64_t at, auto n) PADDLE_EXT_LAMBDA { store(to + at, load(from + at, n), n); });
 }
 
 template <class S, class T>
-void update_rows(const Table<S> table, T* states, Optimizer optimizer, T rate, const uint32_t* rows, int64_t count,
-                 const T* gradients) {
+void update_rows(const Table<S> table, T* states, Optimizer optimizer, T rate, const uint32_t* rows,
+                 int64_t count, const T* gradients) {
   const T epsilon = kAdagradEpsilon;
   const int64_t dim = table.dim, state_size = optimizer == Optimizer::kAdagrad ? dim : 1;
   const auto prefetch_row = [&](int64_t row) PADDLE_EXT_LAMBDA {
@@ -167,7 +175,9 @@ template <class S>
 double norm(const S* row, int64_t dim, Wide<S> order) {
   using T = Wide<S>;
   Lanes<T> largest, sum;
-  for_lanes<T>(dim, [&](int64_t at, auto n, int part) { largest.part[part] = max(abs(load(row + at, n)), largest.part[part]); });
+  for_lanes<T>(dim, [&](int64_t at, auto n, int part) {
+    largest.part[part] = max(abs(load(row + at, n)), largest.part[part]);
+  });
   const T unit = largest.largest();
   if (unit == 0 || order == kInfinity<T>) return unit;
   for_lanes<T>(dim, [&](int64_t at, auto n, int part) {
@@ -196,7 +206,8 @@ void kernel(Target, const embedding_bag::Renorm<S>& args) {
       const double length = norm(row, table.dim, args.norm_type);
       if (!(length > args.max_norm)) continue;
       const Wide<S> factor = args.max_norm / (length + 1e-7);
-      for_vectors<Wide<S>>(table.dim, [&](int64_t at, auto n) { store(row + at, load(row + at, n) * factor, n); });
+      for_vectors<Wide<S>>(table.dim,
+                           [&](int64_t at, auto n) { store(row + at, load(row + at, n) * factor, n); });
     }
   });
 }
@@ -208,8 +219,9 @@ void kernel(Target, const embedding_bag::DenseBackward<S>& args) {
   const int64_t dim = gradients.table.dim;
   parallel_zero(args.table_grad, gradients.table.rows * dim);
   gradients.for_each_group([&](const RowGroup& group, const uint32_t* rows, const Wide<S>* values) {
-    for_rows(rows, group.rows, [&](int64_t row) PADDLE_EXT_LAMBDA { prefetch(args.table_grad, row * dim, dim); },
-             [&](int64_t i) { narrow_into(args.table_grad + rows[i] * dim, values + i * dim, dim); });
+    for_rows(
+        rows, group.rows, [&](int64_t row) PADDLE_EXT_LAMBDA { prefetch(args.table_grad, row * dim, dim); },
+        [&](int64_t i) { narrow_into(args.table_grad + rows[i] * dim, values + i * dim, dim); });
   });
 }
 
@@ -239,7 +251,8 @@ void kernel(Target, const embedding_bag::FusedUpdate<S>& args) {
     const RowGradients<S> gradients(args.upstream, t);
     Wide<S>* const states = args.optimizer == Optimizer::kSgd ? nullptr : args.accumulators[t];
     gradients.for_each_group([&](const RowGroup& group, const uint32_t* rows, const Wide<S>* values) {
-      update_rows(gradients.table, states, args.optimizer, Wide<S>(args.learning_rate), rows, group.rows, values);
+      update_rows(gradients.table, states, args.optimizer, Wide<S>(args.learning_rate), rows, group.rows,
+                  values);
     });
   });
 }

@@ -69,18 +69,21 @@ struct Lookup {
   PADDLE_EXT_ANYWHERE Packet<T, kCount> sum(int64_t bag, int64_t column) const {
     constexpr int kInFlight = 4, kRun = 1024;  // Long sums go in runs, as on the CPU.
     Packet<T, kCount> total{};
-    for (int64_t first = view.bags.offsets[bag], end = view.bags.offsets[bag + 1]; first < end; first += kRun) {
+    for (int64_t first = view.bags.offsets[bag], end = view.bags.offsets[bag + 1]; first < end;
+         first += kRun) {
       Packet<T, kCount> run{};
       for (int64_t i = first; i < lesser(end, first + kRun); i += kInFlight) {
         Packet<T, kCount> rows[kInFlight] = {};
         T factors[kInFlight] = {};
         PADDLE_EXT_DEVICE_UNROLL
         for (int j = 0; j < kInFlight; ++j) {
-          if (i + j < end && view.reads(i + j)) rows[j] = row(i + j, column), factors[j] = view.weights ? view.weights[i + j] : 1;
+          if (i + j < end && view.reads(i + j))
+            rows[j] = row(i + j, column), factors[j] = view.weights ? view.weights[i + j] : 1;
         }
         PADDLE_EXT_DEVICE_UNROLL
         for (int j = 0; j < kInFlight * kCount; ++j) {
-          run.at[j % kCount] = std::fma(factors[j / kCount], rows[j / kCount].at[j % kCount], run.at[j % kCount]);
+          run.at[j % kCount] =
+              std::fma(factors[j / kCount], rows[j / kCount].at[j % kCount], run.at[j % kCount]);
         }
       }
       for (int c = 0; c < kCount; ++c) total.at[c] += run.at[c];
@@ -99,7 +102,8 @@ struct Lookup {
       if (!view.reads(i)) continue;
       const auto values = row(i, column);
       for (int c = 0; c < kCount; ++c) {
-        const bool wins = winner.at[c] < 0 || (best.at[c] == best.at[c] && !(sign * values.at[c] <= sign * best.at[c]));
+        const bool wins =
+            winner.at[c] < 0 || (best.at[c] == best.at[c] && !(sign * values.at[c] <= sign * best.at[c]));
         if (wins) best.at[c] = values.at[c], winner.at[c] = i;
       }
     }
@@ -126,7 +130,8 @@ struct Dots {
       const S* grad = out_grad + view.sample_of(position) * view.width + view.table.column;
       const int64_t dim = view.reads(position) ? view.table.dim : 0;
       for (int64_t column = thread % kTeam * kCount; column < dim; column += kTeam * kCount) {
-        const auto row = cuda::load<kCount>(view.table.data + view.bags.ids[position] * dim + column), g = cuda::load<kCount>(grad + column);
+        const auto row = cuda::load<kCount>(view.table.data + view.bags.ids[position] * dim + column),
+                   g = cuda::load<kCount>(grad + column);
         for (int c = 0; c < kCount; ++c) dot = std::fma(row.at[c], g.at[c], dot);
       }
       shared[thread] = dot;
@@ -143,7 +148,9 @@ struct Dots {
 
 template <class S>
 struct ThroughDivisor {
-  PADDLE_EXT_ANYWHERE void operator()(int64_t bag) const { dots_to_weight_grads(view.bags, view.weights, bag, dots); }
+  PADDLE_EXT_ANYWHERE void operator()(int64_t bag) const {
+    dots_to_weight_grads(view.bags, view.weights, bag, dots);
+  }
   View<S> view;
   Wide<S>* dots;
 };
@@ -163,14 +170,15 @@ struct BagFactors {
 template <class S>
 struct Keys {
   PADDLE_EXT_ANYWHERE void operator()(int64_t i) const {
-    keys[i] = view.reads(i) ? view.bags.ids[i] : view.table.rows, positions[i] = i, samples[i] = view.sample_of(i);
+    keys[i] = view.reads(i) ? view.bags.ids[i] : view.table.rows, positions[i] = i,
+    samples[i] = view.sample_of(i);
   }
   View<S> view;
   uint32_t *keys, *positions, *samples;
 };
 
-// A popular row's uses span many chunks. The first launch sums each chunk's share of a row that began earlier;
-// in the second, the chunk where a row begins sums its own share and then those, in order.
+// A popular row's uses span many chunks. The first launch sums each chunk's share of a row that began
+// earlier; in the second, the chunk where a row begins sums its own share and then those, in order.
 constexpr int64_t kChunk = 16;
 
 template <int kCount, class S>
@@ -178,12 +186,14 @@ struct RowSums {
   using T = Wide<S>;
 
   PADDLE_EXT_ANYWHERE void operator()(int64_t item) const {
-    const int64_t dim = view.table.dim, size = view.bags.size, chunk = item / (dim / kCount), column = item % (dim / kCount) * kCount;
+    const int64_t dim = view.table.dim, size = view.bags.size, chunk = item / (dim / kCount),
+                  column = item % (dim / kCount) * kCount;
     const int64_t end = lesser(size, (chunk + 1) * kChunk);
     int64_t i = chunk * kChunk;
     const bool continues = i > 0 && rows[i] == rows[i - 1];
     if (!table_grad) {
-      if (continues && rows[i] < view.table.rows) cuda::store(shares + chunk * dim + column, sum_row(i, end, column));
+      if (continues && rows[i] < view.table.rows)
+        cuda::store(shares + chunk * dim + column, sum_row(i, end, column));
       return;
     }
     while (continues && i < end && rows[i] == rows[chunk * kChunk]) ++i;
@@ -211,7 +221,8 @@ struct RowSums {
       const T factor = factors[sample] * (view.weights ? view.weights[position] : 1);
       const auto grad = cuda::load<kCount>(upstream.out_grad + at);
       for (int c = 0; c < kCount; ++c) {
-        if (!upstream.winners || upstream.winners[at + c] == position) sum.at[c] = std::fma(factor, grad.at[c], sum.at[c]);
+        if (!upstream.winners || upstream.winners[at + c] == position)
+          sum.at[c] = std::fma(factor, grad.at[c], sum.at[c]);
       }
     }
     return sum;
@@ -227,7 +238,8 @@ struct RowSums {
 
 template <class S, class Body, class... Pointees>
 void with_packets(const View<S>& view, const Body& body, const Pointees*... pointers) {
-  cuda::with_packets<Wide<S>>(view.table.dim | view.table.column | view.width, body, view.table.data, pointers...);
+  cuda::with_packets<Wide<S>>(view.table.dim | view.table.column | view.width, body, view.table.data,
+                              pointers...);
 }
 
 }  // namespace
@@ -236,7 +248,8 @@ template <class S>
 void launch_kernels(const Forward<S>& args, void* stream) {
   for_views(args.problem, stream, [&](const View<S>& view) {
     const auto body = [&](auto n) {
-      cuda::launch_items(Lookup<decltype(n)::value, S>{view, args.out, args.winners}, view.bags.batch * view.table.dim / n, stream);
+      cuda::launch_items(Lookup<decltype(n)::value, S>{view, args.out, args.winners},
+                         view.bags.batch * view.table.dim / n, stream);
     };
     with_packets(view, body, args.out, args.winners);
   });
@@ -247,10 +260,12 @@ void launch_kernels(const WeightsBackward<S>& args, void* stream) {
   for_views(args.problem, stream, [&](const View<S>& view) {
     const auto body = [&](auto n) {
       using Kernel = Dots<decltype(n)::value, S>;
-      cuda::launch(Kernel{view, args.out_grad, args.weights_grad}, ceil_div(view.bags.size * Kernel::kTeam, cuda::kThreads), stream);
+      cuda::launch(Kernel{view, args.out_grad, args.weights_grad},
+                   ceil_div(view.bags.size * Kernel::kTeam, cuda::kThreads), stream);
     };
     with_packets(view, body, args.out_grad);
-    if (view.bags.mode != Mode::kSum) cuda::launch_items(ThroughDivisor<S>{view, args.weights_grad}, view.bags.batch, stream);
+    if (view.bags.mode != Mode::kSum)
+      cuda::launch_items(ThroughDivisor<S>{view, args.weights_grad}, view.bags.batch, stream);
   });
 }
 
@@ -260,16 +275,19 @@ void launch_kernels(const DenseBackward<S>& args, void* stream) {
     const int64_t size = view.bags.size, chunks = ceil_div(size, kChunk), dim = view.table.dim;
     cuda::zero(args.table_grad, view.table.rows * dim * sizeof(S), stream);
     if (size == 0) return;
-    const cuda::Array<uint32_t> keys(size, stream), order(size, stream), rows(size, stream), positions(size, stream), samples(size, stream);
+    const cuda::Array<uint32_t> keys(size, stream), order(size, stream), rows(size, stream),
+        positions(size, stream), samples(size, stream);
     const cuda::Array<Wide<S>> factors(view.bags.batch, stream), shares(chunks * dim, stream);
     cuda::launch_items(BagFactors<S>{view, args.upstream.scale, factors.data}, view.bags.batch, stream);
     cuda::launch_items(Keys<S>{view, keys.data, order.data, samples.data}, size, stream);
-    cuda::sort_pairs(keys.data, rows.data, order.data, positions.data, size, 64 - __builtin_clzll(view.table.rows | 1), stream);
+    cuda::sort_pairs(keys.data, rows.data, order.data, positions.data, size,
+                     64 - __builtin_clzll(view.table.rows | 1), stream);
     const auto body = [&](auto n) {
       for (S* table_grad : {static_cast<S*>(nullptr), args.table_grad}) {
-        cuda::launch_items(RowSums<decltype(n)::value, S>{view, args.upstream, rows.data, positions.data, samples.data, factors.data,
-                                                          shares.data, table_grad},
-                           chunks * dim / n, stream);
+        cuda::launch_items(
+            RowSums<decltype(n)::value, S>{view, args.upstream, rows.data, positions.data, samples.data,
+                                           factors.data, shares.data, table_grad},
+            chunks * dim / n, stream);
       }
     };
     with_packets(view, body, args.upstream.out_grad, args.table_grad);

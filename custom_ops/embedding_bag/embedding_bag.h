@@ -1,4 +1,5 @@
-// Looks up bags of rows and reduces each bag, in one table or several. Rows are added in the order of their ids.
+// Looks up bags of rows and reduces each bag, in one table or several. Rows are added in the order of their
+// ids.
 #pragma once
 
 #include "core/error.h"
@@ -16,7 +17,9 @@ template <int kBits>
 struct Codes {
   uint8_t byte;
 };
-constexpr int64_t quantized_row_bytes(int64_t dim, int bits) { return ceil_div(dim * bits, 8) + 2 * sizeof(float); }
+constexpr int64_t quantized_row_bytes(int64_t dim, int bits) {
+  return ceil_div(dim * bits, 8) + 2 * sizeof(float);
+}
 
 // What a lookup in a table of S gives.
 template <class S>
@@ -57,7 +60,8 @@ PADDLE_EXT_ANYWHERE T divisor(const Bags& bags, const T* weights, int64_t bag) {
   double sum = 0;
   if (weights) {
     for (int64_t i = begin; i < end; ++i) {
-      if (bags.ids[i] != bags.padding) sum += bags.mode == Mode::kMean ? weights[i] : double(weights[i]) * weights[i];
+      if (bags.ids[i] != bags.padding)
+        sum += bags.mode == Mode::kMean ? weights[i] : double(weights[i]) * weights[i];
     }
   } else {
     int64_t count = end - begin;
@@ -76,20 +80,23 @@ PADDLE_EXT_ANYWHERE void dots_to_weight_grads(const Bags& bags, const T* weights
   const int64_t begin = bags.offsets[bag], end = bags.offsets[bag + 1];
   const double by = divisor(bags, weights, bag);
   double grad_dot_sum = 0;
-  for (int64_t i = begin; i < end; ++i) grad_dot_sum += bags.ids[i] == bags.padding ? 0 : double(weights[i]) * dots[i];
+  for (int64_t i = begin; i < end; ++i)
+    grad_dot_sum += bags.ids[i] == bags.padding ? 0 : double(weights[i]) * dots[i];
   for (int64_t i = begin; i < end; ++i) {
     const double divisor_slope = bags.mode == Mode::kMean ? 1 : weights[i] / by;
     dots[i] = bags.ids[i] == bags.padding || by == 0 ? 0 : (dots[i] - grad_dot_sum / by * divisor_slope) / by;
   }
 }
 
-[[noreturn]] inline void fail_id(const Bags& bags, int64_t table, int64_t position, int64_t id, int64_t rows) {
+[[noreturn]] inline void fail_id(const Bags& bags, int64_t table, int64_t position, int64_t id,
+                                 int64_t rows) {
   const bool several = bags.tables > 1;
-  fail(Error::kIndex, several ? "ids" : "x", " holds the id ", id, " at position ", position, ", outside [0, ", rows,
-       ")", several ? " of table " + describe(table) : "");
+  fail(Error::kIndex, several ? "ids" : "x", " holds the id ", id, " at position ", position,
+       ", outside [0, ", rows, ")", several ? " of table " + describe(table) : "");
 }
 
-// Rescales, in place, each looked-up row of a single table whose norm exceeds max_norm. A bad id leaves every row as it was.
+// Rescales, in place, each looked-up row of a single table whose norm exceeds max_norm. A bad id leaves every
+// row as it was.
 template <class S>
 struct Renorm {
   Problem<S> problem;
@@ -146,7 +153,8 @@ struct RowsBackward {
 enum class Optimizer { kSgd, kAdagrad, kRowwiseAdagrad };
 constexpr double kAdagradEpsilon = 1e-8;
 
-// Updates the touched rows in place, except in tables whose data is null. A bad id leaves every table as it was.
+// Updates the touched rows in place, except in tables whose data is null. A bad id leaves every table as it
+// was.
 template <class S>
 struct FusedUpdate {
   Upstream<S> upstream;

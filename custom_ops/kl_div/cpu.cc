@@ -27,7 +27,9 @@ struct Label {
   }
 
   // An infinite gap stays infinite even where p has underflowed.
-  PADDLE_EXT_INLINE Vec<T> times_p(Vec<T> gap) const { return kLogTarget ? (gap == kInfinity<T> ? gap : p * gap) : p * gap; }
+  PADDLE_EXT_INLINE Vec<T> times_p(Vec<T> gap) const {
+    return kLogTarget ? (gap == kInfinity<T> ? gap : p * gap) : p * gap;
+  }
 
   Vec<T> p, log_p;
 
@@ -132,8 +134,8 @@ void kernel(Target, const kl_div::Backward<X, Y>& args) {
     parallel_blocks(args.problem.size, kTaskElements, [&](int64_t begin, int64_t end) {
       const auto [p, loss_grad, input_grad, label_grad] = args;
       const Writer writer(p.size * sizeof(X));
-      const auto body = [&, p = p, each = loss_grad.each, dx = input_grad, dy = label_grad](int64_t at, auto n)
-                            PADDLE_EXT_LAMBDA {
+      const auto body = [&, p = p, each = loss_grad.each, dx = input_grad, dy = label_grad](
+                            int64_t at, auto n) PADDLE_EXT_LAMBDA {
         at += begin;
         prefetch(p.label, at + kSegment / 2);
         const Label<decltype(log_target)::value, T> y(load(p.label + at, n));
@@ -163,13 +165,15 @@ void kernel(Target, const kl_div::LogitsForward<X, Y>& args) {
   });
   parallel_blocks(p.rows, rows_per_task(64 * per_row), [&](int64_t begin, int64_t end) {
     for (int64_t row = begin; row < end; ++row) {
-      args.summaries[row] = merge_segments<T, VectorMath>(partials.data() + row * per_row, kept(row) ? per_row : 0, scale);
+      args.summaries[row] =
+          merge_segments<T, VectorMath>(partials.data() + row * per_row, kept(row) ? per_row : 0, scale);
     }
   });
   const Buffer<double> refined(partials.size());
   for_segments(p, [&](int64_t segment, int64_t row, int64_t first, int64_t size) {
     if (!args.summaries[row].cancels()) return;
-    refined[segment] = divergence_without_cancellation(p.input + first, p.label + first, size, scale, args.summaries[row]);
+    refined[segment] =
+        divergence_without_cancellation(p.input + first, p.label + first, size, scale, args.summaries[row]);
   });
 
   double total = 0;
@@ -181,7 +185,8 @@ void kernel(Target, const kl_div::LogitsForward<X, Y>& args) {
   if (args.loss.total) *args.loss.total = total / args.loss.divisor;
 }
 
-// The input's gradient is (q - p) / temperature, and the label's p (log p - log q - divergence) / temperature.
+// The input's gradient is (q - p) / temperature, and the label's p (log p - log q - divergence) /
+// temperature.
 template <class X, class Y>
 void kernel(Target, const kl_div::LogitsBackward<X, Y>& args) {
   using T = Wide<X>;
@@ -206,7 +211,8 @@ void kernel(Target, const kl_div::LogitsBackward<X, Y>& args) {
       const Vec<T> log_q = (load(input + at, n) - row.input_max) * scale - row.input_log_sum;
       const Vec<T> log_p = (load(label + at, n) - row.label_max) * scale - row.label_log_sum, p = exp(log_p);
       if (input_grad) writer(input_grad + at, (exp(log_q) - p) * upstream, n);
-      if (label_grad) writer(label_grad + at, p == 0 ? p : p * (log_p - log_q - row.divergence) * upstream, n);
+      if (label_grad)
+        writer(label_grad + at, p == 0 ? p : p * (log_p - log_q - row.divergence) * upstream, n);
     });
   });
 }

@@ -73,7 +73,8 @@ void write_total(const Loss<X>& loss, const double* values, int64_t count, void*
 template <class T>
 struct Label {
   PADDLE_EXT_ANYWHERE Label(T stored, bool log_target)
-      : absent(stored <= (log_target ? -kInfinity<T> : 0)), p(log_target ? std::exp(stored) : stored),
+      : absent(stored <= (log_target ? -kInfinity<T> : 0)),
+        p(log_target ? std::exp(stored) : stored),
         log_p(log_target ? stored : std::log(stored)) {}
   PADDLE_EXT_ANYWHERE T times_p(T gap) const { return gap == kInfinity<T> ? gap : p * gap; }
 
@@ -106,7 +107,8 @@ struct Gradients {
     const Problem<X, Y>& p = args.problem;
     const Wide<X> shared = args.loss_grad.shared_gradient();
     Segments{1, p.size}.each<kCount>(item / kThreads, item % kThreads, [&](int64_t at) {
-      const Values label = cuda::load<kCount>(p.label + at), input = args.label_grad ? cuda::load<kCount>(p.input + at) : Values{};
+      const Values label = cuda::load<kCount>(p.label + at),
+                   input = args.label_grad ? cuda::load<kCount>(p.input + at) : Values{};
       const Values each = args.loss_grad.each ? cuda::load<kCount>(args.loss_grad.each + at) : Values{};
       Values input_grad, label_grad;
       for (int i = 0; i < kCount; ++i) {
@@ -124,7 +126,8 @@ struct Gradients {
 
 // Calls body(input, label) for each of a thread's pairs of logits.
 template <int kCount, class X, class Y, class Body>
-PADDLE_EXT_ANYWHERE void each_pair(const LogitsProblem<X, Y>& p, int64_t segment, int thread, const Body& body) {
+PADDLE_EXT_ANYWHERE void each_pair(const LogitsProblem<X, Y>& p, int64_t segment, int thread,
+                                   const Body& body) {
   Segments{p.rows, p.classes}.each<kCount>(segment, thread, [&](int64_t at) {
     const auto input = cuda::load<kCount>(p.input + at), label = cuda::load<kCount>(p.label + at);
     for (int i = 0; i < kCount; ++i) body(input.at[i], label.at[i]);
@@ -136,7 +139,9 @@ struct Scan {
   using T = Wide<X>;
   struct Maxima {
     T input, label;
-    PADDLE_EXT_ANYWHERE void operator+=(const Maxima& other) { input = std::fmax(input, other.input), label = std::fmax(label, other.label); }
+    PADDLE_EXT_ANYWHERE void operator+=(const Maxima& other) {
+      input = std::fmax(input, other.input), label = std::fmax(label, other.label);
+    }
   };
   struct Sums {
     T input, label, weighted_gap, widest_gap;
@@ -171,8 +176,8 @@ struct Scan {
       cuda::fold(phase - kSecondPass - 1, thread, shared.sums);
     } else if (thread == 0) {
       const Sums sums = shared.sums[0];
-      partials[segment] = {shared.maxima[0].input, shared.maxima[0].label, sums.input, sums.label, sums.weighted_gap,
-                           sums.widest_gap == kInfinity<T>};
+      partials[segment] = {shared.maxima[0].input, shared.maxima[0].label,         sums.input, sums.label,
+                           sums.weighted_gap,      sums.widest_gap == kInfinity<T>};
     }
   }
 
@@ -189,7 +194,8 @@ struct Libm {
 template <class T>
 struct Merge {
   PADDLE_EXT_ANYWHERE void operator()(int64_t row) const {
-    summaries[row] = merge_segments<T, Libm>(partials + row * per_row, !mask || mask[row] ? per_row : 0, scale);
+    summaries[row] =
+        merge_segments<T, Libm>(partials + row * per_row, !mask || mask[row] ? per_row : 0, scale);
   }
   const Partial* partials;
   const bool* mask;
@@ -207,8 +213,10 @@ struct WithoutCancellation {
     if (!row.cancels()) return sum;
     each_pair<kCount>(p, segment, thread, [&](T x, T y) {
       x -= row.input_max, y -= row.label_max;
-      const T d = (x - y) * scale - (row.input_log_sum - row.label_log_sum), weight = std::exp(y * scale - row.label_log_sum);
-      sum += std::abs(d) < 1 ? weight * (std::expm1(d) - d) : std::exp(x * scale - row.input_log_sum) - (weight > 0 ? weight * (1 + d) : 0);
+      const T d = (x - y) * scale - (row.input_log_sum - row.label_log_sum),
+              weight = std::exp(y * scale - row.label_log_sum);
+      sum += std::abs(d) < 1 ? weight * (std::expm1(d) - d)
+                             : std::exp(x * scale - row.input_log_sum) - (weight > 0 ? weight * (1 + d) : 0);
     });
     return sum;
   }
@@ -238,7 +246,8 @@ struct LogitsGradients {
     const Segments segments{p.rows, p.classes};
     const int64_t index = segments.row(item / kThreads);
     const RowSummary<T> row = args.summaries[index];
-    const T upstream = (args.loss_grad.each ? widen(args.loss_grad.each[index]) : args.loss_grad.shared_gradient()) * scale;
+    const T upstream =
+        (args.loss_grad.each ? widen(args.loss_grad.each[index]) : args.loss_grad.shared_gradient()) * scale;
     segments.each<kCount>(item / kThreads, item % kThreads, [&](int64_t at) {
       cuda::Packet<T, kCount> input_grad{}, label_grad{};
       if (!row.is_dropped()) {
@@ -264,16 +273,23 @@ template <class X, class Y>
 void launch_kernels(const Forward<X, Y>& args, void* stream) {
   const int64_t segments = Segments{1, args.problem.size}.count();
   const cuda::Array<double> sums(segments, stream);
-  const auto body = [&](auto n) { cuda::launch(SumBlocks<Losses<decltype(n)::value, X, Y>>{{args}, sums.data}, segments, stream); };
-  cuda::with_packets<Wide<X>>(args.problem.size, body, args.problem.input, args.problem.label, args.loss.each);
+  const auto body = [&](auto n) {
+    cuda::launch(SumBlocks<Losses<decltype(n)::value, X, Y>>{{args}, sums.data}, segments, stream);
+  };
+  cuda::with_packets<Wide<X>>(args.problem.size, body, args.problem.input, args.problem.label,
+                              args.loss.each);
   write_total(args.loss, sums.data, segments, stream);
 }
 
 template <class X, class Y>
 void launch_kernels(const Backward<X, Y>& args, void* stream) {
   const Problem<X, Y>& p = args.problem;
-  const auto body = [&](auto n) { cuda::launch_items(Gradients<decltype(n)::value, X, Y>{args}, Segments{1, p.size}.count() * kThreads, stream); };
-  cuda::with_packets<Wide<X>>(p.size, body, p.input, p.label, args.loss_grad.each, args.input_grad, args.label_grad);
+  const auto body = [&](auto n) {
+    cuda::launch_items(Gradients<decltype(n)::value, X, Y>{args}, Segments{1, p.size}.count() * kThreads,
+                       stream);
+  };
+  cuda::with_packets<Wide<X>>(p.size, body, p.input, p.label, args.loss_grad.each, args.input_grad,
+                              args.label_grad);
 }
 
 template <class X, class Y>
@@ -286,11 +302,15 @@ void launch_kernels(const LogitsForward<X, Y>& args, void* stream) {
   const auto body = [&](auto n) {
     constexpr int kCount = decltype(n)::value;
     cuda::launch(Scan<kCount, X, Y>{p, scale, partials.data}, segments.count(), stream);
-    cuda::launch_items(Merge<Wide<X>>{partials.data, p.mask, segments.per_row(), scale, args.summaries}, p.rows, stream);
-    cuda::launch(SumBlocks<WithoutCancellation<kCount, X, Y>>{{p, scale, args.summaries}, refined.data}, segments.count(), stream);
+    cuda::launch_items(Merge<Wide<X>>{partials.data, p.mask, segments.per_row(), scale, args.summaries},
+                       p.rows, stream);
+    cuda::launch(SumBlocks<WithoutCancellation<kCount, X, Y>>{{p, scale, args.summaries}, refined.data},
+                 segments.count(), stream);
   };
   cuda::with_packets<Wide<X>>(p.classes, body, p.input, p.label);
-  cuda::launch_items(FinishRows<X>{args.summaries, refined.data, segments.per_row(), losses.data, args.loss.each}, p.rows, stream);
+  cuda::launch_items(
+      FinishRows<X>{args.summaries, refined.data, segments.per_row(), losses.data, args.loss.each}, p.rows,
+      stream);
   write_total(args.loss, losses.data, p.rows, stream);
 }
 

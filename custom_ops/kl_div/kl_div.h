@@ -1,5 +1,5 @@
-// Kullback-Leibler divergence of a label p from an input q: the sum of p (log p - log q), with 0 where p is 0.
-// X and Y are the storage types of the input and the label. They share their wide type.
+// Kullback-Leibler divergence of a label p from an input q: the sum of p (log p - log q), with 0 where p is
+// 0. X and Y are the storage types of the input and the label. They share their wide type.
 #pragma once
 
 #include "core/types.h"
@@ -126,12 +126,12 @@ struct LogitsBackward {
   EXPORT(kl_div::Backward<X, Y>);             \
   EXPORT(kl_div::LogitsForward<X, Y>);        \
   EXPORT(kl_div::LogitsBackward<X, Y>)
-#define PADDLE_EXT_KL_DIV_KERNELS(EXPORT)                                      \
-  PADDLE_EXT_KL_DIV_TYPES(EXPORT, float, float);                               \
-  PADDLE_EXT_KL_DIV_TYPES(EXPORT, double, double);                             \
-  PADDLE_EXT_KL_DIV_TYPES(EXPORT, float, paddle_ext::Float16);                 \
-  PADDLE_EXT_KL_DIV_TYPES(EXPORT, float, paddle_ext::BFloat16);                \
-  PADDLE_EXT_KL_DIV_TYPES(EXPORT, paddle_ext::Float16, paddle_ext::Float16);   \
+#define PADDLE_EXT_KL_DIV_KERNELS(EXPORT)                                    \
+  PADDLE_EXT_KL_DIV_TYPES(EXPORT, float, float);                             \
+  PADDLE_EXT_KL_DIV_TYPES(EXPORT, double, double);                           \
+  PADDLE_EXT_KL_DIV_TYPES(EXPORT, float, paddle_ext::Float16);               \
+  PADDLE_EXT_KL_DIV_TYPES(EXPORT, float, paddle_ext::BFloat16);              \
+  PADDLE_EXT_KL_DIV_TYPES(EXPORT, paddle_ext::Float16, paddle_ext::Float16); \
   PADDLE_EXT_KL_DIV_TYPES(EXPORT, paddle_ext::BFloat16, paddle_ext::BFloat16)
 
 }  // namespace paddle_ext::kl_div

@@ -19,8 +19,8 @@ Reduction parse(const std::string& reduction) {
 // Calls body(X{}, Y{}). The label has the input's type, or a half type beside a float32 input.
 template <class Body>
 void dispatch_pair(const Tensor& input, const Tensor& label, const Body& body) {
-  require(input.shape() == label.shape(), "input and label must have the same shape, got ", input.shape(), " and ",
-          label.shape());
+  require(input.shape() == label.shape(), "input and label must have the same shape, got ", input.shape(),
+          " and ", label.shape());
   dispatch_floats_and_halves(input, "input", [&](auto x) {
     if constexpr (std::is_same_v<decltype(x), float>) {
       dispatch<float, Float16, BFloat16>(label, "label", [&](auto y) { body(x, y); });
@@ -53,7 +53,8 @@ LossLayout layout(const Tensor& input, const std::string& name) {
   const Reduction reduction = parse(name);
   const Shape shape = input.shape();
   const int64_t batch = reduction == Reduction::kBatchMean && !shape.empty() ? shape[0] : 1;
-  return {shape, reduction != Reduction::kNone, double(reduction == Reduction::kMean ? input.numel() : batch)};
+  return {shape, reduction != Reduction::kNone,
+          double(reduction == Reduction::kMean ? input.numel() : batch)};
 }
 
 template <class X, class Y>
@@ -61,7 +62,8 @@ Problem<X, Y> problem(const Device& device, const Tensor& input, const Tensor& l
   return {device.data<X>(input, "input"), device.data<Y>(label, "label"), input.numel(), log_target};
 }
 
-Tensors forward(const Tensor& input, const Tensor& label, const std::string& reduction, bool log_target, int) {
+Tensors forward(const Tensor& input, const Tensor& label, const std::string& reduction, bool log_target,
+                int) {
   const Device device(input);
   Tensors outputs;
   dispatch_pair(input, label, [&](auto x, auto y) {
@@ -73,8 +75,8 @@ Tensors forward(const Tensor& input, const Tensor& label, const std::string& red
   return outputs;
 }
 
-Tensors backward(const Tensor& input, const Tensor& label, const Tensor& loss_grad, const std::string& reduction,
-                 bool log_target, int needs_grad) {
+Tensors backward(const Tensor& input, const Tensor& label, const Tensor& loss_grad,
+                 const std::string& reduction, bool log_target, int needs_grad) {
   const Device device(input);
   Tensors grads;
   dispatch_pair(input, label, [&](auto x, auto y) {
@@ -103,8 +105,14 @@ struct Rows {
   }
 
   template <class X, class Y>
-  LogitsProblem<X, Y> problem(const Device& device, const Tensor& input, const Tensor& label, int64_t temperature) const {
-    return {device.data<X>(input, "input"), device.data<Y>(label, "label"), mask, count, classes, real(temperature)};
+  LogitsProblem<X, Y> problem(const Device& device, const Tensor& input, const Tensor& label,
+                              int64_t temperature) const {
+    return {device.data<X>(input, "input"),
+            device.data<Y>(label, "label"),
+            mask,
+            count,
+            classes,
+            real(temperature)};
   }
 
   LossLayout loss;
@@ -112,8 +120,8 @@ struct Rows {
   const bool* mask = nullptr;
 };
 
-Tensors logits_forward(const Tensor& input, const Tensor& label, const MaybeTensor& mask, const std::string& reduction,
-                       int64_t temperature, int) {
+Tensors logits_forward(const Tensor& input, const Tensor& label, const MaybeTensor& mask,
+                       const std::string& reduction, int64_t temperature, int) {
   const Device device(input);
   Tensors outputs;
   dispatch_pair(input, label, [&](auto x, auto y) {
@@ -128,8 +136,9 @@ Tensors logits_forward(const Tensor& input, const Tensor& label, const MaybeTens
   return outputs;
 }
 
-Tensors logits_backward(const Tensor& input, const Tensor& label, const MaybeTensor& mask, const Tensor& summaries,
-                        const Tensor& loss_grad, const std::string& reduction, int64_t temperature, int needs_grad) {
+Tensors logits_backward(const Tensor& input, const Tensor& label, const MaybeTensor& mask,
+                        const Tensor& summaries, const Tensor& loss_grad, const std::string& reduction,
+                        int64_t temperature, int needs_grad) {
   const Device device(input);
   Tensors grads;
   dispatch_pair(input, label, [&](auto x, auto y) {
@@ -161,13 +170,21 @@ DTypes logits_dtypes(const DTypes& inputs, const VectorDTypes&, const Attributes
 
 // Captured graphs never hold kl_div: it replaces a stock function, and must not tie a model to this library.
 const Registration registrations[] = {
-    {{kName, {"Input", "Label"}, {"Loss"}, {"reduction: std::string", "log_target: bool", "needs_grad: int"},
+    {{kName,
+      {"Input", "Label"},
+      {"Loss"},
+      {"reduction: std::string", "log_target: bool", "needs_grad: int"},
       guarded<kName, forward>},
      {{"Input", "Label", Grad("Loss")}, {Grad("Input"), Grad("Label")}, guarded<kName, backward>}},
-    {{kLogitsName, {"Input", "Label", Optional("Mask")}, {"Loss", "Summaries"},
+    {{kLogitsName,
+      {"Input", "Label", Optional("Mask")},
+      {"Loss", "Summaries"},
       {"reduction: std::string", "temperature: int64_t", "needs_grad: int"},
-      guarded<kLogitsName, logits_forward>, logits_shapes, logits_dtypes},
-     {{"Input", "Label", Optional("Mask"), "Summaries", Grad("Loss")}, {Grad("Input"), Grad("Label")},
+      guarded<kLogitsName, logits_forward>,
+      logits_shapes,
+      logits_dtypes},
+     {{"Input", "Label", Optional("Mask"), "Summaries", Grad("Loss")},
+      {Grad("Input"), Grad("Label")},
       guarded<kLogitsName, logits_backward>}}};
 
 }  // namespace

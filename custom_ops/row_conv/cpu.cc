@@ -27,7 +27,8 @@ class Window {
   void read(const S* rows, int64_t row_stride, int64_t frames) const {
     for (int64_t t = 0; t < frames; ++t) {
       prefetch(rows, (t + 4) * row_stride, channels_);
-      each(t, [row = rows + t * row_stride](Vec<T>& vector, int64_t at, auto n) { vector = load(row + at, n); });
+      each(t,
+           [row = rows + t * row_stride](Vec<T>& vector, int64_t at, auto n) { vector = load(row + at, n); });
     }
     clear(frames, frames + kOutputStep);
   }
@@ -35,7 +36,9 @@ class Window {
   template <class S>
   void write(const Writer& writer, S* rows, int64_t row_stride, int64_t frames) const {
     for (int64_t t = 0; t < frames; ++t) {
-      each(t, [&, row = rows + t * row_stride](Vec<T>& vector, int64_t at, auto n) { writer(row + at, vector, n); });
+      each(t, [&, row = rows + t * row_stride](Vec<T>& vector, int64_t at, auto n) {
+        writer(row + at, vector, n);
+      });
     }
   }
 
@@ -105,8 +108,10 @@ class Prefetcher {
   }
 
   void advance() {
-    for (int64_t asked = 0; left_ > 0 && asked < kMaxOutputs * kVectorBytes; --left_, asked += bytes_, row_ += stride_) {
-      for (int64_t at = 0; at < bytes_; at += kCacheLine) __builtin_prefetch(reinterpret_cast<void*>(row_ + at), 0, 2);
+    for (int64_t asked = 0; left_ > 0 && asked < kMaxOutputs * kVectorBytes;
+         --left_, asked += bytes_, row_ += stride_) {
+      for (int64_t at = 0; at < bytes_; at += kCacheLine)
+        __builtin_prefetch(reinterpret_cast<void*>(row_ + at), 0, 2);
     }
   }
 
@@ -156,8 +161,10 @@ struct Block {
 
   // Aims at the rows that the block reads, less those that the one before it did.
   template <class S>
-  void announce(Prefetcher& prefetcher, const S* rows, const Span& span, int64_t stride, int64_t channels, int64_t taps) const {
-    const int64_t begin = first ? first + taps - 1 : 0, end = lesser(span.length, first + kBlockFrames + taps - 1);
+  void announce(Prefetcher& prefetcher, const S* rows, const Span& span, int64_t stride, int64_t channels,
+                int64_t taps) const {
+    const int64_t begin = first ? first + taps - 1 : 0,
+                  end = lesser(span.length, first + kBlockFrames + taps - 1);
     if (begin < end) prefetcher.aim(rows + (span.first + begin) * stride, stride, end - begin, channels);
   }
 };
@@ -168,13 +175,15 @@ class Schedule {
  public:
   Schedule(const Problem<S>& problem, int64_t most_tasks) : channels_(problem.channels) {
     int64_t frames = 0;
-    for (const Sequence* sequence = problem.sequences; sequence < problem.sequences + problem.count; ++sequence) {
+    for (const Sequence* sequence = problem.sequences; sequence < problem.sequences + problem.count;
+         ++sequence) {
       for (int64_t t = 0; t < sequence->in.stored; t += kBlockFrames) blocks_.push_back({sequence, t});
       longest = greater(longest, sequence->in.length);
       frames += sequence->in.stored;
     }
     columns_ = ceil_div(channels_, kBlockChannels);
-    groups = std::clamp<int64_t>(lesser(blocks_.size(), frames / 64), 1, ceil_div(most_tasks, greater(1, columns_)));
+    groups = std::clamp<int64_t>(lesser(blocks_.size(), frames / 64), 1,
+                                 ceil_div(most_tasks, greater(1, columns_)));
     taps = lesser(problem.taps, longest);
     tensor_bytes = frames * channels_ * sizeof(S);
   }
@@ -183,9 +192,10 @@ class Schedule {
   template <class Body>
   void run(const Body& body) const {
     parallel_for(groups * columns_, [&](int64_t task) {
-      const int64_t group = task / columns_, channel = task % columns_ * kBlockChannels, count = blocks_.size();
-      body(group, channel, lesser(kBlockChannels, channels_ - channel), blocks_.data() + count * group / groups,
-           blocks_.data() + count * (group + 1) / groups);
+      const int64_t group = task / columns_, channel = task % columns_ * kBlockChannels,
+                    count = blocks_.size();
+      body(group, channel, lesser(kBlockChannels, channels_ - channel),
+           blocks_.data() + count * group / groups, blocks_.data() + count * (group + 1) / groups);
     });
   }
 
@@ -199,8 +209,8 @@ class Schedule {
 
 // Writes a block's frames of `span`, and zeros over its padding.
 template <class S>
-void write_block(const Writer& writer, const Window<Wide<S>>& window, const Block& block, const Span& span, S* rows,
-                 int64_t stride) {
+void write_block(const Writer& writer, const Window<Wide<S>>& window, const Block& block, const Span& span,
+                 S* rows, int64_t stride) {
   const int64_t stored = block.frames_of(span.stored);
   if (stored == 0) return;
   window.clear(block.frames_of(span.length), stored);
@@ -226,7 +236,8 @@ void kernel(Target, const row_conv::Forward<S>& args) {
       if (const int64_t frames = block->frames_of(out_span.length)) {
         const int64_t seen = lesser(frames + taps - 1, in_span.length - block->first);
         x.read(p.x + (in_span.first + block->first) * stride + channel, stride, seen);
-        if (block + 1 < end) block[1].announce(next, p.x + channel, block[1].sequence->in, stride, channels, taps);
+        if (block + 1 < end)
+          block[1].announce(next, p.x + channel, block[1].sequence->in, stride, channels, taps);
         correlate<1>(weight, 0, taps, x, 0, seen, out, frames, next);
         for (int64_t c = 0; c < out.columns() && p.activation != Activation::kNone; ++c) {
           for (Vec<T>*z = out.column(c), *last = z + frames; z < last; ++z) *z = activate(p.activation, *z);
@@ -256,12 +267,14 @@ void kernel(Target, const row_conv::Backward<S>& args) {
       const auto& [in_span, out_span] = *block->sequence;
       const int64_t frames = block->frames_of(in_span.length);
       // The windows start `lead` frames early: a frame's gradient comes from the outputs before it.
-      const int64_t lead = args.x_grad && frames ? lesser(block->first, taps - 1) : 0, start = block->first - lead;
+      const int64_t lead = args.x_grad && frames ? lesser(block->first, taps - 1) : 0,
+                    start = block->first - lead;
       const int64_t grads = frames ? std::clamp<int64_t>(out_span.length - start, 0, lead + frames) : 0;
       const int64_t seen = lesser(grads + taps - 1, in_span.length - start);
       if (grads > 0) {
         grad.read(args.out_grad + (out_span.first + start) * stride + channel, stride, grads);
-        if (activated || args.weight_grad) x.read(p.x + (in_span.first + start) * stride + channel, stride, seen);
+        if (activated || args.weight_grad)
+          x.read(p.x + (in_span.first + start) * stride + channel, stride, seen);
       }
       if (block + 1 < end) {
         block[1].announce(next_x, p.x + channel, block[1].sequence->in, stride, channels, taps);

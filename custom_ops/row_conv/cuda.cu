@@ -1,5 +1,5 @@
-// As on the CPU, one correlation gives the output and both gradients. A thread holds a run of sums for a packet of
-// channels and slides a window of frames along in registers; a warp covers neighbouring channels.
+// As on the CPU, one correlation gives the output and both gradients. A thread holds a run of sums for a
+// packet of channels and slides a window of frames along in registers; a warp covers neighbouring channels.
 #include "core/cuda_kernel.cuh"
 #include "row_conv/row_conv.h"
 
@@ -17,9 +17,11 @@ struct Block {
 
 // sums[r] += the sum over k of taps[k] * signal[origin + r + kStep * k], within the signal's `length` rows.
 template <int kStep, int kCount, class A, class B, class T>
-PADDLE_EXT_ANYWHERE void correlate(const A* taps, int64_t tap_count, const B* signal, int64_t origin, int64_t length,
-                                   int64_t stride, Packet<T, kCount> (&sums)[kRun]) {
-  const auto frame = [=](int64_t t) { return within(t, length) ? cuda::load<kCount>(signal + t * stride) : Packet<T, kCount>{}; };
+PADDLE_EXT_ANYWHERE void correlate(const A* taps, int64_t tap_count, const B* signal, int64_t origin,
+                                   int64_t length, int64_t stride, Packet<T, kCount> (&sums)[kRun]) {
+  const auto frame = [=](int64_t t) {
+    return within(t, length) ? cuda::load<kCount>(signal + t * stride) : Packet<T, kCount>{};
+  };
   tap_count = lesser(tap_count, kStep > 0 ? length - origin : origin + kRun);
   Packet<T, kCount> window[kRun];
   PADDLE_EXT_DEVICE_UNROLL
@@ -81,8 +83,9 @@ struct Frames {
 
     Packet<Wide<S>, kCount> sums[kRun] = {};
     if (first < span.length && from.length > 0) {
-      correlate<kResult == Result::kInputGrad ? -1 : 1>(p.weight + channel, p.taps, signal + from.first * p.channels + channel,
-                                                        first, from.length, p.channels, sums);
+      correlate<kResult == Result::kInputGrad ? -1 : 1>(p.weight + channel, p.taps,
+                                                        signal + from.first * p.channels + channel, first,
+                                                        from.length, p.channels, sums);
     }
     PADDLE_EXT_DEVICE_UNROLL
     for (int r = 0; r < kRun; ++r) {
@@ -114,14 +117,16 @@ template <int kCount, class S, class G>
 struct FilterPartials {
   PADDLE_EXT_ANYWHERE void operator()(int64_t item) const {
     const int64_t packets = p.channels / kCount, runs = ceil_div(p.taps, kRun);
-    const int64_t channel = item % packets * kCount, tap = item / packets % runs * kRun, part = item / packets / runs;
+    const int64_t channel = item % packets * kCount, tap = item / packets % runs * kRun,
+                  part = item / packets / runs;
     Packet<Wide<S>, kCount> sums[kRun] = {};
     for (int64_t b = count * part / parts; b < count * (part + 1) / parts; ++b) {
       const Span in = blocks[b].sequence.in, out = blocks[b].sequence.out;
       const int64_t first = blocks[b].first;
       if (first >= out.length) continue;
-      correlate<1>(grad + (out.first + first) * p.channels + channel, lesser(kBlockFrames, out.length - first),
-                   p.x + in.first * p.channels + channel, first + tap, in.length, p.channels, sums);
+      correlate<1>(grad + (out.first + first) * p.channels + channel,
+                   lesser(kBlockFrames, out.length - first), p.x + in.first * p.channels + channel,
+                   first + tap, in.length, p.channels, sums);
     }
     PADDLE_EXT_DEVICE_UNROLL
     for (int r = 0; r < kRun; ++r) {
@@ -196,7 +201,9 @@ template <class S>
 void launch_kernels(const Forward<S>& args, void* stream) {
   const Problem<S>& p = args.problem;
   const Launcher<S> launcher(p, stream);
-  const auto body = [&](auto count) { launcher.template frames<Result::kOutput, decltype(count)::value>(p.x, nullptr, args.out); };
+  const auto body = [&](auto count) {
+    launcher.template frames<Result::kOutput, decltype(count)::value>(p.x, nullptr, args.out);
+  };
   cuda::with_packets<Wide<S>>(p.channels, body, p.x, p.weight, args.out);
 }
 
@@ -206,7 +213,8 @@ void launch_kernels(const Backward<S>& args, void* stream) {
   const Launcher<S> launcher(p, stream);
   const auto body = [&](auto count) {
     constexpr int kCount = decltype(count)::value;
-    if (p.activation == Activation::kNone) return launcher.template gradients<kCount>(args.out_grad, args.x_grad, args.weight_grad);
+    if (p.activation == Activation::kNone)
+      return launcher.template gradients<kCount>(args.out_grad, args.x_grad, args.weight_grad);
     const Span last = p.count ? p.sequences[p.count - 1].out : Span{};
     const cuda::Array<Wide<S>> grad((last.first + last.stored) * p.channels, stream);
     launcher.template frames<Result::kActivationGrad, kCount>(p.x, args.out_grad, grad.data);

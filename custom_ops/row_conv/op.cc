@@ -11,7 +11,8 @@ constexpr char kName[] = "row_conv";
 
 // How x divides into sequences. A streaming call leaves the frames whose lookahead is incomplete unanswered.
 struct Layout {
-  Layout(const Tensor& x, const Tensor& weight, const MaybeTensor& lengths, bool streaming) : out_shape(x.shape()) {
+  Layout(const Tensor& x, const Tensor& weight, const MaybeTensor& lengths, bool streaming)
+      : out_shape(x.shape()) {
     const Shape shape = x.shape();
     const bool padded = shape.size() == 3;
     require(padded || (shape.size() == 2 && !streaming), "x must be [batch, time, channels]",
@@ -23,7 +24,8 @@ struct Layout {
     out_shape[padded] = answered;
 
     const Tensor given = lengths ? kCpu.indices(*lengths, "lengths") : Tensor();
-    const int64_t* values = lengths ? kCpu.data<int64_t>(given, "lengths", {padded ? shape[0] : kAny}) : nullptr;
+    const int64_t* values =
+        lengths ? kCpu.data<int64_t>(given, "lengths", {padded ? shape[0] : kAny}) : nullptr;
     const int64_t count = lengths ? given.numel() : x.numel() == 0 ? 0 : padded ? shape[0] : 1;
     int64_t total = 0;
     for (int64_t i = 0; i < count; ++i) {
@@ -31,8 +33,9 @@ struct Layout {
       require(within(length, time + 1), "lengths[", i, "] = ", length, " is outside [0, ", time, "]");
       const Span packed{total, length, length};
       if (x.numel() > 0) {
-        sequences.push_back(padded ? Sequence{{i * time, length, time}, {i * answered, greater(0, length - held), answered}}
-                                   : Sequence{packed, packed});
+        sequences.push_back(
+            padded ? Sequence{{i * time, length, time}, {i * answered, greater(0, length - held), answered}}
+                   : Sequence{packed, packed});
       }
       total += length;
     }
@@ -40,7 +43,8 @@ struct Layout {
   }
 
   template <class S>
-  Problem<S> problem(const Device& device, const Tensor& x, const Tensor& weight, const std::string& act) const {
+  Problem<S> problem(const Device& device, const Tensor& x, const Tensor& weight,
+                     const std::string& act) const {
     return {sequences.data(),
             int64_t(sequences.size()),
             channels,
@@ -62,7 +66,8 @@ Tensors forward(const Tensor& x, const Tensor& weight, const MaybeTensor& length
   Tensors outputs;
   dispatch_floats_and_halves(x, "x", [&](auto type) {
     using S = decltype(type);
-    const Forward<S> args{layout.problem<S>(device, x, weight, act), device.output<S>(outputs, layout.out_shape)};
+    const Forward<S> args{layout.problem<S>(device, x, weight, act),
+                          device.output<S>(outputs, layout.out_shape)};
     if (args.out) run(device, args);
   });
   return outputs;
@@ -83,22 +88,26 @@ Tensors backward(const Tensor& x, const Tensor& weight, const MaybeTensor& lengt
   return grads;
 }
 
-// The last `most` frames of the state followed by the chunk. Stock concat would do, but in the predictor it crashes
-// on an empty tensor, which a stream's first state is.
+// The last `most` frames of the state followed by the chunk. Stock concat would do, but in the predictor it
+// crashes on an empty tensor, which a stream's first state is.
 class Recent {
  public:
-  Recent(const MaybeTensor& state, const Tensor& chunk, int64_t most) : shape(shape_like(chunk, "chunk", {kAny, kAny, kAny})) {
+  Recent(const MaybeTensor& state, const Tensor& chunk, int64_t most)
+      : shape(shape_like(chunk, "chunk", {kAny, kAny, kAny})) {
     frames_[0] = present(state) ? shape_like(*state, "state", {shape[0], kAny, shape[2]})[1] : 0;
     frames_[1] = shape[1];
     shape[1] = std::clamp<int64_t>(most, 0, frames_[0] + frames_[1]);
   }
 
-  // Calls copy(offset in the part, offset in the result, elements) for the state (part 0) or the chunk (part 1).
+  // Calls copy(offset in the part, offset in the result, elements) for the state (part 0) or the chunk (part
+  // 1).
   template <class Copy>
   void for_each_run(int part, const Copy& copy) const {
-    const int64_t after = part == 0 ? frames_[1] : 0, kept = std::clamp<int64_t>(shape[1] - after, 0, frames_[part]);
+    const int64_t after = part == 0 ? frames_[1] : 0,
+                  kept = std::clamp<int64_t>(shape[1] - after, 0, frames_[part]);
     for (int64_t b = 0; b < shape[0] && kept * shape[2] > 0; ++b) {
-      copy(((b + 1) * frames_[part] - kept) * shape[2], ((b + 1) * shape[1] - after - kept) * shape[2], kept * shape[2]);
+      copy(((b + 1) * frames_[part] - kept) * shape[2], ((b + 1) * shape[1] - after - kept) * shape[2],
+           kept * shape[2]);
     }
   }
 
@@ -116,13 +125,16 @@ Tensors recent_frames(const MaybeTensor& state, const Tensor& chunk, int64_t mos
     const S* parts[] = {kCpu.data<S>(state, "state", {kAny, kAny, kAny}), kCpu.data<S>(chunk, "chunk")};
     S* out = kCpu.output<S>(outputs, recent.shape);
     for (int part : {0, 1}) {
-      recent.for_each_run(part, [&](int64_t from, int64_t to, int64_t size) { std::copy_n(parts[part] + from, size, out + to); });
+      recent.for_each_run(part, [&](int64_t from, int64_t to, int64_t size) {
+        std::copy_n(parts[part] + from, size, out + to);
+      });
     }
   });
   return outputs;
 }
 
-Tensors recent_frames_backward(const MaybeTensor& state, const Tensor& chunk, const Tensor& out_grad, int64_t most) {
+Tensors recent_frames_backward(const MaybeTensor& state, const Tensor& chunk, const Tensor& out_grad,
+                               int64_t most) {
   const Recent recent(state, chunk, most);
   Tensors grads;
   dispatch_floats_and_halves(chunk, "chunk", [&](auto type) {
@@ -131,7 +143,9 @@ Tensors recent_frames_backward(const MaybeTensor& state, const Tensor& chunk, co
     for (int part : {0, 1}) {
       S* grad = kCpu.output<S>(grads, part == 1 ? chunk.shape() : state ? state->shape() : Shape{0});
       std::fill_n(grad, grads.back().numel(), S{});
-      recent.for_each_run(part, [&](int64_t to, int64_t from, int64_t size) { std::copy_n(upstream + from, size, grad + to); });
+      recent.for_each_run(part, [&](int64_t to, int64_t from, int64_t size) {
+        std::copy_n(upstream + from, size, grad + to);
+      });
     }
   });
   return grads;
@@ -149,12 +163,26 @@ Shapes shapes(const Shapes& inputs, const VectorShapes&, const Attributes& attri
   return {out};
 }
 
-const Registration registrations[] = {
-    {{kName, {"X", "Weight", Optional("Lengths")}, {"Out"}, {"act: std::string", "streaming: bool", "needs_grad: int"},
-     guarded<kName, forward>, shapes, first_dtype},
-    {{"X", "Weight", Optional("Lengths"), Grad("Out")}, {Grad("X"), Grad("Weight")}, guarded<kName, backward>}},
-    {{"row_conv_recent_frames", {Optional("State"), "Chunk"}, {"Out"}, {"most: int64_t"}, guarded<kName, recent_frames>, recent_shapes, recent_dtypes},
-     {{Optional("State"), "Chunk", Grad("Out")}, {Grad(Optional("State")), Grad("Chunk")}, guarded<kName, recent_frames_backward>}}};
+const Registration registrations[] = {{{kName,
+                                        {"X", "Weight", Optional("Lengths")},
+                                        {"Out"},
+                                        {"act: std::string", "streaming: bool", "needs_grad: int"},
+                                        guarded<kName, forward>,
+                                        shapes,
+                                        first_dtype},
+                                       {{"X", "Weight", Optional("Lengths"), Grad("Out")},
+                                        {Grad("X"), Grad("Weight")},
+                                        guarded<kName, backward>}},
+                                      {{"row_conv_recent_frames",
+                                        {Optional("State"), "Chunk"},
+                                        {"Out"},
+                                        {"most: int64_t"},
+                                        guarded<kName, recent_frames>,
+                                        recent_shapes,
+                                        recent_dtypes},
+                                       {{Optional("State"), "Chunk", Grad("Out")},
+                                        {Grad(Optional("State")), Grad("Chunk")},
+                                        guarded<kName, recent_frames_backward>}}};
 
 }  // namespace
 }  // namespace paddle_ext::row_conv

@@ -16,7 +16,8 @@ constexpr int kRowsFor = kVectors == kMaxVectors ? 6 : 8;
 
 // sums(r)[v] += the sum over i of rows(r)[i * step] * matrix[i * kVectors + v].
 template <int kRows, int kVectors, class T, class Rows, class Sums>
-PADDLE_EXT_INLINE void multiply_add(const Rows& rows, int64_t step, const Vec<T>* matrix, int64_t depth, const Sums& sums) {
+PADDLE_EXT_INLINE void multiply_add(const Rows& rows, int64_t step, const Vec<T>* matrix, int64_t depth,
+                                    const Sums& sums) {
   Vec<T> sum[kRows][kVectors];
   const T* row[kRows];
   PADDLE_EXT_UNROLL
@@ -43,7 +44,8 @@ PADDLE_EXT_INLINE void multiply_add(const Rows& rows, int64_t step, const Vec<T>
   }
 }
 
-// Covers `count` rows with calls of body(first, rows), where rows is a constant: whole tiles, then small ones.
+// Covers `count` rows with calls of body(first, rows), where rows is a constant: whole tiles, then small
+// ones.
 template <int kRows, class Body>
 PADDLE_EXT_INLINE void for_row_tiles(int64_t count, const Body& body) {
   int64_t first = 0;
@@ -57,8 +59,11 @@ PADDLE_EXT_INLINE void for_row_tiles(int64_t count, const Body& body) {
 template <class T>
 struct Blocks {
   Blocks(int64_t in_channels, int64_t out_channels, int64_t groups)
-      : depthwise(groups > 1 && groups == in_channels && groups == out_channels), count(depthwise ? 1 : groups),
-        depth(in_channels / groups), width(out_channels / count), vectors(ceil_div(width, kLanes<T>)) {}
+      : depthwise(groups > 1 && groups == in_channels && groups == out_channels),
+        count(depthwise ? 1 : groups),
+        depth(in_channels / groups),
+        width(out_channels / count),
+        vectors(ceil_div(width, kLanes<T>)) {}
 
   bool depthwise;
   int64_t count, depth, width, vectors;
@@ -69,14 +74,17 @@ template <class T>
 class Product {
  public:
   Product(const Problem<T>& p, bool transposed, bool mirrored)
-      : in_channels_(transposed ? p.out_channels : p.in_channels), out_channels_(transposed ? p.in_channels : p.out_channels),
-        blocks_(in_channels_, out_channels_, p.groups), tap_size_(blocks_.count * blocks_.depth * blocks_.vectors),
+      : in_channels_(transposed ? p.out_channels : p.in_channels),
+        out_channels_(transposed ? p.in_channels : p.out_channels),
+        blocks_(in_channels_, out_channels_, p.groups),
+        tap_size_(blocks_.count * blocks_.depth * blocks_.vectors),
         packed_(p.map.taps * tap_size_) {
     // Each strip of each block's matrix becomes contiguous, and whole vectors wide.
     const bool swap = transposed && !blocks_.depthwise;
     parallel_blocks(p.map.taps, rows_per_task(tap_size_ * kLanes<T>), [&](int64_t begin, int64_t end) {
       for (int64_t tap = begin; tap < end; ++tap) {
-        const T* weight = p.weight + (mirrored ? p.map.taps - 1 - tap : tap) * (p.in_channels / p.groups) * p.out_channels;
+        const T* weight =
+            p.weight + (mirrored ? p.map.taps - 1 - tap : tap) * (p.in_channels / p.groups) * p.out_channels;
         Vec<T>* to = &packed_[tap * tap_size_];
         for (int64_t block = 0; block < blocks_.count; ++block, weight += p.out_channels / p.groups) {
           for_strips<T, kMaxVectors>(blocks_.width, [&](auto strip) {
@@ -98,7 +106,8 @@ class Product {
   void apply(const Map& map, const T* x, const T* bias, T* out) const {
     const int64_t row_vectors = blocks_.count * blocks_.vectors;
     const auto start = Buffer<Vec<T>>::zeros(row_vectors);
-    if (bias) for_row(start.data(), [&](Vec<T>& sum, int64_t column, auto n) { sum = load(bias + column, n); });
+    if (bias)
+      for_row(start.data(), [&](Vec<T>& sum, int64_t column, auto n) { sum = load(bias + column, n); });
     parallel_for(map.tiles(), [&](int64_t tile) {
       const Buffer<Vec<T>> buffer(kTile * row_vectors);
       Vec<T>* const sums = buffer.data();
@@ -109,12 +118,15 @@ class Product {
       }
       for (int64_t tap = 0; tap < map.taps; ++tap) {
         if (starts[tap] == starts[tap + 1]) continue;
-        add_tap(map.pairs + starts[tap], starts[tap + 1] - starts[tap], map.pairs + map.size(), x, &packed_[tap * tap_size_], sums);
+        add_tap(map.pairs + starts[tap], starts[tap + 1] - starts[tap], map.pairs + map.size(), x,
+                &packed_[tap * tap_size_], sums);
       }
-      const Writer writer(blocks_.width * sizeof(T) % kCacheLine ? 0 : map.targets * out_channels_ * sizeof(T));
+      const Writer writer(blocks_.width * sizeof(T) % kCacheLine ? 0
+                                                                 : map.targets * out_channels_ * sizeof(T));
       for (int64_t slot = 0; slot < slots; ++slot) {
         T* row = out + map.order[tile * kTile + slot] * out_channels_;
-        for_row(sums + slot * row_vectors, [&](Vec<T>& sum, int64_t column, auto n) PADDLE_EXT_LAMBDA { writer(row + column, sum, n); });
+        for_row(sums + slot * row_vectors,
+                [&](Vec<T>& sum, int64_t column, auto n) PADDLE_EXT_LAMBDA { writer(row + column, sum, n); });
       }
     });
   }
@@ -129,14 +141,15 @@ class Product {
     }
   }
 
-  void add_tap(const Pair* pairs, int64_t count, const Pair* end_of_map, const T* x, const Vec<T>* matrix, Vec<T>* sums) const {
+  void add_tap(const Pair* pairs, int64_t count, const Pair* end_of_map, const T* x, const Vec<T>* matrix,
+               Vec<T>* sums) const {
     if (blocks_.depthwise) {
       for (const Pair* pair = pairs; pair < pairs + count; ++pair) {
         const T* row = x + pair->source * in_channels_;
         const Vec<T>* weight = matrix;
-        for_row(sums + pair->slot * blocks_.vectors, [&](Vec<T>& sum, int64_t column, auto n) PADDLE_EXT_LAMBDA {
-          sum = fma(load(row + column, n), *weight++, sum);
-        });
+        for_row(sums + pair->slot * blocks_.vectors,
+                [&](Vec<T>& sum, int64_t column, auto n)
+                    PADDLE_EXT_LAMBDA { sum = fma(load(row + column, n), *weight++, sum); });
       }
       return;
     }
@@ -150,18 +163,20 @@ class Product {
   }
 
   template <int kVectors>
-  [[gnu::noinline]] void add_strip(const Pair* pairs, int64_t count, const Pair* end_of_map, const T* x, const Vec<T>* matrix,
-                                   Vec<T>* sums) const {
+  [[gnu::noinline]] void add_strip(const Pair* pairs, int64_t count, const Pair* end_of_map, const T* x,
+                                   const Vec<T>* matrix, Vec<T>* sums) const {
     constexpr int kRows = kRowsFor<kVectors>;
-    const int64_t in_channels = in_channels_, depth = blocks_.depth, row_vectors = blocks_.count * blocks_.vectors;
+    const int64_t in_channels = in_channels_, depth = blocks_.depth,
+                  row_vectors = blocks_.count * blocks_.vectors;
     for_row_tiles<kRows>(count, [&](int64_t first, auto rows) PADDLE_EXT_LAMBDA {
       const Pair* tile = pairs + first;
       if (end_of_map - tile >= kRows + rows()) {
         PADDLE_EXT_UNROLL
-        for (int r = 0; r < decltype(rows)::value; ++r) prefetch(x, tile[kRows + r].source * in_channels, depth);
+        for (int r = 0; r < decltype(rows)::value; ++r)
+          prefetch(x, tile[kRows + r].source * in_channels, depth);
       }
-      multiply_add<rows(), kVectors, T>([&](int r) { return x + tile[r].source * in_channels; }, 1, matrix, depth,
-                                        [&](int r) { return sums + tile[r].slot * row_vectors; });
+      multiply_add<rows(), kVectors, T>([&](int r) { return x + tile[r].source * in_channels; }, 1, matrix,
+                                        depth, [&](int r) { return sums + tile[r].slot * row_vectors; });
     });
   }
 
@@ -176,10 +191,13 @@ template <class T>
 class OuterProducts {
  public:
   explicit OuterProducts(const Problem<T>& p)
-      : blocks_(p.in_channels, p.out_channels, p.groups), in_channels_(p.in_channels), out_channels_(p.out_channels),
+      : blocks_(p.in_channels, p.out_channels, p.groups),
+        in_channels_(p.in_channels),
+        out_channels_(p.out_channels),
         // An odd number of vectors, so that a column of the batch does not fall into a few cache sets.
         x_stride_((ceil_div(blocks_.depth, kLanes<T>) | 1) * kLanes<T>),
-        sums_(Buffer<Vec<T>>::zeros(blocks_.count * blocks_.depth * blocks_.vectors)), x_(kBatch * x_stride_),
+        sums_(Buffer<Vec<T>>::zeros(blocks_.count * blocks_.depth * blocks_.vectors)),
+        x_(kBatch * x_stride_),
         grad_(kBatch * kMaxVectors) {}
 
   void add(const T* x_row, const T* grad_row) {
@@ -207,16 +225,15 @@ class OuterProducts {
   void flush() {
     for (int64_t i = 0; blocks_.depthwise && i < count_; ++i) {
       Vec<T>* sum = sums_.data();
-      for_vectors<T>(blocks_.width, [&, x = x_rows_[i], grad = grad_rows_[i]](int64_t at, auto n) PADDLE_EXT_LAMBDA {
-        *sum = fma(load(x + at, n), load(grad + at, n), *sum), ++sum;
-      });
+      for_vectors<T>(blocks_.width,
+                     [&, x = x_rows_[i], grad = grad_rows_[i]](int64_t at, auto n)
+                         PADDLE_EXT_LAMBDA { *sum = fma(load(x + at, n), load(grad + at, n), *sum), ++sum; });
     }
     for (int64_t block = 0; !blocks_.depthwise && block < blocks_.count; ++block) {
       const int64_t depth = blocks_.depth;
       for (int64_t i = 0, count = count_; i < count; ++i) {
-        for_vectors<T>(depth, [to = &x_[i * x_stride_], from = x_rows_[i] + block * depth](int64_t at, auto n) PADDLE_EXT_LAMBDA {
-          store(to + at, load(from + at, n));
-        });
+        for_vectors<T>(depth, [to = &x_[i * x_stride_], from = x_rows_[i] + block * depth](int64_t at, auto n)
+                                  PADDLE_EXT_LAMBDA { store(to + at, load(from + at, n)); });
       }
       for_strips<T, kMaxVectors>(blocks_.width, [&](auto strip) { add_strip(block, strip); });
     }
@@ -226,13 +243,13 @@ class OuterProducts {
   template <class Strip>
   [[gnu::noinline]] void add_strip(int64_t block, const Strip strip) const {
     constexpr int kVectors = Strip::kVectors;
-    const int64_t count = count_, stride = x_stride_, vectors = blocks_.vectors, first_column = block * blocks_.width;
+    const int64_t count = count_, stride = x_stride_, vectors = blocks_.vectors,
+                  first_column = block * blocks_.width;
     const T* x = x_.data();
     Vec<T>*grad = grad_.data(), *sums = &sums_[block * blocks_.depth * vectors + strip.first / kLanes<T>];
     for (int64_t i = 0; i < count; ++i) {
-      strip.each([&, row = grad_rows_[i] + first_column](int v, int64_t column, auto n) PADDLE_EXT_LAMBDA {
-        grad[i * kVectors + v] = load(row + column, n);
-      });
+      strip.each([&, row = grad_rows_[i] + first_column](int v, int64_t column, auto n)
+                     PADDLE_EXT_LAMBDA { grad[i * kVectors + v] = load(row + column, n); });
     }
     for_row_tiles<kRowsFor<kVectors>>(blocks_.depth, [&](int64_t first, auto rows) PADDLE_EXT_LAMBDA {
       multiply_add<rows(), kVectors, T>([&](int r) { return x + first + r; }, stride, grad, count,
@@ -253,7 +270,8 @@ template <class T>
 void weight_gradient(const Problem<T>& p, const T* out_grad, T* weight_grad) {
   const Map& map = p.map;
   const int64_t tap_size = p.in_channels / p.groups * p.out_channels, size = map.taps * tap_size;
-  // Parts are small enough for their rows to stay in cache across the taps, and their sums take at most 64 MB.
+  // Parts are small enough for their rows to stay in cache across the taps, and their sums take at most 64
+  // MB.
   const int64_t parts = greater(1, std::min({map.tiles() / 8, int64_t{64}, (int64_t{1} << 23) / size}));
   const Buffer<T> partials(parts * size);
   parallel_for(parts * map.taps, [&](int64_t task) {
@@ -263,7 +281,8 @@ void weight_gradient(const Problem<T>& p, const T* out_grad, T* weight_grad) {
     for (int64_t tile = map.tiles() * part / parts; tile < map.tiles() * (part + 1) / parts; ++tile) {
       for (int64_t i = map.starts[tile * map.taps + tap]; i < map.starts[tile * map.taps + tap + 1]; ++i) {
         const int64_t source = map.pairs[i].source, target = map.order[tile * kTile + map.pairs[i].slot];
-        products.add(p.x + (transposed ? target : source) * p.in_channels, out_grad + (transposed ? source : target) * p.out_channels);
+        products.add(p.x + (transposed ? target : source) * p.in_channels,
+                     out_grad + (transposed ? source : target) * p.out_channels);
       }
     }
     products.write(&partials[task * tap_size]);
@@ -279,9 +298,11 @@ void sum_rows(const T* matrix, int64_t rows, int64_t width, T* sums) {
     for_strips<T, 4>(width, [&](auto strip) {
       Vec<T> sum[decltype(strip)::kVectors] = {};
       for (int64_t row = begin; row < end; ++row) {
-        strip.each([&](int v, int64_t column, auto n) PADDLE_EXT_LAMBDA { sum[v] += load(matrix + row * width + column, n); });
+        strip.each([&](int v, int64_t column, auto n)
+                       PADDLE_EXT_LAMBDA { sum[v] += load(matrix + row * width + column, n); });
       }
-      strip.each([&](int v, int64_t column, auto n) PADDLE_EXT_LAMBDA { store(&partials[begin / kRun * width + column], sum[v], n); });
+      strip.each([&](int v, int64_t column, auto n)
+                     PADDLE_EXT_LAMBDA { store(&partials[begin / kRun * width + column], sum[v], n); });
     });
   });
   sum_partials(partials.data(), ceil_div(rows, kRun), width, sums);
@@ -304,7 +325,8 @@ void kernel(Target, const sparse_conv::Backward<T>& args) {
   if (args.weight_grad) weight_gradient(p, args.out_grad, args.weight_grad);
   if (!args.x_grad) return;
   const Product<T> product(p, true, p.kind == Kind::kSubmanifold);
-  if (p.kind == Kind::kRegular) return product.apply(Reversed(p.map).map, args.out_grad, nullptr, args.x_grad);
+  if (p.kind == Kind::kRegular)
+    return product.apply(Reversed(p.map).map, args.out_grad, nullptr, args.x_grad);
   product.apply(p.map, args.out_grad, nullptr, args.x_grad);
 }
 

@@ -1,5 +1,5 @@
-// Finds neighbours without hashing. Adding a tap's offset keeps keys in order, so each line of the kernel needs
-// only one cursor, which moves forward through the sorted sources as the targets go by.
+// Finds neighbours without hashing. Adding a tap's offset keeps keys in order, so each line of the kernel
+// needs only one cursor, which moves forward through the sorted sources as the targets go by.
 #include <algorithm>
 
 #include "core/kernel.h"
@@ -15,11 +15,13 @@ using sparse_conv::Pair;
 constexpr int kCursors = 3;
 
 // For each line, lists the targets that have a source on it, each with the place of its first.
-void find_lines(const int64_t* keys, int64_t sources, const int64_t* windows, int32_t slots, const int64_t* lines,
-                int64_t line_taps, Pair (&found)[kCursors][kTile], int64_t (&counts)[kCursors]) {
+void find_lines(const int64_t* keys, int64_t sources, const int64_t* windows, int32_t slots,
+                const int64_t* lines, int64_t line_taps, Pair (&found)[kCursors][kTile],
+                int64_t (&counts)[kCursors]) {
   int64_t place[kCursors], count[kCursors] = {};
   PADDLE_EXT_UNROLL
-  for (int c = 0; c < kCursors; ++c) place[c] = std::lower_bound(keys, keys + sources, windows[0] + lines[c]) - keys;
+  for (int c = 0; c < kCursors; ++c)
+    place[c] = std::lower_bound(keys, keys + sources, windows[0] + lines[c]) - keys;
   for (int32_t slot = 0; slot < slots; ++slot) {
     PADDLE_EXT_UNROLL
     for (int c = 0; c < kCursors; ++c) {
@@ -35,7 +37,8 @@ void find_lines(const int64_t* keys, int64_t sources, const int64_t* windows, in
 }
 
 // Appends the pairs of the tap at `offset`, and moves each candidate on to the next tap.
-Pair* take_tap(const int64_t* keys, const int64_t* windows, int64_t offset, Pair* candidates, int64_t count, Pair* next) {
+Pair* take_tap(const int64_t* keys, const int64_t* windows, int64_t offset, Pair* candidates, int64_t count,
+               Pair* next) {
   for (Pair* candidate = candidates; candidate < candidates + count; ++candidate) {
     const Pair pair = *next = *candidate;
     const bool hit = keys[pair.source] == windows[pair.slot] + offset;
@@ -49,42 +52,45 @@ Pair* take_tap(const int64_t* keys, const int64_t* windows, int64_t offset, Pair
 void kernel(Target, const sparse_conv::Search& args) {
   const sparse_conv::Geometry& g = args.geometry;
   // A line is the taps that meet consecutive keys.
-  const int64_t line_taps = g.dilation[2] == 1 ? g.kernel[2] : 1, taps = g.taps(), line_count = taps / line_taps;
+  const int64_t line_taps = g.dilation[2] == 1 ? g.kernel[2] : 1, taps = g.taps(),
+                line_count = taps / line_taps;
   std::vector<int64_t> lines;
   for (int64_t tap = 0; tap < taps; tap += line_taps) {
     lines.push_back(tap / (g.kernel[1] * g.kernel[2]) * g.dilation[0] * args.grid.strides[1] +
-                    tap / g.kernel[2] % g.kernel[1] * g.dilation[1] * args.grid.strides[2] + tap % g.kernel[2] * g.dilation[2]);
+                    tap / g.kernel[2] % g.kernel[1] * g.dilation[1] * args.grid.strides[2] +
+                    tap % g.kernel[2] * g.dilation[2]);
   }
   lines.resize(round_up(line_count, kCursors));
   const int64_t sources = args.sources.size();
   const Buffer<int64_t> guarded(sources + kSearchWindow);
   std::fill_n(std::copy_n(args.sources.keys.data(), sources, guarded.data()), kSearchWindow, INT64_MAX);
 
-  parallel_blocks(args.tiles.pairs.size(), 4, [&, keys = guarded.data()](int64_t first_tile, int64_t last_tile) {
-    const Buffer<Pair> found(kTile * taps + 1);
-    for (int64_t tile = first_tile; tile < last_tile; ++tile) {
-      const int64_t* windows = &args.tiles.windows.keys[tile * kTile];
-      const int64_t slots = lesser(kTile, args.tiles.windows.size() - tile * kTile);
-      int64_t* lengths = &args.tiles.starts[tile * taps + 1];
-      Pair* next = found.data();
-      for (int64_t first = 0; first < line_count; first += kCursors) {
-        Pair candidates[kCursors][kTile];
-        int64_t counts[kCursors];
-        find_lines(keys, sources, windows, slots, &lines[first], line_taps, candidates, counts);
-        for (int c = 0; c < lesser(kCursors, line_count - first); ++c) {
-          for (int64_t tap = 0; tap < line_taps; ++tap) {
-            Pair* const start = next;
-            next = take_tap(keys, windows, lines[first + c] + tap, candidates[c], counts[c], start);
-            *lengths++ = next - start;
+  parallel_blocks(
+      args.tiles.pairs.size(), 4, [&, keys = guarded.data()](int64_t first_tile, int64_t last_tile) {
+        const Buffer<Pair> found(kTile * taps + 1);
+        for (int64_t tile = first_tile; tile < last_tile; ++tile) {
+          const int64_t* windows = &args.tiles.windows.keys[tile * kTile];
+          const int64_t slots = lesser(kTile, args.tiles.windows.size() - tile * kTile);
+          int64_t* lengths = &args.tiles.starts[tile * taps + 1];
+          Pair* next = found.data();
+          for (int64_t first = 0; first < line_count; first += kCursors) {
+            Pair candidates[kCursors][kTile];
+            int64_t counts[kCursors];
+            find_lines(keys, sources, windows, slots, &lines[first], line_taps, candidates, counts);
+            for (int c = 0; c < lesser(kCursors, line_count - first); ++c) {
+              for (int64_t tap = 0; tap < line_taps; ++tap) {
+                Pair* const start = next;
+                next = take_tap(keys, windows, lines[first + c] + tap, candidates[c], counts[c], start);
+                *lengths++ = next - start;
+              }
+            }
           }
+          for (Pair* pair = found.data(); args.sources.reordered() && pair < next; ++pair) {
+            pair->source = args.sources.rows[pair->source];
+          }
+          args.tiles.pairs[tile] = Buffer<Pair>::copy_of(found.data(), next - found.data());
         }
-      }
-      for (Pair* pair = found.data(); args.sources.reordered() && pair < next; ++pair) {
-        pair->source = args.sources.rows[pair->source];
-      }
-      args.tiles.pairs[tile] = Buffer<Pair>::copy_of(found.data(), next - found.data());
-    }
-  });
+      });
 }
 
 }  // namespace paddle_ext::PADDLE_EXT_TARGET

@@ -12,14 +12,20 @@ namespace {
 // The coordinates, times `scale`, that a site reaches along one axis.
 struct AxisReach {
   AxisReach(const Geometry& g, int axis, bool is_transposed, int64_t key_scale)
-      : taps(g.kernel[axis]), stride(g.stride[axis]), padding(g.padding[axis]), dilation(g.dilation[axis]),
-        limit((is_transposed ? g.fine : g.coarse)[axis + 1]), scale(key_scale),
-        shift(stride & (stride - 1) ? -1 : __builtin_ctzll(stride)), transposed(is_transposed) {}
+      : taps(g.kernel[axis]),
+        stride(g.stride[axis]),
+        padding(g.padding[axis]),
+        dilation(g.dilation[axis]),
+        limit((is_transposed ? g.fine : g.coarse)[axis + 1]),
+        scale(key_scale),
+        shift(stride & (stride - 1) ? -1 : __builtin_ctzll(stride)),
+        transposed(is_transposed) {}
 
   int64_t collect(int64_t site, int64_t* reached) const {
     int64_t count = 0;
     for (int64_t k = taps - 1; k >= 0; --k) {
-      const int64_t exact = transposed ? site * stride - padding + k * dilation : site + padding - k * dilation;
+      const int64_t exact =
+          transposed ? site * stride - padding + k * dilation : site + padding - k * dilation;
       const int64_t other = transposed ? exact : shift >= 0 ? exact >> shift : exact / stride;
       reached[count] = uint64_t(other) * scale;
       count += within(other, limit) & (transposed | (other * stride == exact));
@@ -46,8 +52,10 @@ SortedKeys window_keys(const Geometry& g, const Index* coarse, int64_t sites) {
 void Geometry::check() const {
   require(fine.size() == 4 && coarse.size() == 4 && fine[0] == coarse[0], "the grids ", fine, " and ", coarse,
           " must be [batch, depth, height, width] with one batch size");
-  const auto check_axes = [](const char* name, const std::vector<int64_t>& values, int64_t least, int64_t most) {
-    require(values.size() == 3 && std::all_of(values.begin(), values.end(), [=](int64_t v) { return v >= least && v <= most; }),
+  const auto check_axes = [](const char* name, const std::vector<int64_t>& values, int64_t least,
+                             int64_t most) {
+    require(values.size() == 3 &&
+                std::all_of(values.begin(), values.end(), [=](int64_t v) { return v >= least && v <= most; }),
             name, " must be three numbers in [", least, ", ", most, "], got ", values);
   };
   check_axes("kernel_size", kernel, 1, kMaxTaps);
@@ -62,7 +70,8 @@ void Geometry::check() const {
 Grid Geometry::padded_fine() const {
   std::vector<int64_t> before{0}, padded{fine[0]};
   for (int axis = 0; axis < 3; ++axis) {
-    const __int128 reach = __int128(coarse[axis + 1] - 1) * stride[axis] + (kernel[axis] - 1) * dilation[axis] + 1;
+    const __int128 reach =
+        __int128(coarse[axis + 1] - 1) * stride[axis] + (kernel[axis] - 1) * dilation[axis] + 1;
     const __int128 size = std::max(reach, __int128(fine[axis + 1]) + padding[axis]);
     require(size <= kMaxCells + kMaxCells / 2, "shape ", fine, " is too large for stride ", stride);
     before.push_back(padding[axis]);
@@ -78,7 +87,8 @@ Reached::Reached(const Geometry& g, const Index* indices, int64_t sites, bool tr
   const int64_t grain = greater(1, 2 * kTaskElements / g.taps());
   std::vector<Buffer<int64_t>> pieces(ceil_div(sites, grain));
   parallel_blocks(sites, grain, [&](int64_t begin, int64_t end) {
-    const AxisReach depth(g, 0, transposed, grid.strides[1]), height(g, 1, transposed, grid.strides[2]), width(g, 2, transposed, 1);
+    const AxisReach depth(g, 0, transposed, grid.strides[1]), height(g, 1, transposed, grid.strides[2]),
+        width(g, 2, transposed, 1);
     const Buffer<int64_t> found((end - begin) * g.taps());
     const Buffer<int64_t> d(depth.taps), h(height.taps), w(width.taps), run((end - begin) * width.taps + 1);
     int64_t* next = found.data();
@@ -105,7 +115,8 @@ Reached::Reached(const Geometry& g, const Index* indices, int64_t sites, bool tr
   std::vector<int64_t> starts{0};
   for (const auto& piece : pieces) starts.push_back(starts.back() + piece.size());
   keys = Buffer<int64_t>(starts.back());
-  parallel_for(pieces.size(), [&](int64_t i) { std::copy_n(pieces[i].data(), pieces[i].size(), keys.data() + starts[i]); });
+  parallel_for(pieces.size(),
+               [&](int64_t i) { std::copy_n(pieces[i].data(), pieces[i].size(), keys.data() + starts[i]); });
   pieces.clear();
   radix_sort(keys, grid.cells - 1, [](int64_t key) { return key; });
   int64_t distinct = 0, last = -1;
@@ -118,8 +129,11 @@ Reached::Reached(const Geometry& g, const Index* indices, int64_t sites, bool tr
 }
 
 template <class Index>
-Tiles::Tiles(const Geometry& g, const Index* fine, int64_t fine_sites, const Index* coarse, int64_t coarse_sites)
-    : taps(g.taps()), windows(window_keys(g, coarse, coarse_sites)), starts(ceil_div(coarse_sites, kTile) * taps + 1),
+Tiles::Tiles(const Geometry& g, const Index* fine, int64_t fine_sites, const Index* coarse,
+             int64_t coarse_sites)
+    : taps(g.taps()),
+      windows(window_keys(g, coarse, coarse_sites)),
+      starts(ceil_div(coarse_sites, kTile) * taps + 1),
       pairs(ceil_div(coarse_sites, kTile)) {
   const Grid grid = g.padded_fine();
   starts[0] = 0;
@@ -135,7 +149,8 @@ template Tiles::Tiles(const Geometry&, const int64_t*, int64_t, const int64_t*, 
 void Tiles::write(Pair* all_pairs, int64_t* all_starts, int32_t* order) const {
   std::copy_n(starts.data(), starts.size(), all_starts);
   parallel_blocks(pairs.size(), 16, [&](int64_t begin, int64_t end) {
-    for (int64_t t = begin; t < end; ++t) std::copy_n(pairs[t].data(), pairs[t].size(), all_pairs + starts[t * taps]);
+    for (int64_t t = begin; t < end; ++t)
+      std::copy_n(pairs[t].data(), pairs[t].size(), all_pairs + starts[t * taps]);
     for (int64_t i = begin * kTile; i < lesser(end * kTile, windows.size()); ++i) order[i] = windows.row(i);
   });
 }
@@ -145,22 +160,27 @@ void Map::check(int64_t count) const {
   require(starts[0] == 0 && size() == count && std::is_sorted(starts, starts + lists() + 1), kDamaged);
   parallel_blocks(tiles(), 16, [&](int64_t begin, int64_t end) {
     for (int64_t tile = begin; tile < end; ++tile) {
-      const uint32_t source_limit = lesser(sources, kMaxItems), slot_limit = slots(tile), target_limit = lesser(targets, kMaxItems);
+      const uint32_t source_limit = lesser(sources, kMaxItems), slot_limit = slots(tile),
+                     target_limit = lesser(targets, kMaxItems);
       // An entry out of range sets the sign bit, in itself or in its distance to the last that is allowed.
       const auto signs = [](int32_t entry, uint32_t limit) { return entry | (limit - 1 - entry); };
       uint32_t all = 0;
-      for (const Pair *pair = pairs + starts[tile * taps], *stop = pairs + starts[(tile + 1) * taps]; pair < stop; ++pair) {
+      for (const Pair *pair = pairs + starts[tile * taps], *stop = pairs + starts[(tile + 1) * taps];
+           pair < stop; ++pair) {
         all |= signs(pair->source, source_limit) | signs(pair->slot, slot_limit);
       }
-      for (int64_t slot = 0; slot < slot_limit; ++slot) all |= signs(order[tile * kTile + slot], target_limit);
+      for (int64_t slot = 0; slot < slot_limit; ++slot)
+        all |= signs(order[tile * kTile + slot], target_limit);
       require(all >> 31 == 0, kDamaged);
     }
   });
 }
 
 Reversed::Reversed(const Map& forward)
-    : map{nullptr, nullptr, nullptr, forward.targets, forward.sources, forward.taps}, pairs_(forward.size()),
-      starts_(map.lists() + 1), order_(map.targets) {
+    : map{nullptr, nullptr, nullptr, forward.targets, forward.sources, forward.taps},
+      pairs_(forward.size()),
+      starts_(map.lists() + 1),
+      order_(map.targets) {
   // A counting sort by source tile. Taps never share a list, so each is a task, with its own run of counters.
   const int64_t tiles = map.tiles(), taps = map.taps;
   const auto next = Buffer<int64_t>::zeros(tiles * taps);
@@ -168,8 +188,10 @@ Reversed::Reversed(const Map& forward)
     parallel_for(taps, [&](int64_t tap) {
       int64_t* counters = next.data() + tap * tiles;
       for (int64_t tile = 0; tile < forward.tiles(); ++tile) {
-        const Pair *pair = forward.pairs + forward.starts[tile * taps + tap], *end = forward.pairs + forward.starts[tile * taps + tap + 1];
-        for (; pair < end; ++pair) visit(counters[uint32_t(pair->source) / kTile], *pair, forward.order + tile * kTile);
+        const Pair *pair = forward.pairs + forward.starts[tile * taps + tap],
+                   *end = forward.pairs + forward.starts[tile * taps + tap + 1];
+        for (; pair < end; ++pair)
+          visit(counters[uint32_t(pair->source) / kTile], *pair, forward.order + tile * kTile);
       }
     });
   };

@@ -19,7 +19,8 @@ struct Geometry {
   Grid padded_fine() const;
 };
 
-// The ascending keys of the sites that `indices` reach: coarse from fine, or fine from coarse if `transposed`.
+// The ascending keys of the sites that `indices` reach: coarse from fine, or fine from coarse if
+// `transposed`.
 struct Reached {
   template <class Index>
   Reached(const Geometry& geometry, const Index* indices, int64_t sites, bool transposed);
@@ -35,7 +36,8 @@ struct Pair {
   int32_t source, slot;  // The source's row, and the target's place in its tile.
 };
 
-// A view. Tile t has the targets order[t * kTile + slot]; its pairs under tap k begin at starts[t * taps + k].
+// A view. Tile t has the targets order[t * kTile + slot]; its pairs under tap k begin at starts[t * taps +
+// k].
 struct Map {
   const Pair* pairs;
   const int64_t* starts;
@@ -53,7 +55,8 @@ struct Map {
 // The map whose targets are the coarse sites, tile by tile, before its final size is known.
 struct Tiles {
   template <class Index>
-  Tiles(const Geometry& geometry, const Index* fine, int64_t fine_sites, const Index* coarse, int64_t coarse_sites);
+  Tiles(const Geometry& geometry, const Index* fine, int64_t fine_sites, const Index* coarse,
+        int64_t coarse_sites);
 
   int64_t size() const { return starts[starts.size() - 1]; }
   void write(Pair* pairs, int64_t* starts, int32_t* order) const;
@@ -85,7 +88,8 @@ class Reversed {
   Buffer<int32_t> order_;
 };
 
-// Lists each target's sources in tap order, targets in tile order: target i has rows[offsets[i], offsets[i + 1]).
+// Lists each target's sources in tap order, targets in tile order: target i has rows[offsets[i], offsets[i +
+// 1]).
 void list_windows(const Map& map, int64_t* rows, int64_t* offsets);
 
 }  // namespace paddle_ext::sparse_conv

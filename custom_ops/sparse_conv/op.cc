@@ -9,8 +9,9 @@ namespace {
 
 constexpr char kName[] = "sparse_conv";
 
-#define GEOMETRY_ATTRIBUTES \
-  const Shape &fine, const Shape &coarse, const Shape &kernel, const Shape &stride, const Shape &padding, const Shape &dilation
+#define GEOMETRY_ATTRIBUTES                                                                               \
+  const Shape &fine, const Shape &coarse, const Shape &kernel, const Shape &stride, const Shape &padding, \
+      const Shape &dilation
 Names geometry_attributes(Names own = {}) {
   Names all;
   for (const char* name : {"fine_grid", "coarse_grid", "kernel_size", "stride", "padding", "dilation"}) {
@@ -55,16 +56,22 @@ Tensors neighbour_map(const Tensor& fine_sites, const Tensor& coarse_sites, GEOM
   return outputs;
 }
 
-Map checked_map(const Tensor& fine_sites, const Tensor& pairs, const Tensor& starts, const Tensor& order, int64_t taps) {
+Map checked_map(const Tensor& fine_sites, const Tensor& pairs, const Tensor& starts, const Tensor& order,
+                int64_t taps) {
   require(taps > 0 && taps <= kMaxTaps, "the kernel must have 1 to ", kMaxTaps, " taps, got ", taps);
-  Map map{reinterpret_cast<const Pair*>(kCpu.data<int32_t>(pairs, "pairs", {kAny, 2})), nullptr,
-          kCpu.data<int32_t>(order, "order", {kAny}), site_count(fine_sites), order.numel(), taps};
+  Map map{reinterpret_cast<const Pair*>(kCpu.data<int32_t>(pairs, "pairs", {kAny, 2})),
+          nullptr,
+          kCpu.data<int32_t>(order, "order", {kAny}),
+          site_count(fine_sites),
+          order.numel(),
+          taps};
   map.starts = kCpu.data<int64_t>(starts, "starts", {map.lists() + 1});
   map.check(pairs.shape()[0]);
   return map;
 }
 
-Tensors windows(const Tensor& fine_sites, const Tensor& pairs, const Tensor& starts, const Tensor& order, int64_t taps) {
+Tensors windows(const Tensor& fine_sites, const Tensor& pairs, const Tensor& starts, const Tensor& order,
+                int64_t taps) {
   const Map map = checked_map(fine_sites, pairs, starts, order, taps);
   Tensors outputs;
   int64_t* rows = kCpu.output<int64_t>(outputs, {map.size()});
@@ -72,7 +79,7 @@ Tensors windows(const Tensor& fine_sites, const Tensor& pairs, const Tensor& sta
   return outputs;
 }
 
-#define CONV_INPUTS                                                                                           \
+#define CONV_INPUTS                                                                                          \
   const Tensor &x, const Tensor &weight, [[maybe_unused]] const MaybeTensor &bias, const Tensor &fine_sites, \
       const Tensor &pairs, const Tensor &starts, const Tensor &order
 Names conv_inputs(Names own = {}) {
@@ -83,12 +90,19 @@ Names conv_inputs(Names own = {}) {
 template <class T>
 Problem<T> problem(CONV_INPUTS, const std::string& kind_name, int64_t groups) {
   const Shape filter = shape_like(weight, "weight", Shape(5, kAny));
-  require(weight.numel() > 0 && groups > 0 && filter[4] % groups == 0, "weight of shape ", filter, " does not fit groups = ", groups);
+  require(weight.numel() > 0 && groups > 0 && filter[4] % groups == 0, "weight of shape ", filter,
+          " does not fit groups = ", groups);
   const Kind kind = choose<Kind>("kind", kind_name, {"regular", "submanifold", "transposed"});
   const Map map = checked_map(fine_sites, pairs, starts, order, filter[0] * filter[1] * filter[2]);
   require(kind != Kind::kSubmanifold || map.sources == map.targets, "a submanifold map must keep its sites");
   const Shape shape{kind == Kind::kTransposed ? map.targets : map.sources, filter[3] * groups};
-  return {map, kind, shape[1], filter[4], groups, kCpu.data<T>(x, "x's values", shape), kCpu.data<T>(weight, "weight")};
+  return {map,
+          kind,
+          shape[1],
+          filter[4],
+          groups,
+          kCpu.data<T>(x, "x's values", shape),
+          kCpu.data<T>(weight, "weight")};
 }
 
 Tensors forward(CONV_INPUTS, const std::string& kind, int64_t groups, int) {
@@ -96,12 +110,14 @@ Tensors forward(CONV_INPUTS, const std::string& kind, int64_t groups, int) {
   dispatch_floats(x, "x", [&](auto type) {
     using T = decltype(type);
     const Problem<T> p = problem<T>(x, weight, bias, fine_sites, pairs, starts, order, kind, groups);
-    run(Forward<T>{p, kCpu.data<T>(bias, "bias", {p.out_channels}), kCpu.output<T>(outputs, {p.out_rows(), p.out_channels})});
+    run(Forward<T>{p, kCpu.data<T>(bias, "bias", {p.out_channels}),
+                   kCpu.output<T>(outputs, {p.out_rows(), p.out_channels})});
   });
   return outputs;
 }
 
-Tensors backward(CONV_INPUTS, const Tensor& out_grad, const std::string& kind, int64_t groups, int needs_grad) {
+Tensors backward(CONV_INPUTS, const Tensor& out_grad, const std::string& kind, int64_t groups,
+                 int needs_grad) {
   Tensors grads;
   dispatch_floats(x, "x", [&](auto type) {
     using T = decltype(type);
@@ -115,19 +131,41 @@ Tensors backward(CONV_INPUTS, const Tensor& out_grad, const std::string& kind, i
 }
 
 const Registration registrations[] = {
-    Registration({"sparse_conv_reach", {"Sites"}, {"Reached"}, geometry_attributes({"transposed: bool"}), guarded<kName, reach>,
-                  [](const Shapes&, const VectorShapes&, const Attributes&) { return Shapes{{4, -1}}; }, first_dtype}),
-    Registration({"sparse_conv_map", {"FineSites", "CoarseSites"}, {"Pairs", "Starts", "Order"}, geometry_attributes(),
-                  guarded<kName, neighbour_map>,
-                  [](const Shapes&, const VectorShapes&, const Attributes&) { return Shapes{{-1, 2}, {-1}, {-1}}; },
-                  fixed_dtypes<DType::INT32, DType::INT64, DType::INT32>}),
-    Registration({"sparse_conv_windows", {"FineSites", "Pairs", "Starts", "Order"}, {"Rows", "Offsets"}, {"taps: int64_t"},
-                  guarded<kName, windows>,
-                  [](const Shapes&, const VectorShapes&, const Attributes&) { return Shapes{Shape{-1}, Shape{-1}}; },
-                  fixed_dtypes<DType::INT64, DType::INT64>}),
-    {{kName, conv_inputs(), {"Out"}, {"kind: std::string", "groups: int64_t", "needs_grad: int"}, guarded<kName, forward>,
-      [](const Shapes& inputs, const VectorShapes&, const Attributes&) { return Shapes{{-1, size_at(inputs[1], 4)}}; }, first_dtype},
-     {conv_inputs({Grad("Out")}), {Grad("X"), Grad("Weight"), Grad(Optional("Bias"))}, guarded<kName, backward>}}};
+    Registration({"sparse_conv_reach",
+                  {"Sites"},
+                  {"Reached"},
+                  geometry_attributes({"transposed: bool"}),
+                  guarded<kName, reach>,
+                  [](const Shapes&, const VectorShapes&, const Attributes&) { return Shapes{{4, -1}}; },
+                  first_dtype}),
+    Registration(
+        {"sparse_conv_map",
+         {"FineSites", "CoarseSites"},
+         {"Pairs", "Starts", "Order"},
+         geometry_attributes(),
+         guarded<kName, neighbour_map>,
+         [](const Shapes&, const VectorShapes&, const Attributes&) { return Shapes{{-1, 2}, {-1}, {-1}}; },
+         fixed_dtypes<DType::INT32, DType::INT64, DType::INT32>}),
+    Registration(
+        {"sparse_conv_windows",
+         {"FineSites", "Pairs", "Starts", "Order"},
+         {"Rows", "Offsets"},
+         {"taps: int64_t"},
+         guarded<kName, windows>,
+         [](const Shapes&, const VectorShapes&, const Attributes&) { return Shapes{Shape{-1}, Shape{-1}}; },
+         fixed_dtypes<DType::INT64, DType::INT64>}),
+    {{kName,
+      conv_inputs(),
+      {"Out"},
+      {"kind: std::string", "groups: int64_t", "needs_grad: int"},
+      guarded<kName, forward>,
+      [](const Shapes& inputs, const VectorShapes&, const Attributes&) {
+        return Shapes{{-1, size_at(inputs[1], 4)}};
+      },
+      first_dtype},
+     {conv_inputs({Grad("Out")}),
+      {Grad("X"), Grad("Weight"), Grad(Optional("Bias"))},
+      guarded<kName, backward>}}};
 
 }  // namespace
 }  // namespace paddle_ext::sparse_conv

@@ -1,5 +1,6 @@
-// Sparse convolution over a neighbour map: out[target] = bias + the sum over its pairs of x[source] @ weight[tap].
-// An output starts at the bias and adds taps, then input channels, in ascending order, whatever else is in the batch.
+// Sparse convolution over a neighbour map: out[target] = bias + the sum over its pairs of x[source] @
+// weight[tap]. An output starts at the bias and adds taps, then input channels, in ascending order, whatever
+// else is in the batch.
 #pragma once
 
 #include "sparse_conv/neighbour_map.h"

@@ -7,7 +7,8 @@
 namespace paddle_ext::sparse_tensor {
 namespace {
 
-constexpr char kGroup[] = "sparse_coo_tensor", kVoxelize[] = "voxelize", kRelu[] = "relu", kJoin[] = "add or concat";
+constexpr char kGroup[] = "sparse_coo_tensor", kVoxelize[] = "voxelize", kRelu[] = "relu",
+               kJoin[] = "add or concat";
 
 // A union is sorted, unless it is of two identical lists, which a graph cannot know before it runs.
 enum class Order { kFirst, kSorted, kUnion };
@@ -23,8 +24,8 @@ Tensors group(const Tensor& indices, const Shape& shape, const std::string& orde
     Buffer<int64_t> keys = grid.keys(given, rows, drop_outside);
     const Order order = choose<Order>("order", order_name, {"first", "sorted", "union"});
     const int64_t* middle = keys.data() + rows / 2;
-    const bool keeps_order = order == Order::kFirst ||
-        (order == Order::kUnion && rows % 2 == 0 && std::equal(middle, middle + rows / 2, keys.data()));
+    const bool keeps_order = order == Order::kFirst || (order == Order::kUnion && rows % 2 == 0 &&
+                                                        std::equal(middle, middle + rows / 2, keys.data()));
     const Groups groups(std::move(keys), grid.cells, !keeps_order);
     Index* sites = kCpu.output<Index>(outputs, {rank, groups.count});
     int64_t* group_of = kCpu.output<int64_t>(outputs, {rows});
@@ -38,7 +39,8 @@ Tensors group(const Tensor& indices, const Shape& shape, const std::string& orde
         if (groups.rows_in_order()) {
           std::copy(from + begin, from + end, to + begin);
         } else {
-          std::transform(offsets + begin, offsets + end, to + begin, [=](int64_t first) { return from[members[first]]; });
+          std::transform(offsets + begin, offsets + end, to + begin,
+                         [=](int64_t first) { return from[members[first]]; });
         }
       }
     });
@@ -48,12 +50,19 @@ Tensors group(const Tensor& indices, const Shape& shape, const std::string& orde
 
 Tensors cells(const Tensor& points, int64_t sample, const Shape& voxel_size, const Shape& point_range) {
   const Shape shape = shape_like(points, "points", {kAny, kAny});
-  require(voxel_size.size() == 3 && point_range.size() == 6, "voxel_size and point_range must be 3 and 6 numbers");
+  require(voxel_size.size() == 3 && point_range.size() == 6,
+          "voxel_size and point_range must be 3 and 6 numbers");
   require(shape[1] >= 3, "points must have columns x, y and z, got shape ", shape);
   Tensors outputs;
   dispatch_floats(points, "points", [&](auto type) {
     using T = decltype(type);
-    Cells<T> args{kCpu.data<T>(points, "points"), shape[0], shape[1], sample, {}, {}, {},
+    Cells<T> args{kCpu.data<T>(points, "points"),
+                  shape[0],
+                  shape[1],
+                  sample,
+                  {},
+                  {},
+                  {},
                   kCpu.output<int64_t>(outputs, {4, shape[0]})};
     for (int axis = 0; axis < 3; ++axis) {
       args.size[axis] = real(voxel_size[axis]);
@@ -68,8 +77,8 @@ Tensors rectify(const Tensor& gate, const Tensor& values) {
   Tensors outputs;
   dispatch_floats(gate, "x", [&](auto type) {
     using T = decltype(type);
-    run(Rectify<T>{kCpu.data<T>(gate, "x"), kCpu.data<T>(values, "the output's gradient", gate.shape()), gate.numel(),
-                   kCpu.output<T>(outputs, gate.shape())});
+    run(Rectify<T>{kCpu.data<T>(gate, "x"), kCpu.data<T>(values, "the output's gradient", gate.shape()),
+                   gate.numel(), kCpu.output<T>(outputs, gate.shape())});
   });
   return outputs;
 }
@@ -78,12 +87,18 @@ Tensors relu(const Tensor& x) { return rectify(x, x); }
 
 // With every pointer to values still null.
 template <class T>
-Join<T> plan(const Tensor& x, const Tensor& y, const MaybeTensor& members, const MaybeTensor& offsets, bool concat) {
+Join<T> plan(const Tensor& x, const Tensor& y, const MaybeTensor& members, const MaybeTensor& offsets,
+             bool concat) {
   const Shape first = shape_like(x, "x's values", {kAny, kAny});
   const Shape second = shape_like(y, "y's values", {offsets ? kAny : first[0], concat ? kAny : first[1]});
   const int64_t column = concat ? first[1] : 0, total = first[0] + second[0];
   Join<T> join{{{nullptr, first[0], first[1], 0}, {nullptr, second[0], second[1], column}},
-               nullptr, nullptr, nullptr, first[0], column + second[1], false};
+               nullptr,
+               nullptr,
+               nullptr,
+               first[0],
+               column + second[1],
+               false};
   if (!offsets || total == 0) return join;
   require(present(members) && present(offsets), "members and offsets go together");
   join.members = kCpu.data<int64_t>(members, "members", {total});
@@ -96,7 +111,8 @@ Join<T> plan(const Tensor& x, const Tensor& y, const MaybeTensor& members, const
   return join;
 }
 
-Tensors join(const Tensor& x, const Tensor& y, const MaybeTensor& members, const MaybeTensor& offsets, bool concat, int) {
+Tensors join(const Tensor& x, const Tensor& y, const MaybeTensor& members, const MaybeTensor& offsets,
+             bool concat, int) {
   Tensors outputs;
   dispatch_floats(x, "x", [&](auto type) {
     using T = decltype(type);
@@ -107,8 +123,8 @@ Tensors join(const Tensor& x, const Tensor& y, const MaybeTensor& members, const
   return outputs;
 }
 
-Tensors join_backward(const Tensor& x, const Tensor& y, const MaybeTensor& members, const MaybeTensor& offsets,
-                      const Tensor& out_grad, bool concat, int needs_grad) {
+Tensors join_backward(const Tensor& x, const Tensor& y, const MaybeTensor& members,
+                      const MaybeTensor& offsets, const Tensor& out_grad, bool concat, int needs_grad) {
   Tensors grads;
   dispatch_floats(x, "x", [&](auto type) {
     using T = decltype(type);
@@ -122,29 +138,47 @@ Tensors join_backward(const Tensor& x, const Tensor& y, const MaybeTensor& membe
 }
 
 const Registration registrations[] = {
-    Registration({"sparse_group", {"Indices"}, {"Sites", "GroupOf", "Members", "Offsets"},
-                  {"shape: std::vector<int64_t>", "order: std::string", "drop_outside: bool"}, guarded<kGroup, group>,
+    Registration({"sparse_group",
+                  {"Indices"},
+                  {"Sites", "GroupOf", "Members", "Offsets"},
+                  {"shape: std::vector<int64_t>", "order: std::string", "drop_outside: bool"},
+                  guarded<kGroup, group>,
                   [](const Shapes& inputs, const VectorShapes&, const Attributes&) {
                     return Shapes{{size_at(inputs[0], 0), -1}, {size_at(inputs[0], 1)}, {-1}, {-1}};
                   },
                   [](const DTypes& inputs, const VectorDTypes&, const Attributes&) {
                     return DTypes{inputs[0], DType::INT64, DType::INT64, DType::INT64};
                   }}),
-    Registration({"sparse_cells", {"Points"}, {"Cells"},
-                  {"sample: int64_t", "voxel_size: std::vector<int64_t>", "point_range: std::vector<int64_t>"},
-                  guarded<kVoxelize, cells>,
-                  [](const Shapes& inputs, const VectorShapes&, const Attributes&) { return Shapes{{4, size_at(inputs[0], 0)}}; },
-                  fixed_dtypes<DType::INT64>}),
-    {{"sparse_relu", {"X"}, {"Out"}, {}, guarded<kRelu, relu>,
-      [](const Shapes& inputs, const VectorShapes&, const Attributes&) { return inputs; }, first_dtype},
+    Registration(
+        {"sparse_cells",
+         {"Points"},
+         {"Cells"},
+         {"sample: int64_t", "voxel_size: std::vector<int64_t>", "point_range: std::vector<int64_t>"},
+         guarded<kVoxelize, cells>,
+         [](const Shapes& inputs, const VectorShapes&, const Attributes&) {
+           return Shapes{{4, size_at(inputs[0], 0)}};
+         },
+         fixed_dtypes<DType::INT64>}),
+    {{"sparse_relu",
+      {"X"},
+      {"Out"},
+      {},
+      guarded<kRelu, relu>,
+      [](const Shapes& inputs, const VectorShapes&, const Attributes&) { return inputs; },
+      first_dtype},
      {{"X", Grad("Out")}, {Grad("X")}, guarded<kRelu, rectify>}},
-    {{"sparse_join", {"X", "Y", Optional("Members"), Optional("Offsets")}, {"Out"}, {"concat: bool", "needs_grad: int"},
+    {{"sparse_join",
+      {"X", "Y", Optional("Members"), Optional("Offsets")},
+      {"Out"},
+      {"concat: bool", "needs_grad: int"},
       guarded<kJoin, join>,
       [](const Shapes& inputs, const VectorShapes&, const Attributes& attributes) {
-        return Shapes{{-1, size_at(inputs[0], 1) + (attribute<bool>(attributes, 0) ? size_at(inputs[1], 1) : 0)}};
+        return Shapes{
+            {-1, size_at(inputs[0], 1) + (attribute<bool>(attributes, 0) ? size_at(inputs[1], 1) : 0)}};
       },
       first_dtype},
-     {{"X", "Y", Optional("Members"), Optional("Offsets"), Grad("Out")}, {Grad("X"), Grad("Y")},
+     {{"X", "Y", Optional("Members"), Optional("Offsets"), Grad("Out")},
+      {Grad("X"), Grad("Y")},
       guarded<kJoin, join_backward>}}};
 
 }  // namespace

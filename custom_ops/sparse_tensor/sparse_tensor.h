@@ -1,4 +1,5 @@
-// What sparse tensors need besides convolution: grouping rows by site, voxelising points, ReLU, add and concat.
+// What sparse tensors need besides convolution: grouping rows by site, voxelising points, ReLU, add and
+// concat.
 #pragma once
 
 #include "core/grid.h"
@@ -24,7 +25,8 @@ class Groups {
   Buffer<int32_t> run_starts_, run_of_group_;  // A run is a group's place among the sorted keys.
 };
 
-// cells is [4, count]: the sample, then z, y, x. A point out of range, or not finite, gets a negative coordinate.
+// cells is [4, count]: the sample, then z, y, x. A point out of range, or not finite, gets a negative
+// coordinate.
 template <class T>
 struct Cells {
   const T* points;
@@ -33,7 +35,8 @@ struct Cells {
   int64_t* cells;
 };
 
-// out = gate > 0 ? values : 0. With gate = values this is ReLU, and with the upstream gradient as values its gradient.
+// out = gate > 0 ? values : 0. With gate = values this is ReLU, and with the upstream gradient as values its
+// gradient.
 template <class T>
 struct Rectify {
   const T* gate;
@@ -42,8 +45,8 @@ struct Rectify {
   T* out;
 };
 
-// Output row g takes the rows members[offsets[g], offsets[g + 1]), which count through the first part and then
-// the second. Without members, it takes row g of both.
+// Output row g takes the rows members[offsets[g], offsets[g + 1]), which count through the first part and
+// then the second. Without members, it takes row g of both.
 template <class T>
 struct Join {
   struct Part {

@@ -23,11 +23,15 @@ def check_offsets(offsets: np.ndarray, ids: int, include_last: bool) -> None:
     if offsets[0] != 0:
         raise ValueError(f"offsets[0] must be 0, got {offsets[0]}")
     for place in np.flatnonzero(offsets[1:] < offsets[:-1])[:1] + 1:
-        raise ValueError(f"offsets must not decrease, but offsets[{place}] = {offsets[place]} follows {offsets[place - 1]}")
+        raise ValueError(
+            f"offsets must not decrease, but offsets[{place}] = {offsets[place]} follows {offsets[place - 1]}"
+        )
     for place in np.flatnonzero(offsets > ids)[:1]:
         raise ValueError(f"offsets[{place}] = {offsets[place]} is past the {ids} ids")
     if include_last and offsets[-1] != ids:
-        raise ValueError(f"the last of offsets is {offsets[-1]}, which leaves {ids - offsets[-1]} of {ids} ids in no bag")
+        raise ValueError(
+            f"the last of offsets is {offsets[-1]}, which leaves {ids - offsets[-1]} of {ids} ids in no bag"
+        )
 
 
 def check_bags(bags: Bags, table_rows: list[int]) -> None:
@@ -230,7 +234,9 @@ def update_tables(
         rows, direction = gradient
         if step.optimizer != "sgd":
             squares = direction * direction
-            total = paddle.gather(step.accumulators[place], rows) + (squares if step.optimizer == "adagrad" else squares.mean(1))
+            total = paddle.gather(step.accumulators[place], rows) + (
+                squares if step.optimizer == "adagrad" else squares.mean(1)
+            )
             _set_rows(step.accumulators[place], rows, total)
             direction = direction / (total.reshape([rows.shape[0], -1]).sqrt() + scalar(ADAGRAD_EPSILON, total.dtype))
         _set_rows(table, rows, widen(_take_rows(table, rows)) - direction * scalar(step.learning_rate, direction.dtype))

@@ -49,7 +49,9 @@ def neighbour_map(fine: Tensor, coarse: Tensor, geometry: Geometry) -> Any:
     taps = []
     for wanted in _keys_by_tap(coarse, geometry, to_fine=True):
         places = paddle.searchsorted(ordered, wanted)
-        targets = paddle.nonzero(((paddle.gather(ordered, places) == wanted) & (wanted != outside)) | is_sentinel).flatten()
+        targets = paddle.nonzero(
+            ((paddle.gather(ordered, places) == wanted) & (wanted != outside)) | is_sentinel
+        ).flatten()
         taps.append((paddle.gather(order, paddle.gather(places, targets)), targets))
     return _Map(taps, size(fine, 1), size(coarse, 1))
 
@@ -68,7 +70,9 @@ def sparse_conv(x: Tensor, weight: Tensor, bias: Tensor | None, neighbours: _Map
     padded, out = append(x, 0), None
     for pair, matrix in zip(neighbours.taps, paddle.unbind(matrices)):
         sources, targets = pair[::-1] if transposed else pair
-        products = paddle.matmul(paddle.gather(padded, sources).reshape([-1, groups, depth]).transpose([1, 0, 2]), matrix)
+        products = paddle.matmul(
+            paddle.gather(padded, sources).reshape([-1, groups, depth]).transpose([1, 0, 2]), matrix
+        )
         products = products.transpose([1, 0, 2]).reshape([-1, channels])
         out = sum_by(targets, products, rows) if out is None else paddle.index_add(out, targets, 0, products)
     assert out is not None

@@ -37,7 +37,7 @@ def keys_of(sites: Tensor, grid: Sequence[int]) -> Tensor:
 def group_sites(indices: Tensor, grid: Sequence[int], order: str = "first", drop_outside: bool = False) -> Groups:
     if is_eager(indices) and not drop_outside:
         given = indices.numpy()
-        for row, axis in np.argwhere((given.T < 0) | (given.T >= np.array(grid)))[:1]:
+        for row, axis in np.argwhere((given.T < 0) | (np.array(grid) <= given.T))[:1]:
             raise IndexError(f"indices[{axis}, {row}] = {given[axis, row]} is outside the grid {list(grid)}")
     sites = with_sentinel(indices)
     keys, group_of = distinct(keys_of(sites, grid))

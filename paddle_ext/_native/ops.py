@@ -101,7 +101,9 @@ def row_gradients(
     for table, count in zip(tables, counts.tolist()):
         dim = table.shape[1]
         if count and dim:
-            gradients.append(RowGradient(rows[row : row + count], values[value : value + count * dim].reshape([count, dim])))
+            gradients.append(
+                RowGradient(rows[row : row + count], values[value : value + count * dim].reshape([count, dim]))
+            )
         else:
             gradients.append(None)
         row, value = row + count, value + count * dim
@@ -115,7 +117,9 @@ def update_tables(
     frozen = [place for place, table in enumerate(tables) if table.stop_gradient]
     inputs = (saved, out_grad, step.accumulators or tables)  # A list of tensors cannot be empty.
     attributes = (_real(scale), step.optimizer, _real(step.learning_rate), frozen)
-    (weights_grad,) = _run_on_bags("paddle_ext_embedding_bag_update", tables, bags, inputs, 2 * for_weights, *attributes)
+    (weights_grad,) = _run_on_bags(
+        "paddle_ext_embedding_bag_update", tables, bags, inputs, 2 * for_weights, *attributes
+    )
     return weights_grad if for_weights else None
 
 

@@ -16,7 +16,16 @@ _HERE = Path(__file__).resolve().parent
 SOURCES = _HERE / "custom_ops" if (_HERE / "custom_ops").is_dir() else _HERE.parents[1] / "custom_ops"
 
 # Contraction stays off, so that every FMA is one that the source wrote.
-FLAGS = ["-std=c++17", "-O2", "-fPIC", "-pthread", "-ffp-contract=off", "-fno-math-errno", "-ftree-vectorize", "-fno-tree-slp-vectorize"]
+FLAGS = [
+    "-std=c++17",
+    "-O2",
+    "-fPIC",
+    "-pthread",
+    "-ffp-contract=off",
+    "-fno-math-errno",
+    "-ftree-vectorize",
+    "-fno-tree-slp-vectorize",
+]
 WARNINGS = ["-Wall", "-Wextra", "-Wshadow"]
 _AVX2 = ["-mavx2", "-mfma", "-mf16c", "-mpopcnt"]
 _ISA_FLAGS = {
@@ -26,7 +35,14 @@ _ISA_FLAGS = {
     },
     "aarch64": {"neon": []},
 }
-_NVCC_FLAGS = ["-std=c++17", "-O3", "--expt-relaxed-constexpr", "--fmad=false", "--resource-usage", "-Xcompiler=-fPIC,-ffp-contract=off"]
+_NVCC_FLAGS = [
+    "-std=c++17",
+    "-O3",
+    "--expt-relaxed-constexpr",
+    "--fmad=false",
+    "--resource-usage",
+    "-Xcompiler=-fPIC,-ffp-contract=off",
+]
 _CUDA_TARGETS = ["-gencode=arch=compute_80,code=sm_80", "-gencode=arch=compute_90,code=[sm_90,compute_90]"]
 
 
@@ -117,7 +133,9 @@ def _compile(unit: Unit, directory: Path) -> Path:
     if not _is_current(target):
         target.unlink(missing_ok=True)
         dependencies = ["-MD", "-MF", str(target.with_suffix(".d"))]
-        target.with_suffix(".log").write_text(execute([*unit.command, *dependencies, "-c", str(unit.source), "-o", str(target)]))
+        target.with_suffix(".log").write_text(
+            execute([*unit.command, *dependencies, "-c", str(unit.source), "-o", str(target)])
+        )
     return target
 
 

@@ -99,7 +99,9 @@ def embedding_bag(
     """
     dtype = _checks.tensor("weight", weight, _checks.FLOATS_AND_HALVES)
     _checks.shape("weight", weight, ["rows", "dim"])
-    options = checked_options(weight.shape[0], mode, padding_idx, include_last_offset, scale_grad_by_freq, max_norm, norm_type)
+    options = checked_options(
+        weight.shape[0], mode, padding_idx, include_last_offset, scale_grad_by_freq, max_norm, norm_type
+    )
     bags = checked_bags(x, offsets, per_sample_weights, dtype, options)
     if max_norm is not None and _checks.is_eager(weight):
         _row_sparse.refuse_drift("max_norm", weight)

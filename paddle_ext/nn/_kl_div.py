@@ -58,7 +58,9 @@ def kl_div(
 
 
 def _boolean_mask(mask: Tensor) -> Tensor:
-    dtype = _checks.tensor("mask", mask, ("bool", "uint8", "int8", "int16", *_checks.INDICES, *_checks.FLOATS_AND_HALVES))
+    dtype = _checks.tensor(
+        "mask", mask, ("bool", "uint8", "int8", "int16", *_checks.INDICES, *_checks.FLOATS_AND_HALVES)
+    )
     if dtype != "bool" and _checks.is_eager(mask):
         values = mask.astype("float64").numpy()
         for value in values[(values != 0) & (values != 1)][:1]:

@@ -28,7 +28,9 @@ def _quantize(rows: np.ndarray, bits: int) -> np.ndarray:
 
 
 @traceable("QuantizedEmbeddingBag")
-def _look_up(x: Tensor, table: Tensor, offsets: Any, weights: Any, options: dict[str, Any], bits: int, dim: int) -> Tensor:
+def _look_up(
+    x: Tensor, table: Tensor, offsets: Any, weights: Any, options: dict[str, Any], bits: int, dim: int
+) -> Tensor:
     _checks.tensor("weight", table, ["uint8"])
     bags = checked_bags(x, offsets, weights, "float32", options)
     return _backend.of(table).quantized_embedding_bag(table, bags, bits, dim)

@@ -75,7 +75,9 @@ def _average_over_ranks(table: Tensor, gradient: RowGradient | None) -> RowGradi
     backend, bags = _backend.of(table), Bags(rows.unsqueeze(1))
     out, saved = backend.look_up_tables([table], bags, True)
     upstream = values.reshape(out.shape).astype(out.dtype)
-    merged: list[RowGradient | None] = backend.row_gradients([table], bags, saved, upstream, 1 / group.nranks, True, False)[0]
+    merged: list[RowGradient | None] = backend.row_gradients(
+        [table], bags, saved, upstream, 1 / group.nranks, True, False
+    )[0]
     return merged[0]
 
 
@@ -134,5 +136,7 @@ def attach(lookup: Any, weights: Tensor | None, tables: list[Tensor]) -> Tensor:
     return _Differentiable.apply(lookup, None if weights is None or weights.stop_gradient else weights, *tables)
 
 
-def look_up(tables: list[Tensor], bags: Bags, trains: bool = True, fused: Callable[[], FusedStep] | None = None) -> Tensor:
+def look_up(
+    tables: list[Tensor], bags: Bags, trains: bool = True, fused: Callable[[], FusedStep] | None = None
+) -> Tensor:
     return attach(Lookup(tables, bags, trains and paddle.is_grad_enabled(), fused), bags.weights, tables)

@@ -53,7 +53,9 @@ class _Pieces:
     def by_column(self, rows: Sequence[Tensor]) -> Tensor:
         """Joins flat tensors, one per row, column after column."""
         ends = self.sizes.cumsum(1)
-        pieces = [rows[r][int(ends[r, c] - size) : int(ends[r, c])] for (c, r), size in np.ndenumerate(self.sizes.T) if size]
+        pieces = [
+            rows[r][int(ends[r, c] - size) : int(ends[r, c])] for (c, r), size in np.ndenumerate(self.sizes.T) if size
+        ]
         return _concat(pieces, rows[0])
 
     def by_row(self, joined: Tensor) -> list[Tensor]:
@@ -68,7 +70,9 @@ class _Pieces:
 class ShardedLookup:
     """A `Lookup` of this rank's batch in all tables. `local` makes the lookup of all batches in this rank's."""
 
-    def __init__(self, bags: Bags, dims: list[int], owners: list[int], dtype: str, local: Callable[[Bags], Lookup]) -> None:
+    def __init__(
+        self, bags: Bags, dims: list[int], owners: list[int], dtype: str, local: Callable[[Bags], Lookup]
+    ) -> None:
         assert bags.offsets is not None
         self.bags, self.local, self.dtype = bags, local, dtype
         self.wide = "float64" if dtype == "float64" else "float32"
@@ -113,14 +117,19 @@ class ShardedLookup:
         """The gradients of an anchor (None) and of this rank's tables, and the per-sample weights'."""
         blocks = self._columns().by_row(_checks.as_dtype(out_grad, self.wide).T.flatten())
         upstream = _distributed.exchange(
-            [block.reshape([width, -1]).T.flatten() if block.shape[0] else block for block, width in zip(blocks, self.widths)]
+            [
+                block.reshape([width, -1]).T.flatten() if block.shape[0] else block
+                for block, width in zip(blocks, self.widths)
+            ]
         )
         table_grads: list[Tensor | None] = []
         weights_grads = [paddle.empty([0], self.wide)] * self.ranks
         if self.lookup:
             joined = paddle.concat(upstream).reshape([sum(self.batches), self.widths[_distributed.rank()]])
             # The tables see all batches, so they average. Each rank's weights belong to its own loss alone.
-            table_grads, weights_grad = self.lookup.backward(_checks.as_dtype(joined, self.dtype), scale / self.ranks, for_weights)
+            table_grads, weights_grad = self.lookup.backward(
+                _checks.as_dtype(joined, self.dtype), scale / self.ranks, for_weights
+            )
             if for_weights:
                 weights_grads = self.received.by_row(weights_grad)
         return [None, *table_grads], self.sent.by_column(_distributed.exchange(weights_grads)) if for_weights else None

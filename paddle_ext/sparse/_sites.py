@@ -39,7 +39,9 @@ def same_indices(a: Tensor, b: Tensor) -> bool:
     if a.shape[1] == 0:
         return True
     if a.dtype == b.dtype and all(t.place.is_cpu_place() and t.is_contiguous() for t in (a, b)):
-        return a.data_ptr() == b.data_ptr() or not _memcmp(a.data_ptr(), b.data_ptr(), math.prod(a.shape) * a.element_size())
+        return a.data_ptr() == b.data_ptr() or not _memcmp(
+            a.data_ptr(), b.data_ptr(), math.prod(a.shape) * a.element_size()
+        )
     return bool(paddle.equal_all(a.astype("int64"), b.astype("int64")))
 
 
@@ -145,7 +147,9 @@ def unpack(name: str, x: Any, channels: int | None = None) -> tuple[Sites, Tenso
     sites, values, merge = split(name, x)
     _checks.tensor(name, values, _checks.FLOATS)
     if len(sites.grid) != 4 or values.ndim != 2:
-        raise ValueError(f"{name} must be [N, D, H, W, C] with 4 sparse axes, got shape {list(x.shape)} with {len(sites.grid)}")
+        raise ValueError(
+            f"{name} must be [N, D, H, W, C] with 4 sparse axes, got shape {list(x.shape)} with {len(sites.grid)}"
+        )
     if channels is not None and values.shape[1] != channels:
         raise ValueError(f"{name} must have {channels} channels to match the weight, got shape {list(x.shape)}")
     return sites, merge(values)

@@ -27,7 +27,9 @@ def _checked_shape(shape: Any, indices: Tensor, values: Tensor) -> tuple[int, ..
         return tuple(max(0, int(extent) + 1) for extent in indices.numpy().max(1, initial=-1))
     sizes = [_checks.integer("each size in shape", extent, 0) for extent in _checks.sequence("shape", shape)]
     if len(sizes) < axes or sizes[axes:] != list(values.shape[1:]):
-        raise ValueError(f"shape must be {axes} sparse sizes and then the values' {list(values.shape[1:])}, got {sizes}")
+        raise ValueError(
+            f"shape must be {axes} sparse sizes and then the values' {list(values.shape[1:])}, got {sizes}"
+        )
     return tuple(sizes[:axes])
 
 
@@ -61,7 +63,9 @@ def sparse_coo_tensor(
         indices, values = (t if t.place._equals(target) else t._copy_to(target, True) for t in (indices, values))
     _checks.shape("indices", indices, ["axes", "points"])
     if not 1 <= indices.shape[0] <= 10 - values.ndim:
-        raise ValueError(f"indices of shape {list(indices.shape)} must give the tensor a sparse axis, and at most 9 axes")
+        raise ValueError(
+            f"indices of shape {list(indices.shape)} must give the tensor a sparse axis, and at most 9 axes"
+        )
     _checks.shape("values", values, [indices.shape[1], *values.shape[1:]], "indices")
     sites, merge = _sites.find_sites(indices, _checked_shape(shape, indices, values))
     out = _sites.pack(sites, merge(values.detach() if detached else values))
@@ -113,7 +117,9 @@ def add(x: Tensor, y: Tensor, name: str | None = None) -> Tensor:
     """
     if _checks.is_eager(x) and _checks.is_eager(y) and x.dtype == y.dtype:
         both_csr = x.is_sparse_csr() and y.is_sparse_csr() and x.shape == y.shape
-        if both_csr or (x.is_sparse_coo() and y.is_dense() and list(y.shape) == list(x.values().shape[1:]) == [x.shape[-1]]):
+        if both_csr or (
+            x.is_sparse_coo() and y.is_dense() and list(y.shape) == list(x.values().shape[1:]) == [x.shape[-1]]
+        ):
             return stock_add(x, y)
     (x_sites, x_values, x_merge), (y_sites, y_values, y_merge) = _sites.split("x", x), _sites.split("y", y)
     if list(x.shape) != list(y.shape) or x_sites.grid != y_sites.grid:

@@ -25,7 +25,9 @@ def _numbers(name: str, value: Any, count: int, least: float) -> list[float]:
 def _batch(name: str, given: Any) -> list[Tensor]:
     """One float matrix, or a list of them with one width and dtype."""
     listed = isinstance(given, (list, tuple))
-    parts = [paddle.to_tensor(part) if isinstance(part, np.ndarray) else part for part in (given if listed else [given])]
+    parts = [
+        paddle.to_tensor(part) if isinstance(part, np.ndarray) else part for part in (given if listed else [given])
+    ]
     if not parts:
         raise ValueError(f"{name} must not be an empty list")
     for place, part in enumerate(parts):

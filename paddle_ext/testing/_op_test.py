@@ -31,7 +31,9 @@ def _names(given: str | Sequence[str]) -> list[str]:
     return [given] if isinstance(given, str) else list(given)
 
 
-def _assert_within(what: str, actual: np.ndarray, wanted: np.ndarray, errors: np.ndarray, limit: float, source: str) -> None:
+def _assert_within(
+    what: str, actual: np.ndarray, wanted: np.ndarray, errors: np.ndarray, limit: float, source: str
+) -> None:
     errors = np.where(np.isnan(errors), np.inf, errors)
     if errors.size and errors.max() > limit:
         index = tuple(map(int, np.unravel_index(errors.argmax(), errors.shape)))
@@ -153,15 +155,21 @@ class OpTest(unittest.TestCase):
             numeric, gradient = self._differences(arrays, name, factors), tensors[name]._grad_ivar()
             analytic = np.zeros_like(numeric) if gradient is None else _to_array(gradient)
             if analytic.shape != numeric.shape:
-                raise AssertionError(f"the gradient of input {name!r} has shape {analytic.shape}, expected {numeric.shape}")
+                raise AssertionError(
+                    f"the gradient of input {name!r} has shape {analytic.shape}, expected {numeric.shape}"
+                )
             limit = _GRAD_TOLERANCE[dtype_of(tensors[name])] if max_relative_error is None else max_relative_error
             scale = np.maximum(np.abs(numeric), np.abs(numeric).max(initial=0) / 10 or 1)
             what = f"the gradient of input {name!r}"
-            _assert_within(what, analytic, numeric, np.abs(analytic - numeric) / scale, limit, "central differences give")
+            _assert_within(
+                what, analytic, numeric, np.abs(analytic - numeric) / scale, limit, "central differences give"
+            )
 
     def _widest_inputs(self) -> dict[str, Any]:
         arrays = {name: None if value is None else np.array(value) for name, value in self.inputs.items()}
-        wide = {name: a.astype(np.float64) if a is not None and a.dtype.kind == "f" else a for name, a in arrays.items()}
+        wide = {
+            name: a.astype(np.float64) if a is not None and a.dtype.kind == "f" else a for name, a in arrays.items()
+        }
         try:
             results = self._call(self._tensors(wide))
         except Exception:  # Paddle reports an unsupported dtype as any of several exceptions.

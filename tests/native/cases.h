@@ -1,4 +1,5 @@
-// The dense kernels on seeded inputs, free of Paddle. A Machine says where the arrays live and who runs the kernel.
+// The dense kernels on seeded inputs, free of Paddle. A Machine says where the arrays live and who runs the
+// kernel.
 #pragma once
 
 #include <memory>
@@ -15,7 +16,9 @@ namespace paddle_ext::testing {
 // The same on every platform, unlike the standard distributions.
 struct Random {
   uint64_t state = 1;
-  int64_t below(int64_t limit) { return (state = state * 6364136223846793005 + 1442695040888963407) / 65536 % limit; }
+  int64_t below(int64_t limit) {
+    return (state = state * 6364136223846793005 + 1442695040888963407) / 65536 % limit;
+  }
 
   template <class S>
   std::vector<S> values(int64_t size, double low = -2, double high = 2) {
@@ -58,13 +61,22 @@ template <class Machine>
 class Cases : public Machine {
  public:
   template <class S>
-  void row_conv(std::vector<int64_t> lengths, int64_t time, int64_t channels, int64_t taps, int activation, bool streaming) {
+  void row_conv(std::vector<int64_t> lengths, int64_t time, int64_t channels, int64_t taps, int activation,
+                bool streaming) {
     using namespace row_conv;
     const int64_t count = lengths.size(), held = streaming ? taps - 1 : 0, answered = greater(0, time - held);
     std::vector<Sequence> sequences;
-    for (int64_t i = 0; i < count; ++i) sequences.push_back({{i * time, lengths[i], time}, {i * answered, greater(0, lengths[i] - held), answered}});
+    for (int64_t i = 0; i < count; ++i)
+      sequences.push_back(
+          {{i * time, lengths[i], time}, {i * answered, greater(0, lengths[i] - held), answered}});
     const int64_t in = count * time * channels, out = count * answered * channels;
-    const Problem<S> p{sequences.data(), count, channels, taps, Activation(activation), draw<S>(in), draw<S>(taps * channels, -0.5, 0.5)};
+    const Problem<S> p{sequences.data(),
+                       count,
+                       channels,
+                       taps,
+                       Activation(activation),
+                       draw<S>(in),
+                       draw<S>(taps * channels, -0.5, 0.5)};
     const Forward<S> forward{p, blank<S>(out)};
     const Backward<S> backward{p, draw<S>(out), blank<S>(in), blank<S>(taps * channels)};
     this->launch("row_conv forward", forward, (in + out) * sizeof(S));
@@ -78,12 +90,17 @@ class Cases : public Machine {
   void kl_div(int64_t rows, int64_t classes, bool reduced, bool variant) {
     using namespace kl_div;
     const int64_t size = rows * classes, both = size * (sizeof(X) + sizeof(Y));
-    const auto loss = [&](int64_t items) { return reduced ? Loss<X>{nullptr, blank<Wide<X>>(1), 3} : Loss<X>{blank<X>(items), nullptr, 1}; };
-    const auto upstream = [&](int64_t items) {
-      return reduced ? Loss<const X>{nullptr, draw<Wide<X>>(1), 3} : Loss<const X>{draw<X>(items), nullptr, 1};
+    const auto loss = [&](int64_t items) {
+      return reduced ? Loss<X>{nullptr, blank<Wide<X>>(1), 3} : Loss<X>{blank<X>(items), nullptr, 1};
     };
-    const auto record_all = [&](const std::string& name, const auto& forward, const auto& backward, int64_t items) {
-      reduced ? record(name + " total", forward.loss.total, 1) : record(name + " losses", forward.loss.each, items);
+    const auto upstream = [&](int64_t items) {
+      return reduced ? Loss<const X>{nullptr, draw<Wide<X>>(1), 3}
+                     : Loss<const X>{draw<X>(items), nullptr, 1};
+    };
+    const auto record_all = [&](const std::string& name, const auto& forward, const auto& backward,
+                                int64_t items) {
+      reduced ? record(name + " total", forward.loss.total, 1)
+              : record(name + " losses", forward.loss.each, items);
       record(name + " input_grad", backward.input_grad, size);
       record(name + " label_grad", backward.label_grad, size);
     };
@@ -102,11 +119,18 @@ class Cases : public Machine {
     for (int64_t i = 0; variant && i < size; ++i) {
       mask[i / classes] = i / classes % 3 != 2;
       if (i / classes % 2) label[i] = narrow<Y>(widen(input[i]) + widen(label[i]) / 8);
-      if (i % classes % 7 == 3) input[i] = narrow<X>(-kInfinity<float>), label[i] = narrow<Y>(-kInfinity<float>);
+      if (i % classes % 7 == 3)
+        input[i] = narrow<X>(-kInfinity<float>), label[i] = narrow<Y>(-kInfinity<float>);
     }
-    const LogitsProblem<X, Y> q{this->put(input), this->put(label), variant ? reinterpret_cast<bool*>(this->put(mask)) : nullptr, rows, classes, 1.5};
+    const LogitsProblem<X, Y> q{this->put(input),
+                                this->put(label),
+                                variant ? reinterpret_cast<bool*>(this->put(mask)) : nullptr,
+                                rows,
+                                classes,
+                                1.5};
     const LogitsForward<X, Y> logits{q, loss(rows), this->put(std::vector<RowSummary<Wide<X>>>(rows))};
-    const LogitsBackward<X, Y> logits_backward{q, logits.summaries, upstream(rows), blank<X>(size), blank<Y>(size)};
+    const LogitsBackward<X, Y> logits_backward{q, logits.summaries, upstream(rows), blank<X>(size),
+                                               blank<Y>(size)};
     this->launch("kl_div_with_logits forward", logits, both);
     this->launch("kl_div_with_logits backward", logits_backward, 2 * both);
     record_all("kl_div_with_logits", logits, logits_backward, rows);
@@ -114,22 +138,29 @@ class Cases : public Machine {
 
   // Returns the upstream gradient's description, for kernels that only the CPU has.
   template <class S>
-  embedding_bag::Upstream<S> embedding_bag(int64_t rows, int64_t dim, int64_t batch, int64_t longest, int mode, bool variant, bool bad_id = false) {
+  embedding_bag::Upstream<S> embedding_bag(int64_t rows, int64_t dim, int64_t batch, int64_t longest,
+                                           int mode, bool variant, bool bad_id = false) {
     using namespace embedding_bag;
     // The variant has padding, weights, scaling by frequency and one very popular row.
     std::vector<int64_t> offsets{0}, ids;
     while (int64_t(offsets.size()) <= batch) offsets.push_back(offsets.back() + random.below(longest + 1));
-    while (int64_t(ids.size()) < offsets.back()) ids.push_back(variant && random.below(3) == 0 ? 0 : random.below(rows));
+    while (int64_t(ids.size()) < offsets.back())
+      ids.push_back(variant && random.below(3) == 0 ? 0 : random.below(rows));
     if (bad_id) ids[ids.size() / 2] = ids.back() = rows << 20;
-    const Bags bags{this->put(ids), this->put(offsets), 1, batch, offsets.back(), variant ? rows - 1 : kNoPadding, Mode(mode)};
+    const Bags bags{this->put(ids), this->put(offsets), 1,
+                    batch,          offsets.back(),     variant ? rows - 1 : kNoPadding,
+                    Mode(mode)};
     const auto* table = tables_.put(std::vector<Table<S>>{{draw<S>(rows * dim), rows, dim, 0}});
-    const Problem<S> p{bags, table, variant && !bags.picks_winners() ? draw<Wide<S>>(bags.size, 0.5, 2) : nullptr, dim};
+    const Problem<S> p{bags, table,
+                       variant && !bags.picks_winners() ? draw<Wide<S>>(bags.size, 0.5, 2) : nullptr, dim};
     const int64_t out = batch * dim, looked_up = bags.size * (dim * sizeof(S) + sizeof(int64_t));
 
-    const Forward<S> forward{p, blank<S>(out), bags.picks_winners() ? this->put(std::vector<int32_t>(out)) : nullptr};
+    const Forward<S> forward{p, blank<S>(out),
+                             bags.picks_winners() ? this->put(std::vector<int32_t>(out)) : nullptr};
     const DenseBackward<S> backward{{p, draw<S>(out), forward.winners, variant, 0.5}, blank<S>(rows * dim)};
     this->launch("embedding_bag forward", forward, looked_up + out * sizeof(S));
-    this->launch("embedding_bag backward", backward, bags.size * sizeof(int64_t) + (out + rows * dim) * sizeof(S));
+    this->launch("embedding_bag backward", backward,
+                 bags.size * sizeof(int64_t) + (out + rows * dim) * sizeof(S));
     record("embedding_bag out", forward.out, out);
     record("embedding_bag table_grad", backward.table_grad, rows * dim);
     if (p.weights && bags.size > 0) {
@@ -144,7 +175,8 @@ class Cases : public Machine {
   template <class S>
   void ragged() {
     for (int i = 0; i < 10; ++i) {
-      const int64_t widths[] = {1, 20, 67, 260, 3}, width = widths[i % 5], taps[] = {1, 3, 20, 77}, classes[] = {1, 12, 4099, 8200, 0};
+      const int64_t widths[] = {1, 20, 67, 260, 3}, width = widths[i % 5], taps[] = {1, 3, 20, 77},
+                    classes[] = {1, 12, 4099, 8200, 0};
       row_conv<S>({70, i % 2 ? 70 : 33, i % 2 ? 70 : 0}, 70, width, taps[i % 4], i / 2, i % 2);
       kl_div<S, S>(7, classes[i % 5], i / 5, i % 2);
       embedding_bag<S>(41, width, 37, i == 3 ? 0 : i == 5 ? 2500 : 9, i / 2, i % 2);
@@ -169,7 +201,11 @@ class Cases : public Machine {
 
   template <class S>
   void record(const std::string& name, const S* data, int64_t size) {
-    results.push_back({name, {}, std::is_same_v<S, BFloat16> ? 0x1p-7 : sizeof(S) == 2 ? 0x1p-10 : std::numeric_limits<Wide<S>>::epsilon()});
+    results.push_back({name,
+                       {},
+                       std::is_same_v<S, BFloat16> ? 0x1p-7
+                       : sizeof(S) == 2            ? 0x1p-10
+                                                   : std::numeric_limits<Wide<S>>::epsilon()});
     for (S value : this->get(data, size)) results.back().values.push_back(widen(value));
   }
 

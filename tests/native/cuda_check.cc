@@ -1,5 +1,5 @@
-// Compares every CUDA kernel with the CPU one, and two runs with each other. Built by nvcc it runs on a GPU and
-// also measures bandwidth; built by a host compiler it runs on cuda_emulation.cc.
+// Compares every CUDA kernel with the CPU one, and two runs with each other. Built by nvcc it runs on a GPU
+// and also measures bandwidth; built by a host compiler it runs on cuda_emulation.cc.
 #include <chrono>
 #include <cmath>
 #include <cstdio>
@@ -46,7 +46,8 @@ class Gpu {
     run_on_cuda(args, nullptr);
     if (copy_rate == 0) return;
     const double rate = bytes / seconds_each([&] { run_on_cuda(args, nullptr); });
-    std::printf("%-34s %7.0f GB/s  %3.0f%% of a copy%s\n", name, rate / 1e9, 100 * rate / copy_rate, rate < 0.7 * copy_rate ? "  (goal: 70%)" : "");
+    std::printf("%-34s %7.0f GB/s  %3.0f%% of a copy%s\n", name, rate / 1e9, 100 * rate / copy_rate,
+                rate < 0.7 * copy_rate ? "  (goal: 70%)" : "");
   }
 
   double copy_rate = 0;  // Set to time the kernels.
@@ -65,7 +66,8 @@ void expect(bool holds, const std::string& what) {
 // Within one step of a half type, or a few hundred of a wide one, at the scale of the largest value.
 bool agrees(const Result& ours, const Result& reference) {
   double scale = 0;
-  for (double value : reference.values) scale = std::isfinite(value) ? std::fmax(scale, std::abs(value)) : scale;
+  for (double value : reference.values)
+    scale = std::isfinite(value) ? std::fmax(scale, std::abs(value)) : scale;
   const double tolerance = reference.epsilon * (reference.epsilon > 1e-4 ? 1 : 256) * scale;
   for (size_t i = 0; i < ours.values.size(); ++i) {
     const double a = ours.values[i], b = reference.values[i];
@@ -84,7 +86,8 @@ void compare(const Script& script, double copy_rate = 0) {
     const std::vector<double>&once = first.results[i].values, &again = second.results[i].values;
     const std::string name = cpu.results[i].name + ", result " + std::to_string(i);
     expect(agrees(first.results[i], cpu.results[i]), name + " differs from the CPU's");
-    expect(once.empty() || memcmp(once.data(), again.data(), once.size() * sizeof(double)) == 0, name + " differs between runs");
+    expect(once.empty() || memcmp(once.data(), again.data(), once.size() * sizeof(double)) == 0,
+           name + " differs between runs");
   }
 }
 
@@ -103,10 +106,15 @@ std::string bad_id_message(int mode) {
   const cuda::Array<char> from(kBytes, nullptr), to(kBytes, nullptr);
   const double rate = 2 * kBytes / seconds_each([&] { cuda::copy(to.data, from.data, kBytes, nullptr); });
   std::printf("%-34s %7.0f GB/s\n", "device copy", rate / 1e9);
-  compare([](auto& cases) { cases.template row_conv<float>(std::vector<int64_t>(64, 1000), 1000, 1024, 20, 0, false); }, rate);
+  compare(
+      [](auto& cases) {
+        cases.template row_conv<float>(std::vector<int64_t>(64, 1000), 1000, 1024, 20, 0, false);
+      },
+      rate);
   compare([](auto& cases) { cases.template kl_div<float, float>(2048, 32000, true, false); }, rate);
   for (bool weighted : {false, true}) {
-    compare([=](auto& cases) { cases.template embedding_bag<float>(1000000, 128, 65536, 63, 0, weighted); }, rate);
+    compare([=](auto& cases) { cases.template embedding_bag<float>(1000000, 128, 65536, 63, 0, weighted); },
+            rate);
   }
 }
 
@@ -123,7 +131,8 @@ int main() {
   paddle_ext::set_num_threads(2);
   compare([](auto& cases) { cases.all_ragged(); });
   for (int mode : {0, 3}) {
-    expect(!bad_id_message<Gpu>(mode).empty() && bad_id_message<Gpu>(mode) == bad_id_message<Host>(mode), "a bad id is reported as on the CPU");
+    expect(!bad_id_message<Gpu>(mode).empty() && bad_id_message<Gpu>(mode) == bad_id_message<Host>(mode),
+           "a bad id is reported as on the CPU");
   }
 #ifdef __CUDACC__
   measure_bandwidth();

@@ -1,9 +1,10 @@
 // Built once per instruction set, like a kernel.
+#include "math_error.h"
+
 #include <cmath>
 #include <cstdio>
 
 #include "core/math.h"
-#include "math_error.h"
 
 namespace paddle_ext {
 
@@ -23,8 +24,11 @@ void measure(const char* name, uint64_t count, uint64_t step, const Ours& ours, 
       const Vec<T> y = ours(x);
       for (int lane = 0; lane < kLanes<T>; ++lane) {
         const Exact exact = reference(Exact(x[lane]));
-        if (y[lane] == T(exact) ? !std::isfinite(y[lane]) || exact == 0 : std::isnan(y[lane]) && std::isnan(exact)) continue;
-        const Exact unit = std::ldexp(Exact{1}, greater(std::ilogb(exact), Limits::min_exponent - 1) - Limits::digits + 1);
+        if (y[lane] == T(exact) ? !std::isfinite(y[lane]) || exact == 0
+                                : std::isnan(y[lane]) && std::isnan(exact))
+          continue;
+        const Exact unit =
+            std::ldexp(Exact{1}, greater(std::ilogb(exact), Limits::min_exponent - 1) - Limits::digits + 1);
         const double error = std::abs(y[lane] - exact) / unit;
         worst[begin >> 16] = std::fmax(worst[begin >> 16], error == error ? error : kInfinity<double>);
       }

@@ -33,8 +33,12 @@ def digests_program(name="digests", compiler=CXX, flags=(), machine=MACHINE):
 
 def math_error_program():
     command = toolchain.cxx_command(CXX)
-    core = [Unit(source, command) for source in (HERE / "math_error_main.cc", *sorted(toolchain.SOURCES.glob("core/*.cc")))]
-    return link("math_error", core + toolchain.isa_units([HERE / "math_error.cc"], command, MACHINE), [*CXX, "-pthread"])
+    core = [
+        Unit(source, command) for source in (HERE / "math_error_main.cc", *sorted(toolchain.SOURCES.glob("core/*.cc")))
+    ]
+    return link(
+        "math_error", core + toolchain.isa_units([HERE / "math_error.cc"], command, MACHINE), [*CXX, "-pthread"]
+    )
 
 
 def cuda_emulation_program():
@@ -42,13 +46,19 @@ def cuda_emulation_program():
     command = toolchain.cxx_command(CXX, *flags, "-O0", "-fno-strict-aliasing", "-x", "c++")
     sources = [unit.source for unit in toolchain.cuda_units() if unit.source.parent.name != "core"]
     units = [Unit(source, command) for source in (*sources, HERE / "cuda_emulation.cc", HERE / "cuda_check.cc")]
-    return link("cuda_emulation", units + toolchain.kernel_units(toolchain.cxx_command(CXX), MACHINE), [*CXX, *flags, "-pthread"])
+    return link(
+        "cuda_emulation",
+        units + toolchain.kernel_units(toolchain.cxx_command(CXX), MACHINE),
+        [*CXX, *flags, "-pthread"],
+    )
 
 
 def cuda_check_program():
     nvcc = toolchain.nvcc_command()
     units = [*toolchain.cuda_units(), Unit(HERE / "cuda_check.cc", (*nvcc, "-x", "cu"))]
-    return link("cuda_check", units + toolchain.kernel_units(toolchain.cxx_command(CXX), MACHINE), [nvcc[0], "-lpthread"])
+    return link(
+        "cuda_check", units + toolchain.kernel_units(toolchain.cxx_command(CXX), MACHINE), [nvcc[0], "-lpthread"]
+    )
 
 
 def run(*command):
@@ -61,7 +71,9 @@ def run(*command):
 def expect_digests(label, output, family):
     expected = (HERE / f"digests.{family}.txt").read_text()
     assert output is not None, f"{label}: the instruction set is missing"
-    assert output == expected, f"{label} differs in\n" + "\n".join(sorted(set(output.splitlines()) - set(expected.splitlines())))
+    assert output == expected, f"{label} differs in\n" + "\n".join(
+        sorted(set(output.splitlines()) - set(expected.splitlines()))
+    )
     print(f"{label}: the same bits in all {len(expected.splitlines())} results", flush=True)
 
 
@@ -101,4 +113,6 @@ def math_error():
 
 
 if __name__ == "__main__":
-    {"portability": portability, "sanitize": sanitize, "cuda-check": cuda_check, "math-error": math_error}[sys.argv[1]]()
+    {"portability": portability, "sanitize": sanitize, "cuda-check": cuda_check, "math-error": math_error}[
+        sys.argv[1]
+    ]()

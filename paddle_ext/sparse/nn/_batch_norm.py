@@ -59,7 +59,9 @@ class BatchNorm(StockBatchNorm):
         sites, values, merge = _sites.split("input", input)
         dtype = _checks.tensor("input", values, _checks.FLOATS)
         if values.ndim != 2 or values.shape[1] != self._num_features:
-            raise ValueError(f"input must have one dense axis of {self._num_features} channels, got shape {list(input.shape)}")
+            raise ValueError(
+                f"input must have one dense axis of {self._num_features} channels, got shape {list(input.shape)}"
+            )
         for name in ("weight", "bias", "_mean", "_variance"):
             if (parameter := getattr(self, name)) is not None:
                 _checks.tensor(name, parameter, [dtype])
@@ -91,7 +93,9 @@ class _ThroughJointStatistics(paddle.autograd.PyLayer):
         refuse_second_derivative("SyncBatchNorm")
         (x, weight), (mean, variance, epsilon, count) = ctx.saved_tensor(), ctx.statistics
         sums = _distributed.all_gather(paddle.stack(grads).astype("float64")).sum(0)
-        slope, shift = (-sums * weight.astype("float64") / ((variance + epsilon).sqrt() * max(1, count))).astype(x.dtype)
+        slope, shift = (-sums * weight.astype("float64") / ((variance + epsilon).sqrt() * max(1, count))).astype(
+            x.dtype
+        )
         x_grad = _backend.of(x).batch_norm(x, slope, shift, mean, variance, epsilon)[0]
         return x_grad, *(None if frozen else grad for frozen, grad in zip(ctx.frozen, grads))
 
@@ -124,9 +128,13 @@ class SyncBatchNorm(BatchNorm):
         if not measures or _distributed.world_size() == 1:
             return super()._normalise(values, measures)
         if not _checks.is_eager(values):
-            raise ValueError("SyncBatchNorm cannot train across ranks inside a full graph: call eval() before exporting")
+            raise ValueError(
+                "SyncBatchNorm cannot train across ranks inside a full graph: call eval() before exporting"
+            )
         backend, channels = _backend.of(values), self._num_features
-        local = paddle.concat([paddle.full([1, channels], values.shape[0], "float64"), backend.batch_norm_moments(values)])
+        local = paddle.concat(
+            [paddle.full([1, channels], values.shape[0], "float64"), backend.batch_norm_moments(values)]
+        )
         counts, means, variances = _distributed.all_gather(local).unbind(1)
         count = int(counts[:, 0].sum())
         mean = (counts * means).sum(0) / max(1, count)

@@ -25,7 +25,9 @@ def _checked_groups(groups: Any, **channels: int) -> int:
 class _Convolution:
     """One call's checked arguments."""
 
-    def __init__(self, x: Tensor, weight: Tensor, bias: Tensor | None, groups: int, data_format: str, *window: Any) -> None:
+    def __init__(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, groups: int, data_format: str, *window: Any
+    ) -> None:
         _checks.choice("data_format", data_format, ["NDHWC"])
         _checks.tensor("weight", weight, _checks.FLOATS)
         _checks.shape("weight", weight, ["kD", "kH", "kW", "in_channels / groups", "out_channels"])
@@ -182,7 +184,9 @@ class _ConvLayer(paddle.nn.Layer):
 
     def extra_repr(self) -> str:
         names = ("kernel_size", "stride", "padding", "dilation", "groups")
-        return ", ".join([f"{self._in_channels}, {self._out_channels}", *(f"{n}={getattr(self, '_' + n)}" for n in names)])
+        return ", ".join(
+            [f"{self._in_channels}, {self._out_channels}", *(f"{n}={getattr(self, '_' + n)}" for n in names)]
+        )
 
 
 class Conv3D(_ConvLayer):
@@ -250,7 +254,9 @@ class Conv3DTranspose(_ConvLayer):
     """
 
     @named("Conv3DTranspose")
-    def __init__(self, in_channels: int, out_channels: int, kernel_size: Any, *args: Any, output_padding: Any = 0, **kwargs: Any) -> None:
+    def __init__(
+        self, in_channels: int, out_channels: int, kernel_size: Any, *args: Any, output_padding: Any = 0, **kwargs: Any
+    ) -> None:
         super().__init__(in_channels, out_channels, kernel_size, *args, **kwargs)
         self._output_padding = self._window.checked_output_padding(output_padding)
 

@@ -81,7 +81,7 @@ class Window:
         return extra
 
     def from_coarse(self, grid: Sequence[int], extra: Sequence[int]) -> Geometry:
-        """"SAME" gives size × stride, the grid that convolves back to this one."""
+        """ "SAME" gives size × stride, the grid that convolves back to this one."""
         same = [n * s for n, s in zip(grid[1:], self.stride)]
         pairs = self._pairs(same)
         reached = [(n - 1) * s + span - sum(pair) for n, s, span, pair in zip(grid[1:], self.stride, self.spans, pairs)]

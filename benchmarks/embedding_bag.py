@@ -1,0 +1,155 @@
+"""EmbeddingBag: lookups, training steps, narrow tables and many tables. Stock Paddle composes it from two ops."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from case import Framework, Step, case, noise
+
+RATE = 0.01
+
+
+class Bags(NamedTuple):
+    rows: int = 1_000_000
+    dim: int = 64
+    length: int = 32
+    skew: float = 0
+    """0 draws ids uniformly. 1 is Zipf's law; at 4, nearly half of the ids are one row."""
+    count: int = 4096
+
+    def draw(self, seed: int = 0) -> tuple[np.ndarray, np.ndarray]:
+        """Ids, and offsets with the last one."""
+        rng = np.random.default_rng(seed)
+        offsets = np.concatenate([[0], rng.integers(1, 2 * self.length, self.count).cumsum()])
+        spots = rng.random(offsets[-1])
+        ranks = self.rows ** (spots**self.skew) - 1 if self.skew else spots * self.rows
+        return ranks.astype(np.int64) * 2_654_435_761 % self.rows, offsets
+
+    def __str__(self) -> str:
+        return f"{self.rows:,} × {self.dim}, {self.count:,} bags of {self.length}" + (
+            f", skew {self.skew}" if self.skew else ""
+        )
+
+
+def single(contender: str, bags: Bags, mode: str, task: str) -> Step:
+    framework, (ids, offsets) = Framework(contender), bags.draw()
+    F, table, sparse = framework.functional, noise(bags.rows, bags.dim), task == "sgd"
+    weight, upstream = framework.tensor(table, grad=task != "lookup"), framework.tensor(table[: bags.count])
+    x, starts, bag_of = map(framework.tensor, (ids, offsets[:-1], np.repeat(np.arange(bags.count), np.diff(offsets))))
+
+    def look_up() -> Any:
+        if contender == "paddle":
+            return getattr(framework.module.geometric, f"segment_{mode}")(F.embedding(x, weight, sparse=sparse), bag_of)
+        return F.embedding_bag(x, weight, starts, mode=mode, sparse=sparse)
+
+    if task == "lookup":
+        return lambda: [look_up()]
+    if task == "grad":
+        return lambda: framework.gradients(framework.loss(look_up(), upstream), [weight])
+    module = framework.module
+    optimizer = module.optimizer.SGD(RATE, [weight]) if framework.is_paddle else module.optim.SGD([weight], RATE)
+
+    def train() -> list[Any]:
+        framework.loss(look_up(), upstream).backward()
+        optimizer.step()
+        optimizer.clear_grad(False) if framework.is_paddle else optimizer.zero_grad()
+        return [weight]
+
+    return train
+
+
+def narrow(contender: str, bags: Bags, storage: str) -> Step:
+    """Each step has new ids, so that its rows are not in the cache."""
+    framework, table = Framework(contender), noise(bags.rows, bags.dim)
+    batches = [[framework.tensor(array) for array in bags.draw(seed)] for seed in range(16)]
+    if contender == "ours":
+        from paddle_ext import nn
+
+        weight = framework.tensor(table).astype("float32" if "bit" in storage else storage)
+        layer: Any = nn.EmbeddingBag.from_pretrained(weight, mode="sum", include_last_offset=True)
+        layer = nn.QuantizedEmbeddingBag.from_float(layer, int(storage[0])) if "bit" in storage else layer
+    else:
+        ops, name = framework.module.ops.quantized, {"8bit": "byte", "4bit": "4bit"}.get(storage)
+        weight = (
+            getattr(ops, f"embedding_bag_{name}_prepack")(framework.tensor(table)) if name else framework.tensor(table)
+        )
+
+        def layer(ids: Any, offsets: Any) -> Any:  # type: ignore[no-redef]
+            if name:
+                return getattr(ops, f"embedding_bag_{name}_rowwise_offsets")(
+                    weight, ids, offsets, include_last_offset=True
+                )
+            return framework.functional.embedding_bag(ids, weight, offsets, mode="sum", include_last_offset=True)
+
+    def step() -> list[Any]:
+        batches.append(batches.pop(0))
+        return [layer(*batches[0])]
+
+    return step
+
+
+def many_tables(contender: str, tables: list[Bags]) -> Step:
+    framework, drawn = Framework(contender), [bags.draw(seed) for seed, bags in enumerate(tables)]
+    ids = framework.tensor(np.concatenate([ids for ids, _ in drawn]))
+    offsets = framework.tensor(np.concatenate([[0], *(np.diff(offsets) for _, offsets in drawn)]).cumsum())
+    upstream = framework.tensor(noise(tables[0].count, sum(bags.dim for bags in tables)))
+    if contender == "ours":
+        from paddle_ext import nn
+
+        layer: Any = nn.EmbeddingBagCollection(
+            [bags[:2] for bags in tables], optimizer="rowwise_adagrad", learning_rate=RATE
+        )
+        weights = layer.weights
+    else:
+        from fbgemm_gpu import split_table_batched_embeddings_ops_training as fbgemm
+
+        specs = [(*bags[:2], fbgemm.EmbeddingLocation.HOST, fbgemm.ComputeDevice.CPU) for bags in tables]
+        layer = fbgemm.SplitTableBatchedEmbeddingBagsCodegen(
+            specs, optimizer=fbgemm.OptimType.EXACT_ROWWISE_ADAGRAD, learning_rate=RATE
+        )
+        weights = layer.split_embedding_weights()
+    for weight in weights:
+        (weight.set_value if framework.is_paddle else weight.copy_)(framework.tensor(noise(*weight.shape)))
+
+    def train() -> list[Any]:
+        out = layer(ids, offsets)
+        framework.loss(out, upstream).backward()
+        return [out, weights[0]]
+
+    return train
+
+
+SINGLE = {
+    "sum": (Bags(), "sum", "lookup"),
+    "sum.16": (Bags(dim=16), "sum", "lookup"),
+    "sum.100": (Bags(dim=100), "sum", "lookup"),
+    "mean.300": (Bags(200_000, 300, skew=1), "mean", "lookup"),
+    "sum.short": (Bags(length=2, count=65536), "sum", "lookup"),
+    "max": (Bags(), "max", "lookup"),
+    "train.dense": (Bags(100_000, skew=1), "mean", "grad"),
+    "train.sgd": (Bags(skew=1), "sum", "sgd"),
+    "train.sgd.skewed": (Bags(dim=100, skew=4), "sum", "sgd"),
+}
+LARGE = Bags(4_000_000)
+CASES = [
+    *(case(f"embedding_bag.{name}", str(task[0]), single, ("paddle", "torch"), *task) for name, task in SINGLE.items()),
+    *(
+        case(
+            f"embedding_bag.cold.{storage}",
+            str(LARGE),
+            narrow,
+            [] if storage == "bfloat16" else ["torch"],
+            LARGE,
+            storage,
+        )
+        for storage in ("float32", "bfloat16", "8bit", "4bit")
+    ),
+    case(
+        "embedding_bag.collection",
+        "26 tables of 200,000 × 64, 2,048 bags each, row-wise Adagrad",
+        many_tables,
+        ["fbgemm"],
+        [Bags(200_000, 64, (1, 4, 20)[table % 3], 1, 2048) for table in range(26)],
+    ),
+]

@@ -1,0 +1,43 @@
+"""The KL losses, forward and backward. PyTorch runs them through torch.compile, its fastest way."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from case import Framework, Step, case, noise
+
+
+def loss_step(contender: str, shape: tuple[int, int], from_logits: bool) -> Step:
+    framework = Framework(contender)
+    F, arrays = framework.functional, [2 * noise(*shape, seed=seed) for seed in (0, 1)]
+    if not from_logits:
+        arrays = [logits - np.log(np.exp(logits).sum(1, keepdims=True)) for logits in arrays]
+    student, teacher = framework.tensor(arrays[0], grad=True), framework.tensor(arrays[1])
+
+    def loss(input: Any, label: Any) -> Any:
+        if from_logits and contender == "ours":
+            return F.kl_div_with_logits(input, label, 2.0)
+        if from_logits:  # Paddle's log_softmax takes quadratic time on long rows.
+            input, label = (
+                F.softmax(z / 2, -1).log() if framework.is_paddle else F.log_softmax(z / 2, -1) for z in (input, label)
+            )
+        return F.kl_div(input, label, reduction="batchmean", log_target=True)
+
+    compiled = loss if framework.is_paddle else framework.module.compile(loss, dynamic=False)
+
+    def step() -> list[Any]:
+        value = compiled(student, teacher)
+        return [value, *framework.gradients(value, [student])]
+
+    return step
+
+
+PEERS = ("paddle", "torch")
+CASES = [
+    case("kl_div.log_target", "[512, 32000]", loss_step, PEERS, (512, 32000), False),
+    *(
+        case(f"kl_div.logits.{shape[1]}", str(list(shape)), loss_step, PEERS, shape, True)
+        for shape in ((512, 32000), (8192, 1000), (4, 150_000))
+    ),
+]

@@ -1,0 +1,180 @@
+"""How time and memory grow, and how close the convolution comes to the machine's peak. Each check has a fresh process."""
+
+from __future__ import annotations
+
+import multiprocessing
+import os
+import subprocess
+import tempfile
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from pathlib import Path
+
+import embedding_bag
+import kl_div
+import numpy as np
+import row_conv
+import sparse_conv
+from case import Step, median_seconds, noise
+
+
+def _status(field: str) -> float:
+    """In MB."""
+    return int(Path("/proc/self/status").read_text().split(f"{field}:")[1].split()[0]) / 1e3
+
+
+def time_and_memory(step: Step) -> tuple[float, float]:
+    """Seconds, and the MB that one step adds at its peak."""
+    import paddle_ext
+
+    step()
+    seconds = median_seconds(step, 1)
+    paddle_ext.empty_cache()
+    Path("/proc/self/clear_refs").write_text("5")
+    before = _status("VmRSS")
+    step()
+    return seconds, _status("VmHWM") - before
+
+
+def growth(title: str, build: Callable[[int], Step]) -> Iterator[str]:
+    (time_1, memory_1), (time_10, memory_10) = (time_and_memory(build(factor)) for factor in (1, 10))
+    yield f"{title}, then ten times as much | {time_1 * 1e3:.3g} → {time_10 * 1e3:.3g} ms; {memory_1:.0f} → {memory_10:.0f} MB"
+
+
+def _tiled_rooms(factor: int) -> sparse_conv.Cloud:
+    sites, grid = sparse_conv.room(137)
+    return np.vstack([sites + np.array([copy, 0, 0, 0]) for copy in range(factor)]), [factor, *grid[1:]]
+
+
+def _bags(factor: int) -> Step:
+    return embedding_bag.single("ours", embedding_bag.Bags(count=4096 * factor), "sum", "sgd")
+
+
+def _frames(factor: int) -> Step:
+    return row_conv.offline("ours", (16, 300 * factor, 1024), 20, True)
+
+
+def _logits(factor: int) -> Step:
+    return kl_div.loss_step("ours", (512 * factor, 32000), True)
+
+
+def _points(spec: sparse_conv.Spec, factor: int) -> Step:
+    return sparse_conv.network("ours", partial(_tiled_rooms, factor), [spec], True)
+
+
+def grid_volume() -> Iterator[str]:
+    sites, grid = sparse_conv.street()
+    clouds = [partial(tuple, (sites, size)) for size in (grid, [1, 2**20, 2**20, 2**20])]
+    small, huge = (median_seconds(sparse_conv.network("ours", cloud, [(16, 16, 1)], False), 1) for cloud in clouds)  # type: ignore[arg-type]
+    yield f"The street's {len(sites):,} points on a grid of {np.prod(grid):.0e} cells, then 2⁶⁰ | {small * 1e3:.3g} → {huge * 1e3:.3g} ms"
+
+
+def peak_flops() -> float:
+    from paddle_ext._native import toolchain
+
+    with tempfile.TemporaryDirectory() as directory:
+        program, source = f"{directory}/peak", str(Path(__file__).with_name("peak_fma.cc"))
+        toolchain.execute(
+            [*toolchain.default_compiler(), "-O2", "-march=native", "-ffp-contract=fast", source, "-o", program]
+        )
+        runs = [subprocess.Popen([program], stdout=subprocess.PIPE) for _ in os.sched_getaffinity(0)]
+        return sum(float(run.communicate()[0]) for run in runs)
+
+
+def share_of_peak() -> Iterator[str]:
+    import paddle
+
+    from paddle_ext._native import ops
+    from paddle_ext.sparse.nn._window import Window
+
+    for cloud in (sparse_conv.street, sparse_conv.room):
+        sites, grid = cloud()
+        indices, geometry = paddle.to_tensor(sites.T.astype(np.int32, order="C")), Window(3, 1, 1).centred(grid)
+        build = partial(ops.neighbour_map, indices, indices, geometry)
+        neighbours, x, weight = (
+            build(),
+            paddle.to_tensor(noise(len(sites), 64)),
+            paddle.to_tensor(sparse_conv.weights(64, 64)),
+        )
+        pairs, size = neighbours[1].shape[0], sum(part.numpy().nbytes for part in neighbours)
+        title = f"{cloud.__name__.title()}, {len(sites):,} points with {pairs / len(sites):.1f} neighbours each"
+        yield f"{title}: the 3×3×3 map | {median_seconds(build, 1) * 1e3:.2g} ms; {size / len(sites):.0f} bytes a point"
+        seconds, peak = (
+            median_seconds(partial(ops.sparse_conv, x, weight, None, neighbours, "submanifold", 1), 1),
+            peak_flops(),
+        )
+        rate = 2 * pairs * 64 * 64 / seconds
+        yield f"The same: 64 → 64 channels, without the map | {seconds * 1e3:.3g} ms; {rate / 1e9:.0f} GFLOP/s, {rate / peak:.0%} of the peak {peak / 1e9:.0f}"
+
+
+def huge_table() -> Iterator[str]:
+    import paddle
+
+    from paddle_ext import nn
+
+    for rows in (2**20, 2**25 + 1000):
+        if rows * 64 * 4 * 1.2 > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"):
+            yield f"A table of {rows:,} × 64 | does not fit in this machine's memory"
+            continue
+        layer = nn.EmbeddingBagCollection(
+            [(rows, 64)], optimizer="sgd", learning_rate=1.0, weight_attr=paddle.nn.initializer.Constant(1)
+        )
+        last = paddle.to_tensor([rows - 1]), paddle.to_tensor([0, 1])
+        (3 * layer(*last)).sum().backward()
+        if layer(*last).tolist() != [[-2] * 64]:
+            raise SystemExit(f"the last of {rows} rows was not updated")
+        batch = [paddle.to_tensor(array) for array in embedding_bag.Bags(rows).draw()]
+        seconds, memory = time_and_memory(lambda: [layer(*batch).sum().backward()])  # noqa: B023
+        yield f"A fused step of 131,000 ids on {rows:,} × 64 ({rows * 64 / 2**31:.2f} × 2³¹ elements) | {seconds * 1e3:.3g} ms; {memory:.0f} MB"
+
+
+def flat_memory() -> Iterator[str]:
+    import paddle
+
+    from paddle_ext import nn, sparse
+
+    rng, resident = np.random.default_rng(0), []
+    bag, lookahead = nn.EmbeddingBag(10_000, 32, sparse=True), nn.RowConv(32, 5)
+    conv = paddle.nn.Sequential(
+        sparse.nn.SubmConv3D(32, 32, 3), sparse.nn.BatchNorm(32), sparse.nn.Conv3D(32, 32, 2, 2)
+    )
+    optimizer = paddle.optimizer.SGD(0.01, [*bag.parameters(), *lookahead.parameters(), *conv.parameters()])
+    for step in range(1, 10_001):
+        count = int(rng.integers(1, 3000))
+        features = lookahead(bag(paddle.to_tensor(rng.integers(0, 10_000, (count, 3)))))
+        out = conv(sparse.voxelize(paddle.rand([count, 3]), 1 / 32, [0, 0, 0, 1, 1, 1], features)[0]).values()
+        nn.functional.kl_div_with_logits(out, paddle.zeros_like(out)).backward()
+        optimizer.step()
+        optimizer.clear_grad()
+        if step in (1000, 5000, 10_000):
+            resident.append(f"{_status('VmRSS'):.0f}")
+    yield f"Resident memory after 1,000, 5,000 and 10,000 steps of all ops, with changing shapes | {', '.join(resident)} MB"
+
+
+CHECKS: list[Callable[[], Iterator[str]]] = [
+    share_of_peak,
+    grid_volume,
+    partial(growth, "Training a 16 → 16 convolution on 0.2 M points", partial(_points, (16, 16, 1))),
+    partial(growth, "Training a BatchNorm of 64 on 0.2 M points", partial(_points, (64,))),
+    partial(growth, "A sparse SGD step of 131,000 ids", _bags),
+    partial(growth, "Training RowConv on 20 MB of frames", _frames),
+    partial(growth, "The KL loss and its gradient on 66 MB of logits", _logits),
+    huge_table,
+    flat_memory,
+]
+
+
+def _rows(check: Callable[[], Iterator[str]]) -> list[str]:
+    return [f"| {row} |" for row in check()]
+
+
+def report() -> list[str]:
+    lines = ["| Check | Result |", "|---|---|"]
+    print("", *lines, sep="\n")
+    for check in CHECKS:
+        with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as worker:
+            rows = worker.submit(_rows, check).result()
+        print(*rows, sep="\n", flush=True)
+        lines += rows
+    return lines

@@ -1,0 +1,132 @@
+"""Sparse layers on generated scans. Every step has fresh coordinates, so each contender builds its maps anew."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+from case import Framework, Step, case, noise
+
+Cloud = tuple[np.ndarray, list[int]]
+"""Sorted sites, [points, 4], and the grid."""
+
+Spec = tuple[int, ...]
+"""(in, out, stride) is a 3×3×3 convolution, submanifold at stride 1. (width,) is a BatchNorm, and () a ReLU."""
+
+
+def occupied(points: np.ndarray, size: float) -> Cloud:
+    cells = ((points - points.min(0)) / size).astype(np.int64)[:, ::-1]
+    grid = [1, *(cells.max(0) + 1).tolist()]
+    return np.stack(np.unravel_index(np.unique(np.ravel_multi_index((0, *cells.T), grid)), grid), 1), grid
+
+
+def street(steps: int = 3000) -> Cloud:
+    """A spinning 64-beam scanner, 2 m above a road between uneven walls."""
+    azimuth, pitch = np.meshgrid(np.linspace(0, 2 * np.pi, steps), np.radians(np.linspace(-20, 4, 64)))
+    wall = np.random.default_rng(0).uniform(12, 60, 40)[(azimuth / (2 * np.pi) * 39).astype(int)]
+    reach = np.minimum(wall, np.where(pitch < 0, -2 / np.tan(pitch), np.inf)) + 0.03 * noise(64, steps)
+    return occupied(
+        np.stack([np.cos(azimuth), np.sin(azimuth), np.tan(pitch)], -1).reshape(-1, 3) * reach.reshape(-1, 1), 0.1
+    )
+
+
+def room(side: int = 100) -> Cloud:
+    """The six faces of a room, densely and a little noisily scanned."""
+    rng = np.random.default_rng(0)
+    points = rng.random((40 * side**2, 3))
+    points[np.arange(len(points)), rng.integers(0, 3, len(points))] = rng.integers(0, 2, len(points))
+    return occupied(points * side + 0.3 * rng.standard_normal(points.shape), 1)
+
+
+def weights(cin: int, cout: int) -> np.ndarray:
+    return noise(3, 3, 3, cin, cout) / np.float32(6 * cin) ** 0.5
+
+
+def paddle_layer(nn: Any, spec: Spec) -> Any:
+    if len(spec) < 3:
+        return nn.BatchNorm(*spec) if spec else nn.ReLU()
+    conv = (nn.SubmConv3D if spec[2] == 1 else nn.Conv3D)(*spec[:2], 3, spec[2], 1)
+    conv.weight.set_value(weights(*spec[:2]))
+    return conv
+
+
+def spconv_layer(torch: Any, spconv: Any, spec: Spec) -> Any:
+    if len(spec) < 3:
+        return torch.nn.BatchNorm1d(*spec) if spec else torch.nn.ReLU()
+    kind, key = (spconv.SubMConv3d, str(spec[1])) if spec[2] == 1 else (spconv.SparseConv3d, None)
+    conv = kind(*spec[:2], 3, spec[2], 1, bias=False, indice_key=key)
+    conv.weight.data = torch.tensor(weights(*spec[:2])).movedim(-1, 0).contiguous()
+    return conv
+
+
+def network(contender: str, cloud: Callable[[], Cloud], specs: list[Spec], train: bool) -> Step:
+    framework, (sites, grid) = Framework(contender), cloud()
+    features = framework.tensor(noise(len(sites), specs[0][0]))
+    indices = framework.tensor(np.ascontiguousarray(sites.T if framework.is_paddle else sites, np.int32))
+    if framework.is_paddle:
+        sparse = importlib.import_module("paddle_ext.sparse" if contender == "ours" else "paddle.sparse")
+        net = framework.module.nn.Sequential(*(paddle_layer(sparse.nn, spec) for spec in specs))
+    else:
+        spconv = importlib.import_module("spconv.pytorch")
+        spconv.ops.get_current_stream = int  # Its CPU backward asks for a CUDA stream, which it does not use.
+        net = spconv.SparseSequential(*(spconv_layer(framework.module, spconv, spec) for spec in specs))
+
+    def step() -> list[Any]:
+        x = features.detach()
+        with framework.module.set_grad_enabled(train):
+            if framework.is_paddle:
+                x.stop_gradient = not train
+                out = net(
+                    sparse.sparse_coo_tensor(indices.clone(), x, [*grid, x.shape[1]], stop_gradient=not train)
+                ).values()
+            else:
+                out = net(spconv.SparseConvTensor(x.requires_grad_(train), indices.clone(), grid[1:], 1)).features
+        if not train:
+            return [out]
+        return [out, *framework.gradients(framework.loss(out, out.detach()), [x, net[0].weight])[: len(specs[0]) == 3]]
+
+    return step
+
+
+BACKBONE: list[Spec] = [
+    layer
+    for conv in [(4, 16, 1), (16, 16, 1), (16, 32, 2), *[(32, 32, 1)] * 2, (32, 64, 2), *[(64, 64, 1)] * 2]
+    for layer in (conv, conv[1:2], ())
+]
+CASES = [
+    case("batch_norm.train", "street, 64", network, ("paddle", "spconv"), street, [(64,)], True),
+    # Stock Paddle's convolution is quadratic in the points, so it runs only on the small scan.
+    case(
+        "sparse_conv.small",
+        "thin street, 32 → 32",
+        network,
+        ("paddle", "spconv"),
+        partial(street, 150),
+        [(32, 32, 1)],
+        False,
+    ),
+    *(
+        case(
+            f"sparse_conv.{cloud.__name__}.{cout}",
+            f"{cin} → {cout}, stride {stride}",
+            network,
+            ["spconv"],
+            cloud,
+            [(cin, cout, stride)],
+            False,
+        )
+        for cloud, cin, cout, stride in (
+            (street, 3, 16, 1),
+            (street, 24, 24, 1),
+            (street, 64, 64, 1),
+            (street, 32, 48, 2),
+            (room, 5, 32, 1),
+            (room, 96, 96, 1),
+        )
+    ),
+    case("sparse_conv.train", "street, 64 → 64", network, ["spconv"], street, [(64, 64, 1)], True),
+    case("sparse_conv.backbone", "street, 8 convolutions", network, ["spconv"], street, BACKBONE, False),
+]

@@ -1,0 +1,166 @@
+"""The examples' file readers, and a short run of each example."""
+
+import io
+import re
+
+import audio
+import numpy as np
+import paddle
+import pytest
+import soundfile
+import stream_speech
+from cloud_files import read_cloud
+from common import InputError
+from helpers import LOOPBACK, ROOT, run_python
+from plyfile import PlyData, PlyElement
+from text_files import read_labelled_text
+
+RECORDS = [("pos", "café, très bon"), ("neg", 'two\nlines; "quoted"'), ("pos", "ok")]
+CSV = 'label,text\npos,"café, très bon"\nneg,"two\nlines; ""quoted"""\npos,ok\n'
+
+
+def saved(tmp_path, data, name="file.csv"):
+    (tmp_path / name).write_bytes(data if isinstance(data, bytes) else data.encode())
+    return tmp_path / name
+
+
+def separated(separator):
+    return re.sub(r"^(\w+),", rf"\1{separator}", CSV, flags=re.MULTILINE)
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        *map(separated, ",;\t|"),
+        *(
+            CSV.replace("\n", "\r\n").encode(encoding)
+            for encoding in ("utf-8-sig", "utf-16", "utf-16-be", "utf-32", "cp1252")
+        ),
+        CSV.replace("\n", "\r"),
+        "Reviews, 2026\n\n" + CSV.replace("label,text", " Label , TEXT ") + ",\n\n",
+        "sep=;\n" + separated(";"),
+        CSV + "LABEL,TEXT\n",
+        'Review,id,Class\n"café, très bon",1,pos\n"two\nlines; ""quoted""",2,neg\nok,3,pos',
+    ],
+)
+def test_text_files_as_people_save_them(tmp_path, data):
+    assert read_labelled_text(saved(tmp_path, data)) == RECORDS
+
+
+def test_text_files_without_a_header_or_quoting_or_in_another_code_page(tmp_path):
+    assert read_labelled_text(saved(tmp_path, '"a" b\tx\nc\tx\nd\ty\ne\ty\n')) == [
+        ("x", '"a" b'),
+        ("x", "c"),
+        ("y", "d"),
+        ("y", "e"),
+    ]
+    chinese = saved(tmp_path, "类别,内容\n好,非常好吃的饭菜\n".encode("gbk"))
+    assert read_labelled_text(chinese, "gbk", "类别", "内容") == [("好", "非常好吃的饭菜")]
+
+
+@pytest.mark.parametrize(
+    ("data", "cause"),
+    [
+        ("", "empty"),
+        (b"PK\x03\x04", "spreadsheet"),
+        ("label,text\n好,非常好吃的饭菜\n".encode("gbk"), "--encoding"),
+        ("label,text\na,b,c\n", "line 2 has 3 cells"),
+        ("label,text\n,b\n", "line 2 has no label"),
+        ('label,text\na,"b\nc,d\n', "line 2 has a quotation mark"),
+        ("class,topic,text\na,b,c\n", "several label columns"),
+        ("a,b;c\na,d;e\n", "both commas and semicolons"),
+        ("a,b\nc,d\n", "unclear which column"),
+        ("kind,words\na,b\na,c\na,d\n", "line 1, .* may be a header"),
+    ],
+)
+def test_ambiguous_text_files_say_why(tmp_path, data, cause):
+    with pytest.raises(InputError, match=cause):
+        read_labelled_text(saved(tmp_path, data))
+
+
+def cloud_files():
+    points = np.random.default_rng(0).random((400, 4), np.float32)
+    fields = np.rec.fromarrays([*points.T, (points[:, 2] > 0.5).astype("i4")], names="x,y,z,intensity,label")
+    files = {name: io.BytesIO() for name in ("a.npy", "binary.ply", "text.PLY")}
+    np.save(files["a.npy"], points)
+    for name in ("binary.ply", "text.PLY"):
+        PlyData([PlyElement.describe(fields, "vertex")], text="text" in name).write(files[name])
+    return points, {"a.bin": points.tobytes()} | {name: file.getvalue() for name, file in files.items()}
+
+
+@pytest.mark.parametrize("name", cloud_files()[1])
+def test_cloud_files_whole_and_truncated(tmp_path, name):
+    points, files = cloud_files()
+    columns, labels = read_cloud(saved(tmp_path, files[name], name))
+    np.testing.assert_allclose(columns, points)
+    assert (labels is not None) == ("ply" in name.lower())
+    with pytest.raises(InputError, match="truncated"):
+        read_cloud(saved(tmp_path, files[name][:-201], name))
+    with pytest.raises(InputError, match=r"unknown type '\.las'"):
+        read_cloud(saved(tmp_path, files[name], "a.las"))
+
+
+@pytest.mark.parametrize(
+    ("rate", "subtype", "channels"),
+    [(8000, "PCM_U8", 1), (16000, "PCM_16", 2), (44100, "PCM_24", 2), (48000, "FLOAT", 6), (22050, "ULAW", 1)],
+)
+def test_wav_files_of_any_rate_width_and_channel_count(tmp_path, rate, subtype, channels):
+    def tone(at):
+        return np.sin(2 * np.pi * 440 * np.arange(at) / at) * np.hanning(at)
+
+    soundfile.write(tmp_path / "a.wav", np.tile(0.8 * tone(rate)[:, None], channels), rate, subtype)
+    np.testing.assert_allclose(audio.read_wav(tmp_path / "a.wav"), tone(audio.RATE), atol=0.04)
+    with pytest.raises(InputError, match="not a readable WAV"):
+        audio.read_wav(saved(tmp_path, "hello", "b.wav"))
+
+
+def test_streamed_speech_equals_offline_decoding():
+    samples, model = (
+        np.random.default_rng(0).standard_normal(9001) * np.sin(np.arange(9001) / 300),
+        stream_speech.Recogniser(6),
+    )
+    stream_speech.fit("", model, [stream_speech.Clip(None, audio.to_frames(samples)[0], "a b")] * 2, 1)
+    with paddle.no_grad():
+        *_, streamed = model.decode_stream(samples)
+        assert streamed == model.decode(audio.to_frames(samples)[0]) != ""
+
+
+def example(name, *arguments, cwd):
+    return run_python(ROOT / "examples" / name, *arguments, cwd=cwd).stdout
+
+
+def scores(output):
+    return [float(score) for score in re.findall(r"([\d.]+)%", output)]
+
+
+def test_demo(tmp_path):
+    found = scores(example("demo.py", cwd=tmp_path))
+    assert len(found) == 6 and min(found[::2]) > 85 and max(found[1::2]) < 15
+
+
+def test_distil(tmp_path):
+    teacher, alone, taught = scores(example("distil.py", "--steps", 300, cwd=tmp_path))
+    assert min(teacher, taught) > alone and (tmp_path / "output" / "distil.png").exists()
+
+
+def test_classify_text(tmp_path):
+    rows = "".join(
+        f"{label},thing {row} is {word}\n" for row in range(30) for label, word in (("a", "fine"), ("b", "bad"))
+    )
+    assert scores(example("classify_text.py", saved(tmp_path, rows), cwd=tmp_path))[1:] == [100] * 3
+
+
+def test_segment_cloud(tmp_path):
+    found = scores(
+        example(
+            "segment_cloud.py", saved(tmp_path, cloud_files()[1]["binary.ply"], "a.ply"), "--steps", 80, cwd=tmp_path
+        )
+    )
+    assert found[4] > found[0] + 20 and np.load(tmp_path / "output" / "segment_cloud.npy").shape == (400,)
+
+
+def test_sharded_tables_under_launch(tmp_path):
+    launch = ("-m", "paddle.distributed.launch", "--nproc_per_node", 2, ROOT / "examples" / "sharded_tables.py")
+    run_python(*launch, cwd=tmp_path, timeout=200, **LOOPBACK)
+    logs = [(tmp_path / "log" / f"workerlog.{rank}").read_text() for rank in range(2)]
+    assert "tables [0, 2, 4, 6]" in logs[0] and scores(logs[0]) == scores(logs[1]) and scores(logs[0])[0] > 80

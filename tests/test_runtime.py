@@ -1,0 +1,193 @@
+"""Threads, forks, memory, the environment, and finding the library."""
+
+import ctypes
+import importlib.util
+import os
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import paddle
+import pytest
+from helpers import bits, cloud, coo, run_python, tensor, threads
+
+import paddle_ext
+from paddle_ext import _runtime, nn, sparse
+from paddle_ext._native import build, identity, library, ops, toolchain
+
+
+def workload():
+    rng, grid = np.random.default_rng(0), (1, 20, 20, 20)
+    indices, values = cloud(rng, grid, 3000, 32)
+    weight = tensor(rng.standard_normal((3, 3, 3, 32, 32)))
+    return lambda: bits(
+        nn.functional.row_conv(
+            sparse.nn.functional.conv3d(coo(indices, values, grid), weight).values(), weight[0, 0, 0]
+        )
+    )
+
+
+def test_eight_python_threads_at_once():
+    work = workload()
+    with threads(4), ThreadPoolExecutor(8) as pool:
+        assert set(pool.map(lambda _: work(), range(48))) == {work()}
+
+
+def test_forks_during_and_after_parallel_work():
+    code = """
+        import os, signal, threading
+        import paddle_ext, test_runtime
+        paddle_ext.set_num_threads(4)
+        work, stop = test_runtime.workload(), threading.Event()
+        expected = work()
+
+        def keep_busy():
+            while not stop.is_set():
+                work()
+
+        busy = threading.Thread(target=keep_busy)
+        for child in range(12):
+            if child == 2:
+                busy.start()
+            if (pid := os.fork()) == 0:
+                signal.alarm(30)
+                os._exit(work() != expected or len(os.listdir("/proc/self/task")) < 4)
+            print(os.waitpid(pid, 0)[1], end="")
+        stop.set()
+    """
+    assert run_python(code=code).stdout == "0" * 12
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="PyTorch is not installed")
+@pytest.mark.parametrize("order", ["torch, paddle_ext", "paddle_ext, torch"])
+def test_torch_before_or_after_us(order):
+    code = f"import {order}, test_runtime as t; print(len(t.workload()()), int((torch.ones(300, 300) @ torch.ones(300)).max()))"
+    assert run_python(code=code).stdout.split() == [str(len(workload()())), "300"]
+
+
+def test_the_callers_rounding_mode_does_not_reach_the_kernels():
+    x, libm = tensor(np.random.default_rng(0).random((50, 7)), "float32"), ctypes.CDLL("libm.so.6")
+    expected = bits(nn.functional.row_conv(x, x))
+    toward_zero = next(mode for mode in (0xC00, 0xC00000) if libm.fesetround(mode) == 0)
+    try:
+        assert bits(nn.functional.row_conv(x, x)) == expected and libm.fegetround() == toward_zero
+    finally:
+        libm.fesetround(0)
+
+
+def test_large_outputs_are_recycled_under_a_cap():
+    paddle_ext.empty_cache()
+    ids, table = paddle.zeros([2**12, 0], "int64"), paddle.ones([1, 2**14])
+    address = nn.functional.embedding_bag(ids, table).data_ptr()
+    assert paddle_ext.info()["cached_bytes"] >= 2**28
+    outs = [nn.functional.embedding_bag(ids, table) for _ in range(5)]
+    assert outs[0].data_ptr() == address and len({out.data_ptr() for out in outs}) == 5
+    del outs
+    assert 2**29 < paddle_ext.info()["cached_bytes"] <= 2**30
+    paddle_ext.empty_cache()
+    assert paddle_ext.info()["cached_bytes"] == 0
+
+
+def test_a_gradient_that_nobody_needs_is_not_allocated():
+    table, weights = paddle.ones([2**18, 64]), tensor([[1.0]], grad=True)
+    paddle_ext.empty_cache()
+    nn.functional.embedding_bag(tensor([[3]]), table, None, weights, "sum").sum().backward()
+    assert weights.grad.tolist() == [[64]] and paddle_ext.info()["cached_bytes"] == 0
+
+
+@pytest.mark.parametrize(
+    ("files", "cores"),
+    [
+        ({"cpu.max": "max 100000"}, float("inf")),
+        ({"cpu.max": "150000 100000"}, 1.5),
+        ({"pod/cpu.max": "200000 100000", "pod/app/cpu.max": "max 100000"}, 2),
+        ({"cpu/cpu.cfs_quota_us": "50000", "cpu/cpu.cfs_period_us": "100000"}, 0.5),
+        ({"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, float("inf")),
+    ],
+)
+def test_cpu_quotas(tmp_path, files, cores):
+    for name, text in {**files, "membership": "0::/pod/app\n"}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert _runtime._cpu_quota(tmp_path, tmp_path / "membership") == cores
+
+
+def test_the_default_is_every_allowed_core(monkeypatch):
+    monkeypatch.delenv("PADDLE_EXT_NUM_THREADS", raising=False)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(6))
+    for quota, expected in ((float("inf"), 6), (2.5, 3)):
+        monkeypatch.setattr(_runtime, "_cpu_quota", lambda quota=quota: quota)
+        with threads(1):
+            _runtime._apply_environment()
+            assert paddle_ext.get_num_threads() == expected
+
+
+@pytest.mark.parametrize(("name", "value"), [("PADDLE_EXT_NUM_THREADS", "0"), ("PADDLE_EXT_ISA", "sse9")])
+def test_a_bad_variable_is_named(monkeypatch, name, value):
+    monkeypatch.setenv(name, value)
+    with threads(1), pytest.raises(ValueError, match=f"{name} .*{value}"):
+        _runtime._apply_environment()
+
+
+@pytest.mark.parametrize(
+    ("environment", "lines"),
+    [
+        (
+            {"PADDLE_EXT_ISA": "baseline", "PADDLE_EXT_NUM_THREADS": "5"},
+            {"backend native", "isa baseline", "threads 5"},
+        ),
+        ({"PADDLE_EXT_BACKEND": "composed"}, {"backend composed"}),
+    ],
+)
+def test_the_self_check(environment, lines):
+    printed = {" ".join(line.split()) for line in run_python("-m", "paddle_ext", **environment).stdout.splitlines()}
+    assert lines | {"row_conv ok", "sparse_conv ok"} <= printed
+
+
+def test_both_back_ends_have_the_same_functions():
+    native = {name for name, value in vars(ops).items() if getattr(value, "__module__", "") == ops.__name__}
+    assert {name for name in native if name[0] != "_"} == set(paddle_ext._composed.__all__)
+
+
+@pytest.fixture
+def other_paddle(monkeypatch, tmp_path):
+    """As if Paddle had been upgraded. Loading is recorded rather than done, since the ops are registered already."""
+    built, loaded = library._HERE / identity.library_name(False), []
+    monkeypatch.setattr(paddle.version, "commit", "0123456789")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(library, "Library", lambda path: loaded.append(path.read_bytes()[:4]) or path)
+    return built, loaded
+
+
+def test_a_library_for_another_paddle_is_rebuilt_once(other_paddle, monkeypatch, tmp_path, capsys):
+    (built, loaded), builds = other_paddle, []
+    monkeypatch.setattr(build, "build_library", lambda target, *_: builds.append(shutil.copy(built, target)))
+    with ThreadPoolExecutor(4) as pool:
+        (path,) = set(pool.map(lambda _: library.load(), range(4)))
+    assert builds == [path] and tmp_path in path.parents and loaded == [b"\x7fELF"] * 4
+    assert "building the kernels" in capsys.readouterr().err
+
+
+def test_without_a_compiler_there_is_one_warning(other_paddle, monkeypatch):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    with pytest.warns(UserWarning, match=r"composed path .* Install a C\+\+17 compiler") as caught:
+        assert library.load() is None
+    assert len(caught) == 1
+
+
+def test_two_paddle_distributions_get_a_warning(monkeypatch):
+    monkeypatch.setattr(identity, "paddle_distributions", lambda: ["paddlepaddle", "paddlepaddle-gpu"])
+    monkeypatch.setattr(library, "Library", lambda path: path)
+    with pytest.warns(UserWarning, match="both installed"):
+        library.load()
+
+
+def test_a_compile_error_fails_the_build_and_leaves_no_stale_object(tmp_path):
+    source = tmp_path / "unit.cc"
+    units = [toolchain.Unit(source, toolchain.cxx_command(toolchain.default_compiler()))]
+    source.write_text("int one() { return 1; }")
+    (stale,) = toolchain.compile_units(units, tmp_path)
+    source.write_text("not C++")
+    with pytest.raises(toolchain.BuildError, match="error"):
+        toolchain.compile_units(units, tmp_path)
+    assert not os.path.exists(stale)
