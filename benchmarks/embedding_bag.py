@@ -16,18 +16,18 @@ class Bags(NamedTuple):
     length: int = 32
     skew: float = 0
     """0 draws ids uniformly. 1 is Zipf's law; at 4, nearly half of the ids are one row."""
-    count: int = 4096
+    batch: int = 4096
 
     def draw(self, seed: int = 0) -> tuple[np.ndarray, np.ndarray]:
         """Ids, and offsets with the last one."""
         rng = np.random.default_rng(seed)
-        offsets = np.concatenate([[0], rng.integers(1, 2 * self.length, self.count).cumsum()])
+        offsets = np.concatenate([[0], rng.integers(1, 2 * self.length, self.batch).cumsum()])
         spots = rng.random(offsets[-1])
         ranks = self.rows ** (spots**self.skew) - 1 if self.skew else spots * self.rows
         return ranks.astype(np.int64) * 2_654_435_761 % self.rows, offsets
 
     def __str__(self) -> str:
-        return f"{self.rows:,} × {self.dim}, {self.count:,} bags of {self.length}" + (
+        return f"{self.rows:,} × {self.dim}, {self.batch:,} bags of {self.length}" + (
             f", skew {self.skew}" if self.skew else ""
         )
 
@@ -35,8 +35,8 @@ class Bags(NamedTuple):
 def single(contender: str, bags: Bags, mode: str, task: str) -> Step:
     framework, (ids, offsets) = Framework(contender), bags.draw()
     F, table, sparse = framework.functional, noise(bags.rows, bags.dim), task == "sgd"
-    weight, upstream = framework.tensor(table, grad=task != "lookup"), framework.tensor(table[: bags.count])
-    x, starts, bag_of = map(framework.tensor, (ids, offsets[:-1], np.repeat(np.arange(bags.count), np.diff(offsets))))
+    weight, upstream = framework.tensor(table, grad=task != "lookup"), framework.tensor(table[: bags.batch])
+    x, starts, bag_of = map(framework.tensor, (ids, offsets[:-1], np.repeat(np.arange(bags.batch), np.diff(offsets))))
 
     def look_up() -> Any:
         if contender == "paddle":
@@ -75,7 +75,7 @@ def narrow(contender: str, bags: Bags, storage: str) -> Step:
             getattr(ops, f"embedding_bag_{name}_prepack")(framework.tensor(table)) if name else framework.tensor(table)
         )
 
-        def layer(ids: Any, offsets: Any) -> Any:  # type: ignore[no-redef]
+        def layer(ids: Any, offsets: Any) -> Any:
             if name:
                 return getattr(ops, f"embedding_bag_{name}_rowwise_offsets")(
                     weight, ids, offsets, include_last_offset=True
@@ -93,7 +93,7 @@ def many_tables(contender: str, tables: list[Bags]) -> Step:
     framework, drawn = Framework(contender), [bags.draw(seed) for seed, bags in enumerate(tables)]
     ids = framework.tensor(np.concatenate([ids for ids, _ in drawn]))
     offsets = framework.tensor(np.concatenate([[0], *(np.diff(offsets) for _, offsets in drawn)]).cumsum())
-    upstream = framework.tensor(noise(tables[0].count, sum(bags.dim for bags in tables)))
+    upstream = framework.tensor(noise(tables[0].batch, sum(bags.dim for bags in tables)))
     if contender == "ours":
         from paddle_ext import nn
 
@@ -125,7 +125,7 @@ SINGLE = {
     "sum.16": (Bags(dim=16), "sum", "lookup"),
     "sum.100": (Bags(dim=100), "sum", "lookup"),
     "mean.300": (Bags(200_000, 300, skew=1), "mean", "lookup"),
-    "sum.short": (Bags(length=2, count=65536), "sum", "lookup"),
+    "sum.short": (Bags(length=2, batch=65536), "sum", "lookup"),
     "max": (Bags(), "max", "lookup"),
     "train.dense": (Bags(100_000, skew=1), "mean", "grad"),
     "train.sgd": (Bags(skew=1), "sum", "sgd"),

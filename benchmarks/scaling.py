@@ -1,4 +1,4 @@
-"""How time and memory grow, and how close the convolution comes to the machine's peak. Each check has a fresh process."""
+"""How time and memory grow, and how near the convolution is to the machine's peak. Each has a fresh process."""
 
 from __future__ import annotations
 
@@ -39,7 +39,8 @@ def time_and_memory(step: Step) -> tuple[float, float]:
 
 def growth(title: str, build: Callable[[int], Step]) -> Iterator[str]:
     (time_1, memory_1), (time_10, memory_10) = (time_and_memory(build(factor)) for factor in (1, 10))
-    yield f"{title}, then ten times as much | {time_1 * 1e3:.3g} → {time_10 * 1e3:.3g} ms; {memory_1:.0f} → {memory_10:.0f} MB"
+    times = f"{time_1 * 1e3:.3g} → {time_10 * 1e3:.3g} ms"
+    yield f"{title}, then ten times as much | {times}; {memory_1:.0f} → {memory_10:.0f} MB"
 
 
 def _tiled_rooms(factor: int) -> sparse_conv.Cloud:
@@ -48,7 +49,7 @@ def _tiled_rooms(factor: int) -> sparse_conv.Cloud:
 
 
 def _bags(factor: int) -> Step:
-    return embedding_bag.single("ours", embedding_bag.Bags(count=4096 * factor), "sum", "sgd")
+    return embedding_bag.single("ours", embedding_bag.Bags(batch=4096 * factor), "sum", "sgd")
 
 
 def _frames(factor: int) -> Step:
@@ -67,7 +68,8 @@ def grid_volume() -> Iterator[str]:
     sites, grid = sparse_conv.street()
     clouds = [partial(tuple, (sites, size)) for size in (grid, [1, 2**20, 2**20, 2**20])]
     small, huge = (median_seconds(sparse_conv.network("ours", cloud, [(16, 16, 1)], False), 1) for cloud in clouds)  # type: ignore[arg-type]
-    yield f"The street's {len(sites):,} points on a grid of {np.prod(grid):.0e} cells, then 2⁶⁰ | {small * 1e3:.3g} → {huge * 1e3:.3g} ms"
+    title = f"A 16 → 16 convolution of the street on {np.prod(grid):.0e} cells, then on 2⁶⁰"
+    yield f"{title} | {small * 1e3:.3g} → {huge * 1e3:.3g} ms"
 
 
 def peak_flops() -> float:
@@ -105,7 +107,8 @@ def share_of_peak() -> Iterator[str]:
             peak_flops(),
         )
         rate = 2 * pairs * 64 * 64 / seconds
-        yield f"The same: 64 → 64 channels, without the map | {seconds * 1e3:.3g} ms; {rate / 1e9:.0f} GFLOP/s, {rate / peak:.0%} of the peak {peak / 1e9:.0f}"
+        share = f"{rate / 1e9:.0f} GFLOP/s, {rate / peak:.0%} of the peak {peak / 1e9:.0f}"
+        yield f"The same: 64 → 64 channels, without the map | {seconds * 1e3:.3g} ms; {share}"
 
 
 def huge_table() -> Iterator[str]:
@@ -126,7 +129,8 @@ def huge_table() -> Iterator[str]:
             raise SystemExit(f"the last of {rows} rows was not updated")
         batch = [paddle.to_tensor(array) for array in embedding_bag.Bags(rows).draw()]
         seconds, memory = time_and_memory(lambda: [layer(*batch).sum().backward()])  # noqa: B023
-        yield f"A fused step of 131,000 ids on {rows:,} × 64 ({rows * 64 / 2**31:.2f} × 2³¹ elements) | {seconds * 1e3:.3g} ms; {memory:.0f} MB"
+        title = f"A fused step of 131,000 ids on a table of {rows * 64:,} elements"
+        yield f"{title} | {seconds * 1e3:.3g} ms; {memory:.0f} MB"
 
 
 def flat_memory() -> Iterator[str]:
@@ -149,7 +153,7 @@ def flat_memory() -> Iterator[str]:
         optimizer.clear_grad()
         if step in (1000, 5000, 10_000):
             resident.append(f"{_status('VmRSS'):.0f}")
-    yield f"Resident memory after 1,000, 5,000 and 10,000 steps of all ops, with changing shapes | {', '.join(resident)} MB"
+    yield f"Resident memory after 1,000, 5,000 and 10,000 steps of changing shapes | {', '.join(resident)} MB"
 
 
 CHECKS: list[Callable[[], Iterator[str]]] = [

@@ -86,7 +86,8 @@ def network(contender: str, cloud: Callable[[], Cloud], specs: list[Spec], train
                 out = net(spconv.SparseConvTensor(x.requires_grad_(train), indices.clone(), grid[1:], 1)).features
         if not train:
             return [out]
-        return [out, *framework.gradients(framework.loss(out, out.detach()), [x, net[0].weight])[: len(specs[0]) == 3]]
+        trained = [net[0].weight, *[net[0].bias] * (len(specs[0]) == 1)]
+        return [out, framework.gradients(framework.loss(out, out.detach()), [*trained, x])[0]]
 
     return step
 

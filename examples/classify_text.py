@@ -86,14 +86,14 @@ def main() -> None:
     ]
     common.train("training", paddle.optimizer.SGD(schedule, groups), steps, loss)
 
-    print(
-        f"\nThe commonest class is right {common.commonest_class_accuracy(labels[known], labels[held_out]):.1%} of the time"
-    )
+    baseline = common.commonest_class_accuracy(labels[known], labels[held_out])
+    print(f"\nThe commonest class is right {baseline:.1%} of the time")
     print(f"{'table':10}{'size':>10}{'lookup':>12}{'held out':>10}")
     bags = as_bags([texts[i] for i in held_out])
-    quantised = {f"{bits}-bit": paddle_ext.nn.QuantizedEmbeddingBag.from_float(table, bits) for bits in (8, 4)}
+    layers: dict[str, nn.Layer] = {"float32": table}
+    layers |= {f"{bits}-bit": paddle_ext.nn.QuantizedEmbeddingBag.from_float(table, bits) for bits in (8, 4)}
     with paddle.no_grad():
-        for name, layer in {"float32": table, **quantised}.items():
+        for name, layer in layers.items():
             times = []
             for _ in range(30):
                 start, pooled = time.perf_counter(), layer(*bags)

@@ -82,7 +82,8 @@ def read_cloud(path: Path, labels_path: Path | None = None) -> Cloud:
         len(labels) != len(columns) or labels.dtype.kind not in "fiub" or (labels % 1 != 0).any()
     ):
         raise InputError(
-            f"{labels_path or path} must have a whole number for each of {len(columns)} points, and has {len(labels)} of {labels.dtype}"
+            f"{labels_path or path} must have a whole number for each of {len(columns)} points, "
+            f"and has {len(labels)} of {labels.dtype}"
         )
     finite = np.isfinite(columns).all(1)
     if finite.sum() < 16:

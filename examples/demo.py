@@ -114,7 +114,8 @@ def main() -> None:
     print(f"\n{'':32}{'held out':>9}{'commonest class':>17}{'step':>11}{'stock Paddle':>14}")
     for (title, _, _, score), seconds, theirs in zip(results, ours, np.min(stock, 0)):
         print(
-            f"{title:32}{score:9.1%}{baseline:17.1%}{seconds * 1e3:8.1f} ms{theirs * 1e3:11.1f} ms  ({theirs / seconds:.1f}×)"
+            f"{title:32}{score:9.1%}{baseline:17.1%}"
+            f"{seconds * 1e3:8.1f} ms{theirs * 1e3:11.1f} ms  ({theirs / seconds:.1f}x)"
         )
 
 

@@ -68,10 +68,10 @@ def brain(rng: np.random.Generator) -> Cloud:
     return Cloud(np.column_stack([np.argwhere(inside), noisy]), np.argmax([1 - grey - white, grey, white], 0)[inside])
 
 
-def with_stray_points(columns: np.ndarray, spacing: float, rng: np.random.Generator) -> Cloud:
+def with_stray_points(columns: np.ndarray, spacing: float, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
     strays = columns[rng.choice(len(columns), len(columns) // 5)]
     strays[:, :3] += 8 * spacing * rng.standard_normal((len(strays), 3))
-    return Cloud(np.vstack([columns, strays]), np.repeat([0, 1], [len(columns), len(strays)]))
+    return np.vstack([columns, strays]), np.repeat([0, 1], [len(columns), len(strays)])
 
 
 def mean_iou(predicted: np.ndarray, truth: np.ndarray) -> float:

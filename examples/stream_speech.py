@@ -104,7 +104,7 @@ def fit(title: str, model: Recogniser, clips: list[Clip], steps: int) -> list[fl
     rng, by_length = np.random.default_rng(0), sorted(clips, key=lambda clip: len(clip.frames))
 
     def loss() -> Tensor:
-        first = rng.integers(1 - BATCH, len(clips))
+        first = int(rng.integers(1 - BATCH, len(clips)))
         batch = by_length[max(0, first) : first + BATCH]
         frames = np.zeros((len(batch), len(batch[-1].frames), audio.FRAME_WIDTH), "float32")
         letters = np.zeros((len(batch), max(len(clip.text) for clip in batch)), "int32")
@@ -159,9 +159,8 @@ def main() -> None:
                 print(f"  {chunk * 0.2:5.1f} s  {text[-100:]}")
             streamed = text
         offline = model.decode(audio.to_frames(samples)[0])
-    print(
-        f"streamed: {streamed!r}\noffline:  {offline!r}\n{'The same text' if streamed == offline else 'The texts differ'}"
-    )
+    print(f"streamed: {streamed!r}\noffline:  {offline!r}")
+    print("The same text" if streamed == offline else "The texts differ")
 
 
 if __name__ == "__main__":

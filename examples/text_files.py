@@ -54,21 +54,21 @@ def _decode(data: bytes, encoding: str | None) -> str:
         where = f" (line {data[: error.start].count(10) + 1})" if isinstance(error, UnicodeDecodeError) else ""
         hint = f", which may be {guess.encoding}" if guess else ""
         raise InputError(f"the text is not valid {encoding or 'UTF-8'}{where}: pass its --encoding{hint}") from None
-    return unicodedata.normalize("NFC", text.replace("\ufeff", "").rstrip("\x1a\x00"))
+    return text.replace("\ufeff", "").replace("\x00", "").rstrip("\x1a")
 
 
 def _split(text: str, separator: str) -> Rows:
     csv.field_size_limit(2**31 - 1)
     # Tab-separated files are often written with no quoting, and then a quotation mark is just text.
-    for quoting in (csv.QUOTE_MINIMAL, *[csv.QUOTE_NONE] * (separator == "\t")):
-        padded = re.sub(rf'(?<=[^"]") +(?={re.escape(separator)}|\r|\n|\Z)', "", text)
+    for quoting in (csv.QUOTE_MINIMAL, csv.QUOTE_NONE) if separator == "\t" else (csv.QUOTE_MINIMAL,):
+        padded = re.sub(rf'(?<=") +(?={re.escape(separator)}|\r|\n|\Z)', "", text)
         reader = csv.reader(
             io.StringIO(padded, newline=None), delimiter=separator, quoting=quoting, skipinitialspace=True, strict=True
         )
         rows, line = [], 1
         try:
             for cells in reader:
-                if any(stripped := [cell.strip() for cell in cells]):
+                if any(stripped := [unicodedata.normalize("NFKC", cell).strip() for cell in cells]):
                     rows.append((line, stripped))
                 line = reader.line_num + 1
             return rows
@@ -87,7 +87,7 @@ def _find_header(rows: Rows, names: list[tuple[str, ...]]) -> tuple[int, list[in
                 columns[:] = exact or columns
                 if len(columns) > 1:
                     raise InputError(
-                        f"line {line} has several {role} columns, {[cells[c] for c in columns]}: choose with --{role}-column"
+                        f"line {line} has several {role} columns, {[cells[c] for c in columns]}: pass --{role}-column"
                     )
             return place, [columns[0] for columns in found]
     return None
@@ -102,7 +102,9 @@ def _records(rows: Rows, columns: list[int], header: list[str]) -> list[tuple[st
             raise InputError(f"line {line} has {len(cells)} cells where {len(header)} are expected: {cells!r:.80}")
         if not cells[columns[0]]:
             raise InputError(f"line {line} has no label")
-        records.append((cells[columns[0]], cells[columns[1]]))
+        records.append((cells[columns[0]].casefold().rstrip("."), cells[columns[1]]))
+    if not any(text for _, text in records):
+        raise InputError("no row has any text")
     return records
 
 
@@ -131,7 +133,7 @@ def _without_header(tables: dict[str, Rows]) -> list[tuple[str, str]]:
 def _parse(text: str, label_column: str | None, text_column: str | None) -> list[tuple[str, str]]:
     if not text.strip():
         raise InputError("the file is empty")
-    names = [
+    names: list[tuple[str, ...]] = [
         (given.casefold(),) if given else usual
         for given, usual in ((label_column, LABEL_NAMES), (text_column, TEXT_NAMES))
     ]
@@ -154,7 +156,7 @@ def _parse(text: str, label_column: str | None, text_column: str | None) -> list
 def read_labelled_text(
     path: Path, encoding: str | None = None, label_column: str | None = None, text_column: str | None = None
 ) -> list[tuple[str, str]]:
-    """(label, text) for each row."""
+    """(label, text) for each row. Labels that differ only in letter case or a final full stop are the same."""
     try:
         return _parse(_decode(path.read_bytes(), encoding), label_column, text_column)
     except InputError as error:

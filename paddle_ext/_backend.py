@@ -31,8 +31,7 @@ def of(tensor: Tensor, has_cuda_kernel: bool = False) -> Any:
     return ops if on_cpu or (on_gpu and has_cuda_kernel) else _composed
 
 
-def for_random_access(table: Tensor) -> Tensor:
+def for_random_access(table: Tensor) -> None:
     """Moves a table that one of our layers owns onto huge pages, which shortens each lookup's page walk."""
     if loaded and _checks.is_eager(table) and table._is_initialized() and table.place.is_cpu_place():
         loaded.functions.paddle_ext_prefer_huge_pages(table.data_ptr(), math.prod(table.shape) * table.element_size())
-    return table

@@ -66,13 +66,13 @@ def _untraced(op: str, function: _F) -> _F:
 def traceable(op: str) -> Callable[[_F], _F]:
     """For a function that takes eager tensors and graph values alike, so to_static need not rewrite it."""
     mark = _MARKER.unified if _MARKER else lambda function: function
-    return lambda function: cast(_F, mark(_untraced(op, function)))
+    return lambda function: mark(_untraced(op, function))
 
 
 def graph_breaking(op: str) -> Callable[[_F], _F]:
     """For a function that default to_static must run eagerly. Full-graph capture and export still trace it."""
     mark = _MARKER.force_dynamic if _MARKER else lambda function: function
-    return lambda function: cast(_F, mark(_untraced(op, function)))
+    return lambda function: mark(_untraced(op, function))
 
 
 def refuse_second_derivative(op: str) -> None:

@@ -17,7 +17,7 @@ def _refuse(user: str, parameters: Iterable[Any]) -> None:
     for parameter in parameters:
         if _row_sparse.has_row_sparse_gradient(parameter):
             raise ValueError(
-                f"{user} cannot take the row-sparse gradient that sparse=True, or a collection, gives {parameter.name}. "
+                f"{user} cannot take the row-sparse gradient of {parameter.name}, from sparse=True or a collection. "
                 "Use sparse=False, or train the table with SGD, Momentum, Adagrad or Adam and clip by norm."
             )
 

@@ -121,7 +121,7 @@ def sharding():
                 if ours is not None and optimizer is None:
                     close(ours.grad, theirs.grad)
         ids, offsets, _ = bags(0, len(shapes))[rank]
-        with pytest.raises(IndexError if rank == 1 else ValueError, match="the id 99|rank 1"):
+        with pytest.raises(IndexError if rank == 1 else ValueError, match=r"the id 99|rank 1"):
             layer(tensor(ids * 0 + 99 * (rank == 1)), tensor(offsets))
         compare(layer, single)
 

@@ -30,7 +30,8 @@ def test_a_model_with_the_patched_kl_div_loads_without_us(tmp_path):
     code = f"""
         import sys, paddle
         label = paddle.to_tensor([[0.0, -float("inf")]] * 3)
-        print(float(paddle.jit.load({str(tmp_path / "loss")!r})(-paddle.ones([3, 2]), label)), "paddle_ext" in sys.modules)
+        loss = paddle.jit.load({str(tmp_path / "loss")!r})
+        print(float(loss(-paddle.ones([3, 2]), label)), "paddle_ext" in sys.modules)
     """
     assert run_python(code=code).stdout.split() == ["1.0", "False"]
 

@@ -132,6 +132,11 @@ def test_a_refused_batch_leaves_the_statistics_alone():
     assert list(map(bits, layer.parameters())) == before
 
 
+def test_too_many_bags_are_refused_before_any_work():
+    with pytest.raises(ValueError, match="at most 2147483647 bags, got 1099511627776"):
+        F.embedding_bag(paddle.zeros([2**40, 0], "int64"), ones(1, 1))
+
+
 def test_a_failed_allocation_is_a_memory_error():
     with pytest.raises(MemoryError, match="embedding_bag: out of memory"):
         F.embedding_bag(paddle.zeros([2**22, 0], "int64"), ones(1, 2**24))

@@ -40,6 +40,7 @@ def separated(separator):
         "Reviews, 2026\n\n" + CSV.replace("label,text", " Label , TEXT ") + ",\n\n",
         "sep=;\n" + separated(";"),
         CSV + "LABEL,TEXT\n",
+        CSV.replace("pos,ok", "Pos.,ok").replace("très ", "très\xa0").replace('bon"', 'bon" '),
         'Review,id,Class\n"café, très bon",1,pos\n"two\nlines; ""quoted""",2,neg\nok,3,pos',
     ],
 )
@@ -64,6 +65,7 @@ def test_text_files_without_a_header_or_quoting_or_in_another_code_page(tmp_path
         ("", "empty"),
         (b"PK\x03\x04", "spreadsheet"),
         ("label,text\n好,非常好吃的饭菜\n".encode("gbk"), "--encoding"),
+        ("label,text\na,\n", "no row has any text"),
         ("label,text\na,b,c\n", "line 2 has 3 cells"),
         ("label,text\n,b\n", "line 2 has no label"),
         ('label,text\na,"b\nc,d\n', "line 2 has a quotation mark"),

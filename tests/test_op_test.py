@@ -45,7 +45,7 @@ class TestChecker:
     def test_catches_a_zero_batch_norm_gradient(self, dtype):
         test = case(normalise, lambda x, g: 0 * g, dtype, oracles.batch_norm)
         test.check_output()
-        with pytest.raises(AssertionError, match="the op gives -?0,"):
+        with pytest.raises(AssertionError, match=r"the op gives -?0,"):
             test.check_grad(["x"], "out")
 
     def test_catches_an_upstream_gradient_in_the_wrong_order(self, dtype):

@@ -61,7 +61,10 @@ def test_forks_during_and_after_parallel_work():
 @pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="PyTorch is not installed")
 @pytest.mark.parametrize("order", ["torch, paddle_ext", "paddle_ext, torch"])
 def test_torch_before_or_after_us(order):
-    code = f"import {order}, test_runtime as t; print(len(t.workload()()), int((torch.ones(300, 300) @ torch.ones(300)).max()))"
+    code = f"""
+        import {order}, test_runtime
+        print(len(test_runtime.workload()()), int((torch.ones(300, 300) @ torch.ones(300)).max()))
+    """
     assert run_python(code=code).stdout.split() == [str(len(workload()())), "300"]
 
 

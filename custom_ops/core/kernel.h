@@ -170,12 +170,17 @@ PADDLE_EXT_INLINE void prefetch(const S* from, int64_t offset, int64_t count = 1
   if (count > 1) prefetch(begin + count * sizeof(S) - 1);
 }
 
-// For `bytes` of at most kMostBytes, without a loop.
+// Into the second cache, which can have more misses outstanding than the first.
+PADDLE_EXT_INLINE void prefetch_far(uintptr_t address) {
+  __builtin_prefetch(reinterpret_cast<void*>(address), 0, 2);
+}
+
+// The lines of the first kMostBytes, and that of the last of `bytes`, without a loop.
 template <int kMostBytes>
 PADDLE_EXT_INLINE void prefetch_lines(uintptr_t address, int64_t bytes) {
   PADDLE_EXT_UNROLL
-  for (int at = 0; at < kMostBytes; at += kCacheLine) prefetch(address + at);
-  prefetch(address + bytes - 1);
+  for (int at = 0; at < kMostBytes; at += kCacheLine) prefetch_far(address + at);
+  prefetch_far(address + bytes - 1);
 }
 
 }  // namespace PADDLE_EXT_TARGET

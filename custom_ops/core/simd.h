@@ -252,7 +252,7 @@ PADDLE_EXT_INLINE Vec<float> load_codes(const uint8_t* from, [[maybe_unused]] Co
 // Stores a kernel's output. One too large for the cache goes round it, which saves reading it first.
 class Writer {
  public:
-  explicit Writer(int64_t output_bytes) : streaming_(output_bytes >= (int64_t{16} << 20)) {}
+  explicit Writer(int64_t output_bytes) : streaming_(output_bytes >= (int64_t{12} << 20)) {}
   ~Writer() {
 #if defined(__x86_64__)
     if (streaming_) _mm_sfence();

@@ -48,9 +48,9 @@ struct RowReader<Codes<kBits>> {
   template <class Strip>
   PADDLE_EXT_INLINE void prefetch_strip(int64_t id, const Strip& strip) const {
     const uintptr_t from = uintptr_t(data) + uintptr_t(id) * stride;
-    prefetch_lines<Strip::kVectors * kLanes<float> * kBits / 8>(from + strip.first * kBits / 8,
-                                                                ceil_div(strip.width() * kBits, 8));
-    prefetch(from + stride - 1);
+    // Taken as the rest of the row, so that the last line asked for is that of the scale.
+    const int64_t skipped = strip.first * kBits / 8;
+    prefetch_lines<Strip::kVectors * kLanes<float> * kBits / 8>(from + skipped, stride - skipped);
   }
 
   const uint8_t* data;
@@ -69,6 +69,9 @@ class BagRun {
         first_output(first_sample * p.width + table.column) {
     const Bags bags = p.bags;
     const int64_t *offsets = bags.offsets + first_bag, rows = table.rows, size = offsets[count] - offsets[0];
+    // The first rows are on their way while the ids are checked.
+    for (int64_t i = 0; i < lesser(kAhead, size); ++i)
+      prefetch(reader.data, uint64_t(bags.ids[offsets[0] + i]) * reader.stride, lesser(reader.stride, 128));
     scratch_ = Buffer<uint32_t>(2 * size + kAhead + count + 1);
     ids = scratch_.data(), positions = ids + size + kAhead, starts = positions + size;
     bool bad = false;
@@ -99,12 +102,12 @@ class BagRun {
   template <int kMaxVectors, class Body>
   PADDLE_EXT_INLINE void for_each_strip(const Body& body) const {
     for_strips<Wide<S>, kMaxVectors>(table.dim, [&](auto strip) {
-      for (int i = 0; i < kAhead; ++i) reader.prefetch_strip(ids[i], strip);
+      for (int i = 0; strip.first > 0 && i < kAhead; ++i) reader.prefetch_strip(ids[i], strip);
       body(strip);
     });
   }
 
-  static constexpr int kAhead = 32;
+  static constexpr int kAhead = 64;
   const Table<S> table;
   const RowReader<S> reader;
   const int64_t first_bag, count, first_output;
@@ -119,7 +122,7 @@ void for_bag_runs(const Problem<S>& p, const Body& body) {
   const Bags& bags = p.bags;
   const int64_t ids_per_bag = ceil_div(bags.size, greater(1, bags.tables * bags.batch));
   const int64_t grain =
-      greater(1, 4 * kTaskElements / ((ids_per_bag + 1) * greater(64, p.width / bags.tables)));
+      greater(1, 8 * kTaskElements / ((ids_per_bag + 1) * greater(64, p.width / bags.tables)));
   parallel_for(ceil_div(bags.batch, grain) * bags.tables, [&](int64_t task) {
     const int64_t runs = ceil_div(bags.batch, grain), first = task % runs * grain;
     body(BagRun<S>(p, task / runs, first, lesser(grain, bags.batch - first)));

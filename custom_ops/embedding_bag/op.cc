@@ -27,7 +27,6 @@ class Batch {
     const int64_t count = complete.numel() - 1;
     require(tables > 0 && count % tables == 0, "offsets must have ", tables, " * batch + 1 entries, got ",
             count + 1);
-    require(count <= kMaxItems, "there may be at most ", kMaxItems, " bags, got ", count);
     if (flat || tables > 1) bag_shape_ = {count / tables};
     offsets_ = device.indices(complete, "offsets");
     bags = {device.data<int64_t>(ids_, "x"),
@@ -92,6 +91,11 @@ class Batch {
     }
   }
 
+  static int64_t* new_offsets(Tensors& holder, int64_t count) {
+    require(count <= kMaxItems, "there may be at most ", kMaxItems, " bags, got ", count);
+    return kCpu.output<int64_t>(holder, {count + 1});
+  }
+
   Tensor regular_offsets() {
     bag_shape_ = ids_.shape();
     require(bag_shape_.size() > 1, "x must have shape [..., bag] when there are no offsets, got ",
@@ -101,7 +105,7 @@ class Batch {
     int64_t count = 1;
     for (int64_t size : bag_shape_) count = checked_product(count, size);
     Tensors complete;
-    int64_t* offsets = kCpu.output<int64_t>(complete, {count + 1});
+    int64_t* offsets = new_offsets(complete, count);
     for (int64_t bag = 0; bag <= count; ++bag) offsets[bag] = bag * length;
     return complete[0];
   }
@@ -112,14 +116,16 @@ class Batch {
             include_last ? " and include_last_offset" : "");
     const int64_t count = given - include_last;
     Tensors complete;
-    int64_t* offsets = kCpu.output<int64_t>(complete, {count + 1});
+    int64_t* offsets = new_offsets(complete, count);
     offsets[count] = size;
     std::copy_n(kCpu.data<int64_t>(kCpu.indices(tensor, "offsets"), "offsets"), given, offsets);
     require(offsets[0] == 0, "offsets[0] must be 0, got ", offsets[0]);
-    for (int64_t i = 1; i < given; ++i) {
-      require(offsets[i] >= offsets[i - 1], "offsets must not decrease, but offsets[", i, "] = ", offsets[i],
-              " follows ", offsets[i - 1]);
-      require(offsets[i] <= size, "offsets[", i, "] = ", offsets[i], " is past the ", size, " ids");
+    if (const int64_t i = std::is_sorted_until(offsets, offsets + given) - offsets; i < given) {
+      fail(Error::kValue, "offsets must not decrease, but offsets[", i, "] = ", offsets[i], " follows ",
+           offsets[i - 1]);
+    }
+    if (const int64_t i = std::upper_bound(offsets, offsets + given, size) - offsets; i < given) {
+      fail(Error::kValue, "offsets[", i, "] = ", offsets[i], " is past the ", size, " ids");
     }
     require(offsets[count] == size, "the last of offsets is ", offsets[count], ", which leaves ",
             size - offsets[count], " of ", size, " ids in no bag");

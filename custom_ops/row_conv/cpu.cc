@@ -10,7 +10,7 @@ namespace {
 
 using namespace row_conv;
 
-constexpr int64_t kBlockChannels = 256, kBlockFrames = 48;
+constexpr int64_t kBlockChannels = 256;
 constexpr int kTapRun = 4, kOutputStep = 4, kMaxOutputs = kRegisters - 8;
 
 // A run of frames for a block of channels. column(c)[t] is the c-th vector of channels at frame t.
@@ -86,6 +86,10 @@ void correlate_run(const V* taps, int64_t tap_count, const V* signal, int64_t be
         }
       }
       k += kTapRun;
+    } else if (k >= whole_first && k < whole_last) {
+      PADDLE_EXT_UNROLL
+      for (int r = 0; r < kOutputs; ++r) sum[r] = fma(taps[k], at[r], sum[r]);
+      ++k;
     } else {
       const int64_t low = begin - kStep * k, high = end - kStep * k;
       PADDLE_EXT_UNROLL
@@ -110,8 +114,7 @@ class Prefetcher {
   void advance() {
     for (int64_t asked = 0; left_ > 0 && asked < kMaxOutputs * kVectorBytes;
          --left_, asked += bytes_, row_ += stride_) {
-      for (int64_t at = 0; at < bytes_; at += kCacheLine)
-        __builtin_prefetch(reinterpret_cast<void*>(row_ + at), 0, 2);
+      for (int64_t at = 0; at < bytes_; at += kCacheLine) prefetch_far(row_ + at);
     }
   }
 
@@ -152,19 +155,18 @@ PADDLE_EXT_INLINE V through_activation(Activation activation, V z, V grad) {
   return grad * s * (activation == Activation::kSigmoid ? 1 - s : 1 + z * (1 - s));
 }
 
-// Frames [first, first + kBlockFrames) of one sequence.
+// Frames [first, first + size) of one sequence.
 struct Block {
   const Sequence* sequence;
-  int64_t first;
+  int64_t first, size;
 
-  int64_t frames_of(int64_t length) const { return std::clamp<int64_t>(length - first, 0, kBlockFrames); }
+  int64_t frames_of(int64_t length) const { return std::clamp<int64_t>(length - first, 0, size); }
 
   // Aims at the rows that the block reads, less those that the one before it did.
   template <class S>
   void announce(Prefetcher& prefetcher, const S* rows, const Span& span, int64_t stride, int64_t channels,
                 int64_t taps) const {
-    const int64_t begin = first ? first + taps - 1 : 0,
-                  end = lesser(span.length, first + kBlockFrames + taps - 1);
+    const int64_t begin = first ? first + taps - 1 : 0, end = lesser(span.length, first + size + taps - 1);
     if (begin < end) prefetcher.aim(rows + (span.first + begin) * stride, stride, end - begin, channels);
   }
 };
@@ -173,38 +175,44 @@ struct Block {
 template <class S>
 class Schedule {
  public:
-  Schedule(const Problem<S>& problem, int64_t most_tasks) : channels_(problem.channels) {
-    int64_t frames = 0;
+  Schedule(const Problem<S>& problem, int64_t most_tasks)
+      : block_frames(48 * lesser(4, ceil_div(problem.taps, 20))), channels_(problem.channels) {
+    int64_t frames = 0, answered = 0;
     for (const Sequence* sequence = problem.sequences; sequence < problem.sequences + problem.count;
          ++sequence) {
-      for (int64_t t = 0; t < sequence->in.stored; t += kBlockFrames) blocks_.push_back({sequence, t});
+      for (int64_t t = 0; t < sequence->in.stored; t += block_frames)
+        blocks_.push_back({sequence, t, block_frames});
       longest = greater(longest, sequence->in.length);
-      frames += sequence->in.stored;
+      frames += sequence->in.stored, answered += sequence->out.stored;
     }
     columns_ = ceil_div(channels_, kBlockChannels);
     groups = std::clamp<int64_t>(lesser(blocks_.size(), frames / 64), 1,
                                  ceil_div(most_tasks, greater(1, columns_)));
     taps = lesser(problem.taps, longest);
+    // A streaming step is over before another thread could fetch its input.
+    tasks_together_ = answered * channels_ < kTaskElements / 4 ? greater(1, columns_) : 1;
     tensor_bytes = frames * channels_ * sizeof(S);
   }
 
   // Calls body(group, first channel, channels, first block, end of blocks).
   template <class Body>
   void run(const Body& body) const {
-    parallel_for(groups * columns_, [&](int64_t task) {
-      const int64_t group = task / columns_, channel = task % columns_ * kBlockChannels,
-                    count = blocks_.size();
-      body(group, channel, lesser(kBlockChannels, channels_ - channel),
-           blocks_.data() + count * group / groups, blocks_.data() + count * (group + 1) / groups);
+    parallel_blocks(groups * columns_, tasks_together_, [&](int64_t task, int64_t end) {
+      for (const int64_t count = blocks_.size(); task < end; ++task) {
+        const int64_t group = task / columns_, channel = task % columns_ * kBlockChannels;
+        body(group, channel, lesser(kBlockChannels, channels_ - channel),
+             blocks_.data() + count * group / groups, blocks_.data() + count * (group + 1) / groups);
+      }
     });
   }
 
+  const int64_t block_frames;  // Each block also reads its lookahead, so more taps call for longer blocks.
   int64_t groups, longest = 0, tensor_bytes;
   int64_t taps;  // Those that can reach a frame.
 
  private:
   std::vector<Block> blocks_;
-  int64_t channels_, columns_;
+  int64_t channels_, columns_, tasks_together_;
 };
 
 // Writes a block's frames of `span`, and zeros over its padding.
@@ -226,8 +234,9 @@ void kernel(Target, const row_conv::Forward<S>& args) {
   const Schedule<S> schedule(p, 64);
   const int64_t taps = schedule.taps, stride = p.channels;
   schedule.run([&](int64_t, int64_t channel, int64_t channels, const Block* block, const Block* end) {
-    const Window<T> weight(taps, channels), x(lesser(kBlockFrames + taps, schedule.longest), channels);
-    const Window<T> out(kBlockFrames, channels);
+    const Window<T> weight(taps, channels),
+        x(lesser(schedule.block_frames + taps, schedule.longest), channels);
+    const Window<T> out(schedule.block_frames, channels);
     const Writer writer(stride * sizeof(S) % kCacheLine ? 0 : schedule.tensor_bytes);
     Prefetcher next;
     weight.read(p.weight + channel, stride, taps);
@@ -257,8 +266,10 @@ void kernel(Target, const row_conv::Backward<S>& args) {
   const bool activated = p.activation != Activation::kNone;
   const Buffer<T> partials(args.weight_grad ? schedule.groups * taps * stride : 0);
   schedule.run([&](int64_t group, int64_t channel, int64_t channels, const Block* block, const Block* end) {
-    const Window<T> weight(taps, channels), total(taps, channels), result(kBlockFrames + taps, channels);
-    const Window<T> grad(kBlockFrames + taps, channels), x(kBlockFrames + 2 * taps, channels);
+    const Window<T> weight(taps, channels), total(taps, channels),
+        result(schedule.block_frames + taps, channels);
+    const Window<T> grad(schedule.block_frames + taps, channels),
+        x(schedule.block_frames + 2 * taps, channels);
     const Writer writer(stride * sizeof(S) % kCacheLine ? 0 : schedule.tensor_bytes);
     weight.read(p.weight + channel, stride, taps);
     total.clear(0, taps);

@@ -28,7 +28,7 @@ FLAGS = [
 ]
 WARNINGS = ["-Wall", "-Wextra", "-Wshadow"]
 _AVX2 = ["-mavx2", "-mfma", "-mf16c", "-mpopcnt"]
-_ISA_FLAGS = {
+_ISA_FLAGS: dict[str, dict[str, list[str]]] = {
     "x86_64": {
         "avx2": _AVX2,
         "avx512": [*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"],

@@ -163,7 +163,7 @@ class EmbeddingBag(paddle.nn.Layer):
         options.setdefault("weight_attr", paddle.nn.initializer.Constant())
         layer = cls(*table.shape, **options)
         if dtype != _checks.dtype_of(layer.weight):
-            layer.to(dtype=dtype)
+            _backend.for_random_access(layer.to(dtype=dtype).weight)
         layer.weight.set_value(table.detach().contiguous())
         layer.weight.trainable = not _checks.flag("freeze", freeze)
         return layer

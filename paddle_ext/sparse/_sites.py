@@ -25,8 +25,16 @@ _memcmp.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t]
 
 # Keyed by the indices' buffer, which stock ops pass on, and which each entry keeps alive.
 _by_buffer: weakref.WeakValueDictionary[Any, Sites] = weakref.WeakValueDictionary()
-# A graph value takes no attributes, and Paddle cannot differentiate a sparse one, so its parts are kept aside.
-_captured: dict[int, tuple[Sites, Tensor]] = {}
+# By a live sparse tensor's id, since graph values take no attributes. A graph value's own values are kept too:
+# Paddle cannot differentiate through a sparse one.
+_held: dict[int, tuple[Sites, Tensor | None]] = {}
+
+
+def _hold(x: Tensor, sites: Sites, values: Tensor | None = None) -> Tensor:
+    if id(x) not in _held:
+        weakref.finalize(x, _held.pop, id(x), None)
+    _held[id(x)] = sites, values
+    return x
 
 
 def _buffer_key(indices: Tensor, grid: tuple[int, ...]) -> Any:
@@ -131,14 +139,13 @@ def split(name: str, x: Any) -> tuple[Sites, Tensor, Callable[[Tensor], Tensor]]
     if not is_coo(x):
         kind = "a dense or CSR Tensor" if _checks.is_tensor(x) else type(x).__name__
         raise TypeError(f"{name} must be a SparseCooTensor, got {kind}")
-    if id(x) in _captured:
-        return (*_captured[id(x)], lambda values: values)
+    if (held := _held.get(id(x))) and held[1] is not None:
+        return held[0], held[1], lambda values: values
     indices, values = x.indices(), x.values()
     _checks.tensor(f"{name}'s indices", indices, _checks.INDICES)
     _checks.shape(f"{name}'s indices", indices, ["axes", values.shape[0] if values.ndim else 0], "its values")
     sites, merge = find_sites(indices, tuple(x.shape[: indices.shape[0]]))
-    if sites.eager:
-        x._paddle_ext_sites = sites
+    _hold(x, sites)
     return sites, values, merge
 
 
@@ -184,11 +191,6 @@ class _Pack(paddle.autograd.PyLayer):
 
 def pack(sites: Sites, values: Tensor) -> Tensor:
     if not sites.eager:
-        out = _construct(sites, values)
-        _captured[id(out)] = sites, values
-        weakref.finalize(out, _captured.pop, id(out))
-        return out
+        return _hold(_construct(sites, values), sites, values)
     differentiable = paddle.is_grad_enabled() and not values.stop_gradient
-    out = _Pack.apply(values, sites) if differentiable else _construct(sites, values)
-    out._paddle_ext_sites = sites
-    return out
+    return _hold(_Pack.apply(values, sites) if differentiable else _construct(sites, values), sites)

@@ -108,7 +108,7 @@ def cuda_check():
 def math_error():
     program = math_error_program()
     for isa in ("baseline", "avx2", "avx512", "neon"):
-        if output := run(program, isa, 1):
+        if output := run(program, isa, 7):
             print(isa, *output.splitlines(), sep="  ", flush=True)
 
 
