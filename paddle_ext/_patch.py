@@ -42,7 +42,7 @@ def patch(sparse: bool = False) -> None:
     """Makes Paddle's own names reach our operators. Importing the package calls it, and it is safe to repeat.
 
     It replaces `paddle.nn.functional.kl_div`, which `paddle.nn.KLDivLoss` then uses. It adds `EmbeddingBag`,
-    `RowConv`, `embedding_bag` and `row_conv` where Paddle has no such name. It wraps AdamW, clipping by value and
+    `RowConv`, `embedding_bag` and `row_conv` where Paddle has no such name. It wraps the optimizers, clipping and
     DataParallel, so that they take or clearly refuse our row-sparse gradients. It lets default `to_static` read a
     sparse tensor's values, on which it would otherwise fail.
 

@@ -18,16 +18,33 @@ def _refuse(user: str, parameters: Iterable[Any]) -> None:
         if _row_sparse.has_row_sparse_gradient(parameter):
             raise ValueError(
                 f"{user} cannot take the row-sparse gradient of {parameter.name}, from sparse=True or a collection. "
-                "Use sparse=False, or train the table with SGD, Momentum, Adagrad or Adam and clip by norm."
+                "Use sparse=False, or train the table with SGD, Momentum, Adagrad or Adam, and ClipGradByGlobalNorm."
             )
 
 
-def _guard_adamw(step: _Method) -> _Method:
-    @functools.wraps(step)
+def _guard_optimizer(method: _Method) -> _Method:
+    """Optimizers that have no row-sparse kernel read such a gradient as a dense one, and may crash."""
+    optim = paddle.optimizer
+    able = (optim.SGD, optim.Momentum, optim.Adagrad, optim.RMSProp, optim.Adam, optim.Lamb)
+
+    @functools.wraps(method)
     def guarded(self: Any, *args: Any, **kwargs: Any) -> Any:
-        for entry in self._parameter_list or ():
-            _refuse("AdamW", entry["params"] if isinstance(entry, dict) else [entry])
-        return step(self, *args, **kwargs)
+        merged = getattr(self, "_use_multi_tensor", False)
+        if merged or not isinstance(self, able):
+            user = type(self).__name__ + " with use_multi_tensor" * bool(merged)
+            for entry in self._parameter_list or ():
+                _refuse(user, entry["params"] if isinstance(entry, dict) else [entry])
+        return method(self, *args, **kwargs)
+
+    return guarded
+
+
+def _guard_clip_function(clip: _Method) -> _Method:
+    @functools.wraps(clip)
+    def guarded(parameters: Any, *args: Any, **kwargs: Any) -> Any:
+        listed = [parameters] if isinstance(parameters, paddle.Tensor) else list(parameters)
+        _refuse(clip.__name__, listed)
+        return clip(listed, *args, **kwargs)
 
     return guarded
 
@@ -65,8 +82,10 @@ def _guard_data_parallel(init_reducer: _Method) -> _Method:
 
 
 WRAPPERS = [
-    (paddle.optimizer.AdamW, "step", _guard_adamw),
-    (paddle.optimizer.AdamW, "minimize", _guard_adamw),
+    (paddle.optimizer.Optimizer, "_apply_optimize", _guard_optimizer),
+    (paddle.optimizer.LBFGS, "_gather_flat_grad", _guard_optimizer),
+    (paddle.nn.utils, "clip_grad_norm_", _guard_clip_function),
+    (paddle.nn.utils, "clip_grad_value_", _guard_clip_function),
     (paddle.nn.ClipGradByValue, "_dygraph_clip", _guard_clip_by_value),
     (paddle.DataParallel, "init_reducer", _guard_data_parallel),
 ]

@@ -7,7 +7,13 @@ import paddle_ext
 
 pytestmark = pytest.mark.usefixtures("stock")
 OWNERS = [paddle.nn, paddle.nn.functional, paddle.sparse, paddle.sparse.nn, paddle.sparse.nn.functional]
-OWNERS += [paddle.optimizer.AdamW, paddle.nn.ClipGradByValue, paddle.DataParallel, paddle.nn.KLDivLoss]
+OWNERS += [
+    paddle.optimizer.Optimizer,
+    paddle.nn.utils,
+    paddle.nn.ClipGradByValue,
+    paddle.DataParallel,
+    paddle.nn.KLDivLoss,
+]
 GRID = (2, 9, 10, 11)
 
 

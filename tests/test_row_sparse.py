@@ -19,6 +19,7 @@ OPTIMIZERS = {
     "momentum": optim.Momentum,
     "adagrad": optim.Adagrad,
     "rmsprop": optim.RMSProp,
+    "lamb": optim.Lamb,
     "global_norm": partial(optim.SGD, grad_clip=paddle.nn.ClipGradByGlobalNorm(0.1)),
     "norm": partial(optim.SGD, grad_clip=paddle.nn.ClipGradByNorm(0.1)),
 }
@@ -87,7 +88,14 @@ def test_a_batch_of_empty_bags_changes_nothing(make):
         optimizer.clear_grad()
 
 
-@pytest.mark.parametrize("make", [optim.AdamW, partial(optim.SGD, grad_clip=paddle.nn.ClipGradByValue(0.1))])
+@pytest.mark.parametrize(
+    "make",
+    [
+        *(optim.AdamW, optim.Adamax, optim.Adadelta, optim.RAdam, optim.NAdam, optim.ASGD),
+        partial(optim.Adam, use_multi_tensor=True),
+        partial(optim.SGD, grad_clip=paddle.nn.ClipGradByValue(0.1)),
+    ],
+)
 def test_what_cannot_take_rows_says_so(make):
     sparse, dense = twins()
     for layer in (sparse, dense):
@@ -98,6 +106,17 @@ def test_what_cannot_take_rows_says_so(make):
     assert bits(sparse.weight) == bits(dense.weight) == before
     make(0.1, parameters=[dense.weight]).step()
     assert bits(dense.weight) != before
+
+
+@pytest.mark.parametrize("name", ["clip_grad_norm_", "clip_grad_value_"])
+def test_the_clipping_functions_say_so_too(name):
+    sparse, dense = twins()
+    for layer in (sparse, dense):
+        layer(tensor(IDS)).sum().backward()
+    with pytest.raises(ValueError, match=f"{name} .*sparse=True"):
+        getattr(paddle.nn.utils, name)(sparse.weight, 0.1)
+    getattr(paddle.nn.utils, name)(iter(dense.parameters()), 0.1)
+    assert 0 < array(dense.weight.grad).max() < 0.11
 
 
 def test_a_computed_table_gets_the_dense_gradient():
@@ -190,9 +209,9 @@ def test_eval_frozen_tables_and_bad_ids_change_nothing():
 def test_half_tables_keep_a_float32_state():
     layer = nn.EmbeddingBagCollection(SHAPES, optimizer="rowwise_adagrad", learning_rate=0.5)
     wide, half = layer, copy.deepcopy(layer).to(dtype="bfloat16")
+    assert half.state_dict()["accumulators.0"].dtype == paddle.float32
     step(wide, 0)
     step(half, 0)
-    assert half.state_dict()["accumulators.0"].dtype == paddle.float32
     close(half.weights[1], wide.weights[1], 5e-2)
 
 

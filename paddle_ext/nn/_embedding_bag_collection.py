@@ -112,11 +112,16 @@ class EmbeddingBagCollection(paddle.nn.Layer):
         return _checks.real("learning_rate", rate() if isinstance(rate, LRScheduler) else rate, 0, 1e30)
 
     def _fused_step(self) -> FusedStep:
-        buffers = self._buffers
-        for key, state in buffers.items():
-            if _checks.dtype_of(state) in _checks.HALVES:  # Layer.to casts the buffers along with the tables.
-                buffers[key] = state.astype("float32")
-        return FusedStep(self._optimizer, self._current_rate(), list(buffers.values()))
+        return FusedStep(self._optimizer, self._current_rate(), list(self._buffers.values()))
+
+    def _apply(self, *args: Any, **kwargs: Any) -> None:
+        """`Layer.to` would cast the optimizer's state to a half type along with the tables."""
+        states = dict(self._buffers)
+        self._buffers.clear()
+        super()._apply(*args, **kwargs)
+        for (key, state), table in zip(states.items(), self._parameters.values()):
+            self._buffers[key] = state.to(table.place, _checks.wide_dtype(table))
+            self._buffers[key].persistable, self._buffers[key].no_sync = True, self._sharded
 
     def _checked(self, ids: Tensor, offsets: Tensor, weights: Tensor | None, dtype: str) -> Bags:
         if offsets is None:
