@@ -38,7 +38,8 @@ def binding_command(cuda: bool) -> tuple[str, ...]:
         "-O1",
     ]
     if cuda:
-        flags += ["-DPADDLE_WITH_CUDA", f"-isystem{toolchain.cuda_home() / 'include'}"]
+        headers = toolchain.cuda_home() / "include"  # CUDA 13 moved Thrust, which Paddle includes, into cccl.
+        flags += ["-DPADDLE_WITH_CUDA", f"-isystem{headers}", f"-isystem{headers / 'cccl'}"]
     return toolchain.cxx_command(toolchain.default_compiler(), *flags)
 
 
