@@ -3,7 +3,7 @@
 import numpy as np
 import paddle
 import pytest
-from helpers import bits, coo, line, tensor
+from helpers import bits, coo, line, run_python, tensor
 
 import paddle_ext
 from paddle_ext import nn, sparse
@@ -142,3 +142,28 @@ def test_a_failed_allocation_is_a_memory_error():
         F.embedding_bag(paddle.zeros([2**22, 0], "int64"), ones(1, 2**24))
     with pytest.raises(MemoryError, match="EmbeddingBag"):
         nn.EmbeddingBag(2**31, 2**40)
+
+
+def test_limits_are_refused_under_a_cap_on_memory_and_time():
+    code = """
+        import resource, paddle
+        from paddle_ext import nn, sparse
+
+        size = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+        resource.setrlimit(resource.RLIMIT_AS, (size + 2**29, -1))
+        resource.setrlimit(resource.RLIMIT_CPU, (60, 60))
+        x = sparse.sparse_coo_tensor([[0]] * 4, [[1.0]], [1, 2**31, 2**31, 1, 1])
+        for call in (
+            lambda: sparse.voxelize(paddle.ones([1, 3]), 1e-9, [0, 0, 0, 9, 9, 9]),
+            lambda: sparse.nn.SubmConv3D(1, 1, 3)(x),
+            lambda: sparse.nn.MaxPool3D(1000)(x),
+            lambda: nn.EmbeddingBag(2**32, 1),
+            lambda: nn.EmbeddingBag(2**30, 1),
+            lambda: nn.functional.embedding_bag(paddle.zeros([2**20, 0], "int64"), paddle.ones([1, 2**10])),
+        ):
+            try:
+                call()
+            except (ValueError, MemoryError) as error:
+                print(type(error).__name__)
+    """
+    assert run_python(code=code).stdout.split() == ["ValueError"] * 4 + ["MemoryError"] * 2

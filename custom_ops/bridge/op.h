@@ -5,7 +5,7 @@
 #include "core/isa.h"
 #include "paddle/phi/api/ext/op_meta_info.h"
 
-#ifdef PADDLE_WITH_CUDA
+#ifdef PADDLE_EXT_CUDA
 #include "core/cuda.h"
 #endif
 
@@ -93,7 +93,7 @@ DTypes fixed_dtypes(const DTypes&, const VectorDTypes&, const Attributes&) {
 // Runs a kernel that also has a CUDA form.
 template <class Args>
 void run([[maybe_unused]] const Device& device, const Args& args) {
-#ifdef PADDLE_WITH_CUDA
+#ifdef PADDLE_EXT_CUDA
   if (!device.is_cpu()) return run_on_cuda(args, device.stream());
 #endif
   run(args);

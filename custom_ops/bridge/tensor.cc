@@ -23,8 +23,8 @@ Shape shape_like(const Tensor& tensor, const char* name, const Shape& pattern) {
 }
 
 Device::Device([[maybe_unused]] const Tensor& tensor) {
-#ifdef PADDLE_WITH_CUDA
-  if (tensor.is_gpu()) place_ = tensor.place(), stream_ = tensor.stream();
+#ifdef PADDLE_EXT_CUDA
+  if (tensor.is_gpu()) place_ = tensor.place(), stream_ = cuda_stream(tensor);
 #endif
 }
 

@@ -51,6 +51,8 @@ Shape shape_like(const Tensor& tensor, const char* name, const Shape& pattern);
 // Captured graphs pass an empty tensor for an absent input that would have a gradient.
 inline bool present(const MaybeTensor& tensor) { return tensor && tensor->defined() && tensor->numel() > 0; }
 
+void* cuda_stream(const Tensor& tensor);
+
 // Where an op runs. It checks that the inputs are there, and allocates the outputs there.
 class Device {
  public:

@@ -39,7 +39,7 @@ def binding_command(cuda: bool) -> tuple[str, ...]:
     ]
     if cuda:
         headers = toolchain.cuda_home() / "include"  # CUDA 13 moved Thrust, which Paddle includes, into cccl.
-        flags += ["-DPADDLE_WITH_CUDA", f"-isystem{headers}", f"-isystem{headers / 'cccl'}"]
+        flags += ["-DPADDLE_EXT_CUDA", f"-isystem{headers}", f"-isystem{headers / 'cccl'}"]
     return toolchain.cxx_command(toolchain.default_compiler(), *flags)
 
 
