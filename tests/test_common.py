@@ -188,6 +188,21 @@ def graph_values(out):
 
 
 @differentiable_samples
+def test_a_second_backward_pass_accumulates_or_raises(sample, backend):
+    arrays = draw(sample, "float64")
+    inputs = {name: tensor(a, grad=name in sample.differentiable) for name, a in arrays.items()}
+    loss, leaf = dense(sample.call(**inputs)).square().sum(), inputs[sample.differentiable[0]]
+    loss.backward(retain_graph=True)
+    once = array(leaf._grad_ivar())
+    if leaf._grad_ivar().is_selected_rows() or (backend == "composed" and {"indices", "points"} & set(arrays)):
+        with pytest.raises((RuntimeError, OSError), match="only once"):
+            loss.backward()
+    else:
+        loss.backward()
+        close(leaf.grad, 2 * once, 1e-12)
+
+
+@differentiable_samples
 def test_second_derivative_raises(sample):
     arrays = draw(sample, "float64")
     inputs = {name: tensor(a, grad=name in sample.differentiable) for name, a in arrays.items()}

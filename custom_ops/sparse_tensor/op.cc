@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "paddle/phi/core/sparse_coo_tensor.h"
 #include "sparse_tensor/sparse_tensor.h"
 
 namespace paddle_ext::sparse_tensor {
@@ -85,6 +86,16 @@ Tensors rectify(const Tensor& gate, const Tensor& values) {
 
 Tensors relu(const Tensor& x) { return rectify(x, x); }
 
+// An op cannot output a sparse tensor, so Python puts one in place of this op's output. The op is there for
+// its gradient, which is the values of the sparse gradient that arrives.
+Tensors pack(const Tensor& values) { return {values}; }
+
+Tensors pack_backward(const Tensor& out_grad) {
+  if (!out_grad.is_sparse_coo_tensor()) fail(Error::kType, "the gradient must be a SparseCooTensor");
+  return {Tensor(std::make_shared<phi::DenseTensor>(
+      static_cast<const phi::SparseCooTensor*>(out_grad.impl().get())->values()))};
+}
+
 // With every pointer to values still null.
 template <class T>
 Join<T> plan(const Tensor& x, const Tensor& y, const MaybeTensor& members, const MaybeTensor& offsets,
@@ -159,6 +170,8 @@ const Registration registrations[] = {
            return Shapes{{4, size_at(inputs[0], 0)}};
          },
          fixed_dtypes<DType::INT64>}),
+    {{"sparse_pack", {"Values"}, {"Out"}, {}, guarded<kGroup, pack>},
+     {{Grad("Out")}, {Grad("Values")}, guarded<kGroup, pack_backward>}},
     {{"sparse_relu",
       {"X"},
       {"Out"},

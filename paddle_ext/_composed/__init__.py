@@ -12,7 +12,7 @@ from .embedding_bag import (
 from .kl_div import kl_div, kl_div_with_logits
 from .row_conv import recent_frames, row_conv
 from .sparse_conv import neighbour_map, reach, sparse_conv, windows
-from .sparse_tensor import cells, group_sites, join, relu
+from .sparse_tensor import cells, group_sites, join, link_to_values, relu
 
 __all__ = [
     "batch_norm",
@@ -23,6 +23,7 @@ __all__ = [
     "join",
     "kl_div",
     "kl_div_with_logits",
+    "link_to_values",
     "look_up_tables",
     "neighbour_map",
     "quantized_embedding_bag",

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import paddle
 from paddle import Tensor
 
 from .._checks import is_eager
+from .._entry import refuse_second_backward, refuse_second_derivative
 from .._records import Groups
 from . import common
 from .common import append, distinct, keep, positions, scalar, size, stable_order, strides_of, sum_by
@@ -65,6 +67,23 @@ def cells(points: Tensor, sample: int, voxel_size: Sequence[float], point_range:
     cell = (position - column(point_range[:3], "float64")) / column(voxel_size, "float64")
     xyz = keep((cell >= 0) & (position < column(point_range[3:], "float64")), cell, -1).astype("int64")
     return paddle.stack([paddle.full_like(xyz[0], sample), xyz[2], xyz[1], xyz[0]])
+
+
+class _Link(paddle.autograd.PyLayer):
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, result: Callable[[], Tensor], align: Callable[[Tensor], Tensor]) -> Tensor:
+        ctx.result, ctx.align = result, align
+        return result()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        refuse_second_derivative("sparse_coo_tensor")
+        return ctx.align(grad).values()
+
+
+def link_to_values(sparse: Tensor, values: Tensor, align: Callable[[Tensor], Tensor]) -> Tensor:
+    result = [sparse].pop  # Hides the tensor from autograd, and does not keep it alive.
+    return refuse_second_backward("sparse_coo_tensor", _Link.apply(values, result, align), result)
 
 
 def relu(x: Tensor) -> Tensor:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import paddle
@@ -161,6 +161,14 @@ def cells(points: Tensor, sample: int, voxel_size: Sequence[float], point_range:
     """[4, points]: the sample, then z, y, x. A point that is out of range has a negative coordinate."""
     attributes = (sample, list(map(_real, voxel_size)), list(map(_real, point_range)))
     return _constants(_run("paddle_ext_sparse_cells", points.detach(), *attributes))[0]
+
+
+def link_to_values(sparse: Tensor, values: Tensor, align: Callable[[Tensor], Tensor]) -> Tensor:
+    """`sparse`, such that the values of `align(its gradient)` become the gradient of `values`."""
+    out = _run("paddle_ext_sparse_pack", values)[0]
+    sparse._share_underline_tensor_to(out)
+    out.register_hook(align)
+    return out
 
 
 def relu(x: Tensor) -> Tensor:

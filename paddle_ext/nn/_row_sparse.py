@@ -12,7 +12,7 @@ import paddle
 from paddle import Tensor
 
 from .. import _backend, _checks, _distributed
-from .._entry import refuse_second_derivative
+from .._entry import refuse_second_backward, refuse_second_derivative
 from .._records import Bags, FusedStep, RowGradient
 
 # Attributes set on parameters: that we gave it a row-sparse gradient, and the id of its DataParallel group.
@@ -133,7 +133,8 @@ class _Differentiable(paddle.autograd.PyLayer):
 
 def attach(lookup: Any, weights: Tensor | None, tables: list[Tensor]) -> Tensor:
     """Runs anything that has `Lookup`'s forward and backward under autograd."""
-    return _Differentiable.apply(lookup, None if weights is None or weights.stop_gradient else weights, *tables)
+    out = _Differentiable.apply(lookup, None if weights is None or weights.stop_gradient else weights, *tables)
+    return refuse_second_backward("embedding_bag with sparse=True, or a collection", out, lookup)
 
 
 def look_up(

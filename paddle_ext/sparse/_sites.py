@@ -7,6 +7,7 @@ so the maps are freed with them. The user can write to the indices, so each use 
 from __future__ import annotations
 
 import ctypes
+import functools
 import math
 import weakref
 from collections.abc import Callable, Sequence
@@ -17,7 +18,6 @@ from paddle import Tensor
 
 from .. import _backend, _checks
 from .._composed.common import append, size, sum_by
-from .._entry import refuse_second_derivative
 from .._records import Bags, Geometry, Groups
 
 _memcmp = ctypes.CDLL(None).memcmp
@@ -166,31 +166,25 @@ def _construct(sites: Sites, values: Tensor) -> Tensor:
     return paddle._C_ops.sparse_sparse_coo_tensor(values, sites.indices, [*sites.grid, *values.shape[1:]])
 
 
-class _Pack(paddle.autograd.PyLayer):
-    """Stock's constructor has a slow backward, which is also wrong for int32 indices on large grids."""
-
-    @staticmethod
-    def forward(ctx: Any, values: Tensor, sites: Sites) -> Tensor:
-        ctx.sites = sites
-        return _construct(sites, values)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Tensor:
-        refuse_second_derivative("sparse_coo_tensor")
-        own = ctx.sites.own
-        if not grad.is_sparse_coo():
-            return paddle.gather_nd(grad, own.T)
-        if same_indices(grad.indices(), own):
-            return grad.values()
-        # A stock op gave the gradient other sites. Listing ours first makes them the first groups.
-        values = grad.values()
-        groups = _backend.of(own).group_sites(paddle.concat([own, grad.indices().astype(own.dtype)], 1), ctx.sites.grid)
-        zeros = paddle.zeros([own.shape[1], *values.shape[1:]], values.dtype)
-        return sum_groups(paddle.concat([zeros, values]), groups)[: own.shape[1]]
+def _on_own_sites(sites: Sites, grad: Tensor) -> Tensor:
+    """A stock op may give the gradient other sites, or make it dense."""
+    own = sites.own
+    if not grad.is_sparse_coo():
+        return _construct(sites, paddle.gather_nd(grad, own.T)) if grad._is_initialized() else grad
+    if same_indices(grad.indices(), own):
+        return grad
+    # Listing our sites first makes them the first groups.
+    values = grad.values()
+    groups = _backend.of(own).group_sites(paddle.concat([own, grad.indices().astype(own.dtype)], 1), sites.grid)
+    zeros = paddle.zeros([own.shape[1], *values.shape[1:]], values.dtype)
+    return _construct(sites, sum_groups(paddle.concat([zeros, values]), groups)[: own.shape[1]].contiguous())
 
 
 def pack(sites: Sites, values: Tensor) -> Tensor:
     if not sites.eager:
         return _hold(_construct(sites, values), sites, values)
-    differentiable = paddle.is_grad_enabled() and not values.stop_gradient
-    return _hold(_Pack.apply(values, sites) if differentiable else _construct(sites, values), sites)
+    # The backward pass of stock's constructor is slow, and wrong for int32 indices on large grids.
+    out = _construct(sites, values.detach())
+    if paddle.is_grad_enabled() and not values.stop_gradient:
+        out = _backend.of(values).link_to_values(out, values, functools.partial(_on_own_sites, sites))
+    return _hold(out, sites)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from typing import Any
 
 import paddle
@@ -10,7 +11,7 @@ from paddle.nn.layer.norm import _BatchNormBase
 from paddle.sparse.nn.layer.norm import BatchNorm as StockBatchNorm
 
 from ... import _backend, _checks, _distributed
-from ..._entry import graph_breaking, named, refuse_second_derivative
+from ..._entry import graph_breaking, named, refuse_second_backward, refuse_second_derivative
 from .. import _sites
 
 
@@ -78,20 +79,28 @@ class BatchNorm(StockBatchNorm):
         return _backend.of(values).batch_norm(values, *parameters, self._epsilon, self._momentum, measures)
 
 
+@dataclass
+class _Joint:
+    mean: Tensor
+    variance: Tensor
+    epsilon: float
+    count: int
+
+
 class _ThroughJointStatistics(paddle.autograd.PyLayer):
     """Passes the weight and bias on, to catch their gradients Σ g·x̂ and Σ g. Summed over the ranks, these give the
     part of x's gradient that flows through the statistics: −weight / σ · (Σ g + x̂ · Σ g·x̂) / count."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, statistics: Any) -> tuple[Tensor, Tensor]:
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, joint: _Joint) -> tuple[Tensor, Tensor]:
         ctx.save_for_backward(x, weight)
-        ctx.statistics, ctx.frozen = statistics, (weight.stop_gradient, bias.stop_gradient)
+        ctx.joint, ctx.frozen = joint, (weight.stop_gradient, bias.stop_gradient)
         return weight.clone(), bias.clone()
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> Any:
         refuse_second_derivative("SyncBatchNorm")
-        (x, weight), (mean, variance, epsilon, count) = ctx.saved_tensor(), ctx.statistics
+        (x, weight), (mean, variance, epsilon, count) = ctx.saved_tensor(), vars(ctx.joint).values()
         sums = _distributed.all_gather(paddle.stack(grads).astype("float64")).sum(0)
         slope, shift = (-sums * weight.astype("float64") / ((variance + epsilon).sqrt() * max(1, count))).astype(
             x.dtype
@@ -143,7 +152,9 @@ class SyncBatchNorm(BatchNorm):
         weight = paddle.ones([channels], values.dtype) if self.weight is None else self.weight
         bias = paddle.zeros([channels], values.dtype) if self.bias is None else self.bias
         if not values.stop_gradient:
-            weight, bias = _ThroughJointStatistics.apply(values, weight, bias, (mean, variance, self._epsilon, count))
+            joint = _Joint(mean, variance, self._epsilon, count)
+            weight, bias = _ThroughJointStatistics.apply(values, weight, bias, joint)
+            refuse_second_backward("SyncBatchNorm", weight, joint)
         out = backend.batch_norm(values, weight, bias, mean, variance, self._epsilon)[0]
         kept = paddle.full([], self._momentum if count else 1, "float64")
         next_mean, next_variance = (
