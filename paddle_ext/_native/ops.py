@@ -11,6 +11,7 @@ import paddle
 from paddle import Tensor
 from paddle.base import core
 
+from .. import _composed
 from .._checks import is_eager, wide_dtype
 from .._composed.embedding_bag import blank_selected_rows
 from .._records import Bags, FusedStep, Geometry, Groups, RowGradient
@@ -165,6 +166,8 @@ def cells(points: Tensor, sample: int, voxel_size: Sequence[float], point_range:
 
 def link_to_values(sparse: Tensor, values: Tensor, align: Callable[[Tensor], Tensor]) -> Tensor:
     """`sparse`, such that the values of `align(its gradient)` become the gradient of `values`."""
+    if PADDLE_VERSION < (3, 3):  # Paddle 2.6 corrupts memory when a custom op meets a sparse tensor.
+        return _composed.link_to_values(sparse, values, align)
     out = _run("paddle_ext_sparse_pack", values)[0]
     sparse._share_underline_tensor_to(out)
     out.register_hook(align)
