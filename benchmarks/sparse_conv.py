@@ -87,7 +87,8 @@ def network(contender: str, cloud: Callable[[], Cloud], specs: list[Spec], train
         if not train:
             return [out]
         trained = [net[0].weight, *[net[0].bias] * (len(specs[0]) == 1)]
-        return [out, framework.gradients(framework.loss(out, out.detach()), [*trained, x])[0]]
+        weight_grad = framework.gradients(framework.loss(out, out.detach()), [*trained, x])[0]
+        return [out, weight_grad if framework.is_paddle else weight_grad.movedim(0, -1)]
 
     return step
 
