@@ -101,7 +101,7 @@ def chart(results: dict[str, dict[str, float]]) -> None:
     axes.set(
         xscale="log",
         xlabel="the fastest peer's time over ours",
-        xlim=(0.5, 2 * max(ratios.values())),
+        xlim=(min(ratios.values()) / 2, 2 * max(ratios.values())),
         ylim=(len(ratios), -1),
     )
     figure.savefig(DOCS / "performance.png", dpi=90)
@@ -111,7 +111,11 @@ def publish(section: str, lines: list[str]) -> None:
     page = DOCS / "performance.md"
     page.write_text(
         re.sub(
-            rf"(?<=<!-- {section} -->\n).*?(?=<!-- end -->)", "\n".join([*lines, ""]), page.read_text(), flags=re.DOTALL
+            rf"(?<=<!-- {section} -->\n).*?(?=<!-- end -->)",
+            "\n".join([*lines, ""]),
+            page.read_text(),
+            count=1,
+            flags=re.DOTALL,
         )
     )
 

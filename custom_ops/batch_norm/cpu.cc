@@ -75,10 +75,7 @@ void apply(const Matrix<T>& m, const T* grad, T* out, const LineOf& line_of) {
       centre[i] = rounded, slope[i] = line.slope, shift[i] = corrected, gain[i] = line.gain;
     }
   }
-  // Last block first: the pass before this one left the end of x in cache.
-  const int64_t grain = round_up(2 * kTaskElements, period), blocks = ceil_div(size, grain);
-  parallel_for(blocks, [=, x = m.x](int64_t from_end) {
-    const int64_t begin = (blocks - 1 - from_end) * grain, end = lesser(size, begin + grain);
+  parallel_blocks(size, round_up(kTaskElements, period), [=, x = m.x](int64_t begin, int64_t end) {
     const Writer writer(size * sizeof(T));
     int64_t phase = 0;
     for_vectors<T>(end - begin, [&](int64_t at, auto n) PADDLE_EXT_LAMBDA {
