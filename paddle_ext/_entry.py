@@ -14,6 +14,8 @@ from paddle import Tensor
 from paddle.base import core
 from paddle.base.dygraph.base import _convert_into_variable
 
+from ._checks import is_eager
+
 _F = TypeVar("_F", bound=Callable[..., Any])
 
 # Paddle wraps a kernel's message as "(InvalidArgument) op: message (at file:line)".
@@ -44,7 +46,7 @@ def in_graph(value: Any) -> Any:
     """Turns the eager tensors that a captured function closes over into graph values. Some of their methods crash."""
     if type(value) in (list, tuple):
         return type(value)(map(in_graph, value))
-    return _convert_into_variable(value) if isinstance(value, core.eager.Tensor) else value
+    return _convert_into_variable(value) if is_eager(value) else value
 
 
 def _untraced(op: str, function: _F) -> _F:
