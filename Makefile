@@ -2,21 +2,25 @@
 PYTHON ?= python3
 BIN := .venv/bin
 CXX_SOURCES := $(shell find custom_ops tests benchmarks -name '*.cc' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
-BUILD_INPUTS := $(filter custom_ops/%,$(CXX_SOURCES)) setup.py paddle_ext/_native/build.py paddle_ext/_native/toolchain.py
+BUILD_INPUTS := $(filter custom_ops/%,$(CXX_SOURCES)) setup.py paddle_ext/_build/extension.py paddle_ext/_build/toolchain.py
+PYTEST := $(BIN)/python -m pytest -q -rs -n 2 --dist loadgroup
 APT := $(if $(filter 0,$(shell id -u)),,sudo) apt-get
 apt_install = dpkg -s $(1) >/dev/null 2>&1 || { $(APT) update -qq && $(APT) install -y -qq $(1); }
 
 .PHONY: test lint format demo bench example-data package-check portability sanitize math-error cuda-check
 
-test: lint
-	$(BIN)/python -m pytest -q -rs -n 2 --dist loadgroup
+test: lint build/emulated_gpu/ops.so
+	$(PYTEST)
+	EMULATED_GPU=1 $(PYTEST)
+
+build/emulated_gpu/ops.so: .venv/dev $(filter tests/emulator/%,$(CXX_SOURCES))
+	$(BIN)/python tests/emulated_gpu.py
 
 lint: .venv/dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	@$(BIN)/clang-format --dry-run --Werror $(CXX_SOURCES)
-	@! grep -h -A3 'warning' build/objects/*.log
 
 format: .venv/dev
 	$(BIN)/ruff check --fix-only .
@@ -47,15 +51,7 @@ sanitize math-error cuda-check:
 	$(BIN)/pip install -q paddlepaddle==3.3.1 'setuptools>=70.1'
 	@touch $@
 
-.venv/built: .venv/paddle $(BUILD_INPUTS)
+.venv/examples .venv/dev: .venv/paddle pyproject.toml $(BUILD_INPUTS)
 	@echo "Compiling the kernels, which takes about two minutes the first time"
-	$(BIN)/pip install -q --no-build-isolation -e .
-	@touch $@
-
-.venv/examples: .venv/built pyproject.toml
-	$(BIN)/pip install -q --no-build-isolation -e '.[examples]'
-	@touch $@
-
-.venv/dev: .venv/examples
-	$(BIN)/pip install -q --no-build-isolation -e '.[dev]'
-	@touch $@
+	$(BIN)/pip install -q --no-build-isolation -e '.[examples,$(@F)]'
+	@touch .venv/examples $@

@@ -73,7 +73,7 @@ def grid_volume() -> Iterator[str]:
 
 
 def peak_flops() -> float:
-    from paddle_ext._native import toolchain
+    from paddle_ext._build import toolchain
 
     with tempfile.TemporaryDirectory() as directory:
         program, source = f"{directory}/peak", str(Path(__file__).with_name("peak_fma.cc"))
@@ -87,23 +87,24 @@ def peak_flops() -> float:
 def share_of_peak() -> Iterator[str]:
     import paddle
 
-    from paddle_ext._native import ops
+    from paddle_ext._ops.sparse_conv import neighbour_map
     from paddle_ext.sparse.nn._window import Window
 
     for cloud in (sparse_conv.street, sparse_conv.room):
         sites, grid = cloud()
         indices, geometry = paddle.to_tensor(sites.T.astype(np.int32, order="C")), Window(3, 1, 1).centred(grid)
-        build = partial(ops.neighbour_map, indices, indices, geometry)
+        build = partial(neighbour_map, indices, indices, geometry)
         neighbours, x, weight = (
             build(),
             paddle.to_tensor(noise(len(sites), 64)),
             paddle.to_tensor(sparse_conv.weights(64, 64)),
         )
-        pairs, size = neighbours[1].shape[0], sum(part.numpy().nbytes for part in neighbours)
+        parts = vars(neighbours)["tensors"]
+        pairs, size = parts[1].shape[0], sum(part.numpy().nbytes for part in parts)
         title = f"{cloud.__name__.title()}, {len(sites):,} points with {pairs / len(sites):.1f} neighbours each"
         yield f"{title}: the 3×3×3 map | {median_seconds(build, 1) * 1e3:.2g} ms; {size / len(sites):.0f} bytes a point"
         seconds, peak = (
-            median_seconds(partial(ops.sparse_conv, x, weight, None, neighbours, "submanifold", 1), 1),
+            median_seconds(partial(neighbours.convolve, x, weight, None, "submanifold", 1), 1),
             peak_flops(),
         )
         rate = 2 * pairs * 64 * 64 / seconds

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import inspect
 from typing import Any
 
 import paddle
 import paddle.sparse.nn
 
-from . import _checks, _stock_guards, nn
+from . import _checks, nn
 from . import sparse as our_sparse
 from ._entry import named
-from ._native.identity import PADDLE_VERSION
+from ._paddle import wrappers
 
 _ABSENT = object()
 _originals: dict[tuple[Any, str], Any] = {}
@@ -20,21 +19,6 @@ _originals: dict[tuple[Any, str], Any] = {}
 def _replace(owner: Any, name: str, value: Any) -> None:
     _originals.setdefault((owner, name), vars(owner).get(name, _ABSENT))
     setattr(owner, name, value)
-
-
-def _give_stock_loss_log_target() -> None:
-    """For Paddle 2.6. The class is changed in place, since programs may have imported it already."""
-    stock_init = paddle.nn.KLDivLoss.__init__
-
-    def init(self: Any, reduction: str = "mean", log_target: bool = False) -> None:
-        stock_init(self, reduction)
-        self.log_target = log_target
-
-    def forward(self: Any, input: paddle.Tensor, label: paddle.Tensor) -> paddle.Tensor:
-        return nn.functional.kl_div(input, label, self.reduction, getattr(self, "log_target", False))
-
-    _replace(paddle.nn.KLDivLoss, "__init__", init)
-    _replace(paddle.nn.KLDivLoss, "forward", forward)
 
 
 @named("patch")
@@ -57,9 +41,10 @@ def patch(sparse: bool = False) -> None:
         >>> paddle_ext.unpatch(); paddle_ext.patch()
     """
     swaps_sparse = _checks.flag("sparse", sparse)
+    if not _originals:
+        for owner, name, value in wrappers.replacements():
+            _replace(owner, name, value)
     _replace(paddle.nn.functional, "kl_div", nn.functional.kl_div)
-    if "log_target" not in inspect.signature(paddle.nn.KLDivLoss.__init__).parameters:
-        _give_stock_loss_log_target()
     for owner, ours, names in (
         (paddle.nn, nn, ("EmbeddingBag", "RowConv")),
         (paddle.nn.functional, nn.functional, ("embedding_bag", "row_conv")),
@@ -67,15 +52,6 @@ def patch(sparse: bool = False) -> None:
         for name in names:
             if not hasattr(owner, name):
                 _replace(owner, name, getattr(ours, name))
-    for owner, name, wrap in _stock_guards.WRAPPERS:
-        if (owner, name) not in _originals:
-            _replace(owner, name, wrap(getattr(owner, name)))
-    if PADDLE_VERSION >= (3, 1):
-        from paddle.jit.sot.utils import paddle_api_config as tracing
-
-        # Default to_static fails on these methods of a sparse tensor, unless it runs them eagerly.
-        eager = tracing.break_graph_tensor_method | {"values", "indices", "to_dense", "nnz"}
-        _replace(tracing, "break_graph_tensor_method", eager)
     if swaps_sparse:
         for owner, ours, swapped in (
             (paddle.sparse, our_sparse, ["add", "sparse_coo_tensor"]),

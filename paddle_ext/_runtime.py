@@ -9,8 +9,10 @@ from typing import Any
 
 import paddle
 
-from . import _backend, _checks
+from . import _checks
 from ._entry import named
+from ._errors import ArgumentValueError
+from ._ops import kernels
 from ._version import __version__
 
 _MAX_THREADS = 1024
@@ -34,7 +36,8 @@ def _cpu_quota(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/pr
     limits += [
         words(root / "cpu" / g / "cpu.cfs_quota_us") + words(root / "cpu" / g / "cpu.cfs_period_us") for g in groups
     ]
-    return min((int(w[0]) / int(w[1]) for w in limits if len(w) == 2 and w[0].isdigit()), default=math.inf)
+    quotas = [limit for limit in limits if len(limit) == 2 and limit[0].isdigit()]
+    return min((int(quota) / int(period) for quota, period in quotas), default=math.inf)
 
 
 @named("set_num_threads")
@@ -52,8 +55,8 @@ def set_num_threads(n: int) -> None:
     """
     global _threads
     _threads = _checks.integer("n", n, 1, _MAX_THREADS)
-    if _backend.loaded:
-        _backend.loaded.functions.paddle_ext_set_num_threads(_threads)
+    if kernels.library:
+        kernels.library.functions.paddle_ext_set_num_threads(_threads)
 
 
 def get_num_threads() -> int:
@@ -74,8 +77,8 @@ def empty_cache() -> None:
         >>> paddle_ext.info()["cached_bytes"]
         0
     """
-    if _backend.loaded:
-        _backend.loaded.functions.paddle_ext_empty_cache()
+    if kernels.library:
+        kernels.library.functions.paddle_ext_empty_cache()
 
 
 def info() -> dict[str, Any]:
@@ -85,13 +88,13 @@ def info() -> dict[str, Any]:
         >>> sorted(paddle_ext.info())
         ['backend', 'cached_bytes', 'cuda', 'isa', 'paddle', 'threads', 'version']
     """
-    loaded = _backend.loaded
+    loaded = kernels.library
     return {
         "version": __version__,
         "paddle": paddle.__version__,
         "backend": "native" if loaded else "composed",
         "isa": loaded.functions.paddle_ext_isa().decode() if loaded else None,
-        "cuda": bool(loaded and loaded.cuda),
+        "cuda": bool(loaded and loaded.gpu_type),
         "threads": _threads,
         "cached_bytes": loaded.functions.paddle_ext_cached_bytes() if loaded else 0,
     }
@@ -108,8 +111,8 @@ def _apply_environment() -> None:
         set_num_threads(math.ceil(min(cores, _cpu_quota(), _MAX_THREADS)))
     if isa := os.environ.get("PADDLE_EXT_ISA"):
         _checks.choice("PADDLE_EXT_ISA", isa, ("baseline", "avx2", "avx512", "neon"))
-        if _backend.loaded and not _backend.loaded.functions.paddle_ext_select_isa(isa.encode()):
-            raise ValueError(f"PADDLE_EXT_ISA is {isa!r}, which this processor does not have")
+        if kernels.library and not kernels.library.functions.paddle_ext_select_isa(isa.encode()):
+            raise ArgumentValueError(f"PADDLE_EXT_ISA is {isa!r}, which this processor does not have")
 
 
 _apply_environment()

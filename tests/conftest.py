@@ -1,20 +1,44 @@
+"""The suite runs twice. With EMULATED_GPU=1, it is the tests that use `backend` or `device`, on the emulated GPU."""
+
 import os
 
-# Default to_static runs tiny graphs eagerly, which would test nothing.
+import emulated_gpu
+
+# Default to_static runs tiny graphs eagerly, and falls back in silence. Either would test nothing.
 os.environ["MIN_GRAPH_SIZE"] = "0"
+os.environ["STRICT_MODE"] = "1"
+ON_GPU = os.environ.get("EMULATED_GPU") == "1"
+if ON_GPU:
+    emulated_gpu.start()
 
 import numpy as np
 import paddle
 import pytest
+from helpers import twins
 
 import paddle_ext
-from paddle_ext import _backend
+
+
+def pytest_collection_modifyitems(config, items):
+    def belongs(item):
+        if item.get_closest_marker("gpu_only"):
+            return ON_GPU
+        if item.get_closest_marker("cpu_only"):
+            return not ON_GPU
+        return not ON_GPU or not {"backend", "device"}.isdisjoint(item.fixturenames)
+
+    config.hook.pytest_deselected(items=[item for item in items if not belongs(item)])
+    items[:] = filter(belongs, items)
 
 
 @pytest.fixture(autouse=True)
 def _same_start():
     assert paddle_ext.info()["backend"] == "native"
+    assert paddle.get_device() == (emulated_gpu.DEVICE if ON_GPU else "cpu")
     paddle.seed(0)
+    yield
+    if ON_GPU:
+        assert emulated_gpu.take_faults() == []
 
 
 @pytest.fixture
@@ -22,11 +46,20 @@ def rng():
     return np.random.default_rng(0)
 
 
-@pytest.fixture(params=["native", "composed"])
-def backend(request, monkeypatch):
-    if request.param == "composed":
-        monkeypatch.setattr(_backend, "loaded", None)
+@pytest.fixture(params=["gpu"] if ON_GPU else ["cpu"])
+def device(request):
+    """For a test of each device's own kernels. On the GPU, an op that has none takes its twin."""
     return request.param
+
+
+@pytest.fixture(params=["gpu"] if ON_GPU else ["native", "composed"])
+def backend(request):
+    """As `device`, and also with the twins on the CPU."""
+    if request.param == "composed":
+        with twins():
+            yield request.param
+    else:
+        yield request.param
 
 
 @pytest.fixture

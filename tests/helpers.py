@@ -4,12 +4,13 @@ import subprocess
 import sys
 import textwrap
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import paddle
 
 import paddle_ext
-from paddle_ext import _backend
+from paddle_ext._ops import kernels
 
 ROOT = Path(__file__).resolve().parent.parent
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "POD_IP": "127.0.0.1"}
@@ -59,6 +60,34 @@ def line(points, width=8, grad=False):
     return coo(indices, values, [1, 1, 1, width], grad), values
 
 
+def twins():
+    """A context in which every op is its twin."""
+    return mock.patch.object(kernels, "library", None)
+
+
+@contextlib.contextmanager
+def on_cpu():
+    before = paddle.get_device()
+    paddle.set_device("cpu")
+    try:
+        yield
+    finally:
+        paddle.set_device(before)
+
+
+@contextlib.contextmanager
+def recording(owner, name):
+    """Yields a list that gets each call's arguments and keywords."""
+    calls, original = [], getattr(owner, name)
+
+    def record(*args, **kwargs):
+        calls.append((args, kwargs))
+        return original(*args, **kwargs)
+
+    with mock.patch.object(owner, name, record):
+        yield calls
+
+
 @contextlib.contextmanager
 def threads(count):
     before = paddle_ext.get_num_threads()
@@ -71,10 +100,10 @@ def threads(count):
 
 @contextlib.contextmanager
 def isa(name):
-    """Yields whether the processor has the instruction set."""
-    before, select = paddle_ext.info()["isa"], _backend.loaded.functions.paddle_ext_select_isa
+    before, select = paddle_ext.info()["isa"], kernels.library.functions.paddle_ext_select_isa
     try:
-        yield bool(select(name.encode()))
+        assert select(name.encode())
+        yield
     finally:
         select(before.encode())
 

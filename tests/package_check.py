@@ -68,9 +68,9 @@ class Checks:
     def wheel(self):
         with zipfile.ZipFile(self.wheel_path()) as wheel:
             names = wheel.namelist()
-            assert {"paddle_ext/py.typed", "paddle_ext/_native/custom_ops/row_conv/cpu.cc"} <= set(names)
+            assert {"paddle_ext/py.typed", "paddle_ext/_build/custom_ops/row_conv/cpu.cc"} <= set(names)
             assert all(
-                ".dist-info/" in name or name.endswith((".py", ".typed", ".so", ".h", ".cc", ".cu", ".cuh"))
+                ".dist-info/" in name or name.endswith((".py", ".typed", ".so", ".h", ".cc", ".cu", ".cuh", ".map"))
                 for name in names
             )
             for path in (self.directory, sys.prefix, tempfile.gettempdir() + "/"):

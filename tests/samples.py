@@ -22,10 +22,15 @@ class Sample:
     draw: Callable
     """(rng, large) -> arrays by name. Large inputs are ragged, and big enough for several tasks."""
     call: Callable
-    """Tensors by name -> a dense tensor, or a sparse one whose values are checked."""
+    """Tensors by name -> a dense tensor, or a sparse one whose values are checked. If default to_static runs it
+    eagerly it must not be a closure, in which tracing cannot resume."""
     oracle: Callable
     differentiable: tuple[str, ...]
     halves: bool = False
+    cuda: bool = False
+    """Whether it has CUDA kernels."""
+    captured: bool = False
+    """Whether default to_static puts it in a graph."""
 
     def __str__(self):
         return f"{self.op}-{self.variant}"
@@ -38,7 +43,7 @@ def _row_conv(variant, shape, large_shape, taps, lengths=None, act=None):
         return arrays | ({"lengths": np.array(lengths[large])} if lengths else {})
 
     calls = (partial(function, act=act) for function in (F.row_conv, oracles.row_conv))
-    return Sample("row_conv", variant, draw, *calls, ("x", "weight"), halves=True)
+    return Sample("row_conv", variant, draw, *calls, ("x", "weight"), halves=True, cuda=True, captured=True)
 
 
 def _kl_div(reduction, log_target):
@@ -48,7 +53,8 @@ def _kl_div(reduction, log_target):
 
     options = {"reduction": reduction, "log_target": log_target}
     calls = partial(F.kl_div, label_grad=True, **options), partial(oracles.kl_div, **options)
-    return Sample("kl_div", f"{reduction}-{'log' if log_target else 'prob'}", draw, *calls, ("input", "label"), True)
+    variant = f"{reduction}-{'log' if log_target else 'prob'}"
+    return Sample("kl_div", variant, draw, *calls, ("input", "label"), halves=True, cuda=True, captured=True)
 
 
 def _logits(reduction, masked, gap):
@@ -60,7 +66,16 @@ def _logits(reduction, masked, gap):
 
     options = {"reduction": reduction, "temperature": 1.7}
     calls = partial(F.kl_div_with_logits, label_grad=True, **options), partial(oracles.kl_div_with_logits, **options)
-    return Sample("kl_div_with_logits", f"{reduction}-gap{gap}", draw, *calls, ("input", "label"), halves=True)
+    return Sample(
+        "kl_div_with_logits",
+        f"{reduction}-gap{gap}",
+        draw,
+        *calls,
+        ("input", "label"),
+        halves=True,
+        cuda=True,
+        captured=True,
+    )
 
 
 def _bags(rng, bags, longest, rows):
@@ -81,7 +96,27 @@ def _embedding_bag(mode, weighted=False, grid=False, **options):
 
     calls = (partial(function, mode=mode, **options) for function in (F.embedding_bag, oracles.embedding_bag))
     variant = "-".join([mode, *["weighted"] * weighted, *["grid"] * grid, *options])
-    return Sample("embedding_bag", variant, draw, *calls, ("weight", *["per_sample_weights"] * weighted), halves=True)
+    differentiable = ("weight", "per_sample_weights") if weighted else ("weight",)
+    return Sample(
+        "embedding_bag", variant, draw, *calls, differentiable, halves=True, cuda="sparse" not in options, captured=True
+    )
+
+
+def _max_norm(limit):
+    """The gradient ignores the rescaling, so it is not the output's slope. It is checked in test_embedding_bag.py."""
+    plain = _embedding_bag("sum")
+
+    def draw(rng, large):
+        arrays = plain.draw(rng, large)
+        norms = np.linalg.norm(arrays["weight"], axis=1, keepdims=True)
+        arrays["weight"] *= limit / norms * np.resize([0.5, 2], norms.shape)
+        return arrays
+
+    def oracle(x, weight, offsets):
+        norms = np.linalg.norm(weight.astype(np.float64), axis=1, keepdims=True)
+        return plain.oracle(x, np.where(norms > limit, weight * limit / (norms + 1e-7), weight), offsets)
+
+    return Sample("embedding_bag", "max_norm", draw, partial(plain.call, max_norm=limit), oracle, (), captured=True)
 
 
 def _holding(layer, **tensors):
@@ -91,8 +126,12 @@ def _holding(layer, **tensors):
     return layer
 
 
+def _call_collection(layer, ids, offsets, first, second, weights=None):
+    return _holding(layer, **{"weights.0": first, "weights.1": second})(ids, offsets, weights)
+
+
 def _collection(mode, weighted):
-    layer = nn.EmbeddingBagCollection([(1, 1)] * 2, mode)
+    call = partial(_call_collection, nn.EmbeddingBagCollection([(1, 1)] * 2, mode))
 
     def draw(rng, large):
         rows = 2000 if large else 5
@@ -104,9 +143,6 @@ def _collection(mode, weighted):
         return {"ids": ids, "offsets": offsets, **tables} | (
             {"weights": rng.uniform(0.5, 2, len(ids))} if weighted else {}
         )
-
-    def call(ids, offsets, first, second, weights=None):
-        return _holding(layer, **{"weights.0": first, "weights.1": second})(ids, offsets, weights)
 
     def oracle(ids, offsets, first, second, weights=None):
         return oracles.collection(ids, offsets, [first, second], weights, mode)
@@ -129,6 +165,14 @@ def _coo(indices, values):
     return coo(indices, values, GRID, grad=not values.stop_gradient)
 
 
+def _groups(values, weight):
+    return max(1, values.shape[-1] // max(1, weight.shape[-2]))
+
+
+def _call_conv(call, indices, values, weight, bias):
+    return call(_coo(indices, values), weight, bias, groups=_groups(values, weight))
+
+
 def _conv(op, variant, kernel, small, large_channels, call, oracle):
     """Channels are (in, out, groups)."""
 
@@ -137,16 +181,10 @@ def _conv(op, variant, kernel, small, large_channels, call, oracle):
         weight = rng.standard_normal((*kernel, cin // groups, cout)) / cin**0.5
         return _cloud(rng, large, cin) | {"weight": weight, "bias": rng.standard_normal(cout)}
 
-    def groups_for(bias):
-        return (large_channels if list(bias.shape) == [large_channels[1]] else small)[2]
-
-    def native(indices, values, weight, bias):
-        return call(_coo(indices, values), weight, bias, groups=groups_for(bias))
-
     def expected(indices, values, weight, bias):
-        return oracle(indices, values, weight=weight, bias=bias, groups=groups_for(bias))[1]
+        return oracle(indices, values, weight=weight, bias=bias, groups=_groups(values, weight))[1]
 
-    return Sample(op, variant, draw, native, expected, ("values", "weight", "bias"))
+    return Sample(op, variant, draw, partial(_call_conv, call), expected, ("values", "weight", "bias"))
 
 
 def _transpose_like(x, weight, bias, groups):
@@ -160,18 +198,19 @@ def _transpose_like_oracle(indices, values, **parameters):
     return oracles.conv3d_transpose(*coarse, GRID, stride=2, before=1, sites=sites, **parameters)
 
 
+def _call_batch_norm(layers, training, indices, values, weight, bias, mean, variance):
+    layer = _holding(layers[values.shape[1]], weight=weight, bias=bias, _mean=mean * 1, _variance=variance * 1)
+    layer.training = training
+    return layer(_coo(indices, values))
+
+
 def _batch_norm(training):
-    layers = {channels: sparse.nn.BatchNorm(channels) for channels in (3, 75)}
+    call = partial(_call_batch_norm, {channels: sparse.nn.BatchNorm(channels) for channels in (3, 75)}, training)
 
     def draw(rng, large):
         channels = 75 if large else 3
         parameters = dict(zip(["weight", "bias", "mean", "variance"], rng.uniform(0.5, 2, (4, channels))))
         return _cloud(rng, large, channels) | parameters
-
-    def call(indices, values, weight, bias, mean, variance):
-        layer = _holding(layers[values.shape[1]], weight=weight, bias=bias, _mean=mean * 1, _variance=variance * 1)
-        layer.training = training
-        return layer(_coo(indices, values))
 
     def oracle(indices, values, weight, bias, mean, variance):
         statistics = () if training else (mean, variance)
@@ -180,21 +219,28 @@ def _batch_norm(training):
     return Sample("BatchNorm", "train" if training else "eval", draw, call, oracle, ("values", "weight", "bias"))
 
 
+def _call_unary(call, indices, values):
+    return call(_coo(indices, values))
+
+
 def _unary(op, call, oracle):
     def draw(rng, large):
         return _cloud(rng, large, 37 if large else 2)
 
-    return Sample(op, "plain", draw, lambda indices, values: call(_coo(indices, values)), oracle, ("values",))
+    return Sample(op, "plain", draw, partial(_call_unary, call), oracle, ("values",))
+
+
+def _call_join(concat, indices, values, other_indices, other):
+    x, y = _coo(indices, values), _coo(other_indices, other)
+    return sparse.concat([x, y]) if concat else sparse.add(x, y)
 
 
 def _join(concat, same_sites):
+    call = partial(_call_join, concat)
+
     def draw(rng, large):
         first, second = (_cloud(rng, large, 37 if large else 2) for _ in range(2))
         return first | {"other_indices": (first if same_sites else second)["indices"], "other": second["values"]}
-
-    def call(indices, values, other_indices, other):
-        x, y = _coo(indices, values), _coo(other_indices, other)
-        return sparse.concat([x, y]) if concat else sparse.add(x, y)
 
     def oracle(indices, values, other_indices, other):
         if np.array_equal(_merged(indices, values)[0], _merged(other_indices, other)[0]):
@@ -207,8 +253,14 @@ def _join(concat, same_sites):
     )
 
 
+def _call_voxelize(size, bounds, reduce, back, points, features):
+    x, rows = sparse.voxelize([points[:5], points[5:]], size, bounds, features, reduce)
+    return sparse.devoxelize(x, rows) if back else x
+
+
 def _voxelize(reduce, back):
     size, bounds = [0.5, 0.5, 1.0], [-1, -1, -1, 1, 2, 1]
+    call = partial(_call_voxelize, size, bounds, reduce, back)
 
     def draw(rng, large):
         count = 6000 if large else 16
@@ -216,10 +268,6 @@ def _voxelize(reduce, back):
             "points": rng.integers(-70, 70, (count, 4)) / 64,
             "features": rng.standard_normal((count, 37 if large else 2)),
         }
-
-    def call(points, features):
-        x, rows = sparse.voxelize([points[:5], points[5:]], size, bounds, features, reduce)
-        return sparse.devoxelize(x, rows) if back else x
 
     def oracle(points, features):
         _, values, rows = oracles.voxelize([points[:5], points[5:]], size, bounds, features, reduce)
@@ -243,17 +291,23 @@ def _quantized(bits, mode):
         return arrays | ({} if mode == "max" else {"weights": rng.uniform(0.5, 2, len(ids))})
 
     def call(x, offsets, packed, weights=None):
-        layer = by_width[packed.shape[1]]
-        own, layer._buffers["weight"] = layer._buffers["weight"], packed
-        out = layer(x, offsets, None if weights is None else weights.astype("float32"))
-        layer._buffers["weight"] = own
-        return out
+        # Tracing takes `weights is None` for a branch on a tensor's value.
+        given = weights.astype("float32") if mode != "max" else None
+        return by_width[packed.shape[1]](x, offsets, given)
 
     def oracle(x, offsets, packed, weights=None):
         table = oracles.dequantize(packed, by_width[packed.shape[1]]._dim, bits)
         return oracles.embedding_bag(x, table, offsets, weights, mode)
 
-    return Sample("QuantizedEmbeddingBag", f"{bits}-{mode}", draw, call, oracle, () if mode == "max" else ("weights",))
+    return Sample(
+        "QuantizedEmbeddingBag",
+        f"{bits}-{mode}",
+        draw,
+        call,
+        oracle,
+        () if mode == "max" else ("weights",),
+        captured=True,
+    )
 
 
 _subm = partial(oracles.subm_conv3d, grid=GRID)
@@ -277,7 +331,7 @@ SAMPLES = [
     ),
     _embedding_bag("mean", weighted=True, grid=True, sparse=True),
     _embedding_bag("max", grid=True, padding_idx=-1),
-    _embedding_bag("sum", max_norm=100.0),
+    _max_norm(1.5),
     _collection("sqrtn", True),
     _collection("max", False),
     *(_quantized(bits, mode) for bits in (8, 4) for mode in ("mean", "max")),

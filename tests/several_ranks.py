@@ -1,4 +1,4 @@
-"""Run by test_distributed.py on several gloo ranks. Each check compares with one process on the joined batch."""
+"""Run by testexchange.py on several gloo ranks. Each check compares with one process on the joined batch."""
 
 import copy
 import sys
@@ -9,7 +9,8 @@ import paddle.distributed as dist
 import pytest
 from helpers import array, close, cloud, coo, tensor
 
-from paddle_ext import _distributed, nn, sparse
+from paddle_ext import nn, sparse
+from paddle_ext._parallel import exchange
 
 SHAPES = [(9, 3), (30, 5), (7, 2), (8, 4)]
 GRID = (2, 5, 5, 5)
@@ -102,7 +103,7 @@ def sharding():
         single = nn.EmbeddingBagCollection(shapes, "mean", optimizer=optimizer)
         layer = nn.EmbeddingBagCollection(shapes, "mean", optimizer=optimizer, shard=True)
         assert layer.set_state_dict(single.state_dict())[0] == []
-        held = _distributed.all_gather(tensor([weight is not None for weight in layer.weights], "int64"))
+        held = exchange.all_gather(tensor([weight is not None for weight in layer.weights], "int64"))
         assert held.sum(0).tolist() == [1] * len(shapes)
         parallel = paddle.DataParallel(layer)
         for seed in range(3):

@@ -3,13 +3,19 @@
 import hashlib
 import re
 
+import emulated_gpu
 import numpy as np
 import paddle
 import pytest
-from helpers import ROOT, array, bits, close, isa, tensor, threads
+from helpers import ROOT, array, bits, close, isa, on_cpu, recording, tensor, threads, twins
+from native.standalone import host_isas
+from paddle.jit.dy2static.pir_partial_program import PartialProgramLayer
+from paddle.jit.sot.opcode_translator.executor.executor_cache import OpcodeExecutorCache
 from samples import SAMPLES
 
 import paddle_ext
+from paddle_ext._ops import kernels
+from paddle_ext._paddle import is_coo, is_eager
 from paddle_ext.testing import OpTest
 
 every_sample = pytest.mark.parametrize("sample", SAMPLES, ids=str)
@@ -37,19 +43,20 @@ def forward_and_backward(sample, arrays, call=None, dtype=None, wanted=None):
 
 
 def close_in_norm(actual, expected, tolerance):
-    for ours, theirs in zip(map(array, actual), map(array, expected)):
+    for ours, theirs in zip(map(array, actual), map(array, expected), strict=True):
         assert ours.shape == theirs.shape
         assert np.abs(ours - theirs).max() <= tolerance * np.abs(theirs).max()
 
 
 @every_sample
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
-def test_op_test(sample, dtype):
+def test_op_test(sample, dtype, device):
     case = OpTest()
     case.python_api, case.inputs = sample.call, draw(sample, dtype)
     case.outputs = {"out": sample.oracle(**case.inputs)}
     case.check_output()
-    if sample.differentiable:
+    # A twin's thousands of stock ops are slow on the emulator, and other tests compare its gradients with the CPU's.
+    if sample.differentiable and (device == "cpu" or sample.cuda):
         # A quantised table computes in float32 whatever it is given.
         if sample.op == "QuantizedEmbeddingBag":
             case.inputs = draw(sample, "float32")
@@ -65,24 +72,38 @@ def test_large_ragged_input_matches_the_oracle(sample, backend):
 
 @differentiable_samples
 @pytest.mark.parametrize("large", [False, True])
-def test_back_ends_agree_on_gradients(sample, large, monkeypatch):
+def test_back_ends_agree_on_gradients(sample, large, device):
     """The twins are differentiated by Paddle, so this also checks the kernels' gradients at a large size."""
     arrays = draw(sample, "float64", large)
     native = forward_and_backward(sample, arrays)
     single = forward_and_backward(sample, draw(sample, "float32", large))
-    monkeypatch.setattr(paddle_ext._backend, "loaded", None)
-    composed = forward_and_backward(sample, arrays)
+    with on_cpu(), twins():
+        composed = forward_and_backward(sample, arrays)
     close_in_norm(native, composed, 1e-11 if native[0].dtype == paddle.float64 else 1e-5)
     close_in_norm(single, composed, 3e-5)
     assert [g.is_selected_rows() for g in native] == [g.is_selected_rows() for g in composed]
 
 
+@pytest.mark.gpu_only
+@every_sample
+def test_a_gpu_runs_its_own_kernels_and_repeats_itself(sample):
+    arrays = draw(sample, "float32", large=True)
+    emulated_gpu.take_counts()
+    first = forward_and_backward(sample, arrays)
+    assert emulated_gpu.take_counts().launches > 0 or not sample.cuda
+    assert list(map(bits, forward_and_backward(sample, arrays))) == list(map(bits, first))
+    with on_cpu():
+        close_in_norm(first, forward_and_backward(sample, arrays), 3e-5)
+
+
 @differentiable_samples
-def test_each_gradient_alone_is_the_same(sample):
+def test_each_gradient_alone_is_the_same(sample, device):
     arrays = draw(sample, "float32")
     together = forward_and_backward(sample, arrays)[1:]
     for name, expected in zip(sample.differentiable, together):
-        assert bits(forward_and_backward(sample, arrays, wanted=[name])[1]) == bits(expected)
+        alone = forward_and_backward(sample, arrays, wanted=[name])[1]
+        # On a GPU, a row-sparse table takes its twin unless it is frozen.
+        close_in_norm([alone], [expected], 0 if device == "cpu" or sample.cuda else 1e-6)
 
 
 @pytest.mark.parametrize("sample", [s for s in SAMPLES if s.halves], ids=str)
@@ -112,18 +133,16 @@ def test_same_bits_at_any_thread_count_and_instruction_set(sample, dtype):
     for count in (1, 2, 3, 16) if dtype == "float32" else (5,):
         with threads(count):
             assert digest() == expected
-    if paddle_ext.info()["isa"] != "baseline":
-        for name in ("avx2", "avx512", "neon"):
-            with isa(name) as available:
-                assert not available or digest() == expected
+    for name in host_isas()[1:]:
+        with isa(name):
+            assert digest() == expected
 
 
 @every_sample
 def test_baseline_is_close(sample):
     arrays = draw(sample, "float32", large=True)
     expected = forward_and_backward(sample, arrays)
-    with isa("baseline") as available:
-        assert available
+    with isa("baseline"):
         close_in_norm(forward_and_backward(sample, arrays), expected, 3e-5)
 
 
@@ -141,26 +160,38 @@ def test_strided_inputs_and_gradients(sample):
     close_in_norm(forward_and_backward(sample, arrays, call), forward_and_backward(sample, arrays), 0)
 
 
-def positional(sample, names, finish=lambda out: out):
-    def inner(inputs):
-        return finish(sample.call(**dict(zip(names, inputs))))
-
-    return inner
+def then_a_stock_op(call, inputs, is_sparse):
+    """No closure, in which tracing cannot resume after an eager call."""
+    out = call(**inputs)
+    return (out.values() if is_sparse else out) * 2
 
 
 @every_sample
-def test_default_to_static_trains(sample):
+def test_default_to_static_trains(sample, device):
     arrays = draw(sample, "float32")
-    static = paddle.jit.to_static(positional(sample, list(arrays)))
-    expected = forward_and_backward(sample, arrays)
-    close_in_norm(forward_and_backward(sample, arrays, lambda **inputs: static(list(inputs.values()))), expected, 1e-6)
+    is_sparse = sample.call(**{name: tensor(a) for name, a in arrays.items()}).is_sparse()
+
+    def run(function):
+        return forward_and_backward(sample, arrays, lambda **inputs: function(sample.call, inputs, is_sparse))
+
+    OpcodeExecutorCache().clear()  # After 20 traces of one function, Paddle gives up on it.
+    with recording(PartialProgramLayer, "sot_call") as graphs, recording(kernels, "call") as ops:
+        actual = run(paddle.jit.to_static(then_a_stock_op))
+    close_in_norm(actual, run(then_a_stock_op), 1e-6)
+    assert graphs
+    if sample.captured:
+        assert not any(is_eager(given) for inputs, _ in ops for given in inputs)
 
 
 @every_sample
 def test_full_graph_with_dynamic_sizes(sample, backend):
     arrays = draw(sample, "float32")
-    # Paddle cannot differentiate its own values() in a graph, so this reads the values that our layers kept.
-    call = positional(sample, list(arrays), graph_values)
+    names = list(arrays)
+
+    def call(inputs):
+        # Paddle cannot differentiate its own values() in a graph, so this reads the values that our layers kept.
+        return graph_values(sample.call(**dict(zip(names, inputs))))
+
     fixed = {"weight", "bias", "mean", "variance", "first", "second", "packed"}
     specs = [
         paddle.static.InputSpec(
@@ -183,8 +214,7 @@ def test_full_graph_with_dynamic_sizes(sample, backend):
 
 @paddle.jit.not_to_static
 def graph_values(out):
-    sites = paddle_ext.sparse._sites
-    return sites.split("out", out)[1] if sites.is_coo(out) else out
+    return paddle_ext.sparse._sites.split("out", out)[1] if is_coo(out) else out
 
 
 @differentiable_samples
@@ -194,7 +224,7 @@ def test_a_second_backward_pass_accumulates_or_raises(sample, backend):
     loss, leaf = dense(sample.call(**inputs)).square().sum(), inputs[sample.differentiable[0]]
     loss.backward(retain_graph=True)
     once = array(leaf._grad_ivar())
-    if leaf._grad_ivar().is_selected_rows() or (backend == "composed" and {"indices", "points"} & set(arrays)):
+    if leaf._grad_ivar().is_selected_rows() or (backend != "native" and {"indices", "points"} & set(arrays)):
         with pytest.raises((RuntimeError, OSError), match="only once"):
             loss.backward()
     else:

@@ -62,10 +62,9 @@ def test_deepcopy_summary_and_default_to_static(name, rng):
             close(other, original)
             if original.grad is not None:
                 close(other.grad, original.grad, 1e-4)
-    assert (
-        paddle.summary(Spread(model), input=inputs)["total_params"] == sum(p.size for p in model.parameters())
-        or name == "stream"
-    )
+    # paddle.summary counts the layers whose forward runs, and a stream's step is not RowConv's forward.
+    summarised, given = (model.lookahead, inputs[:1]) if name == "stream" else (model, inputs)
+    assert paddle.summary(Spread(summarised), input=given)["total_params"] == sum(p.size for p in model.parameters())
 
 
 class Spread(paddle.nn.Layer):

@@ -56,9 +56,8 @@ def test_half_gradients_do_not_saturate(sparse):
     assert run([[0]] * 3000, dtype="float16", sparse=sparse)[1][0] == 3000
 
 
-def test_a_long_bag_keeps_its_precision(backend):
-    count = 2_000_000 if backend == "native" else 100
-    out, gradient = run(np.zeros((1, count)), mode="mean", table=[[0.1]])
+def test_a_long_bag_keeps_its_precision():
+    out, gradient = run(np.zeros((1, 2_000_000)), mode="mean", table=[[0.1]])
     close([out[0], gradient[0]], [0.1, 1], 3e-5)
 
 

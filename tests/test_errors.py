@@ -7,6 +7,7 @@ from helpers import bits, coo, line, run_python, tensor
 
 import paddle_ext
 from paddle_ext import nn, sparse
+from paddle_ext._errors import Refusal
 from paddle_ext.nn import functional as F
 from paddle_ext.sparse.nn import functional as SF
 
@@ -118,8 +119,9 @@ CASES = [
     ("kind", "call", "message"), CASES, ids=lambda value: value[:40] if isinstance(value, str) else ""
 )
 def test_refusal(backend, kind, call, message):
-    with pytest.raises(kind, match=message):
+    with pytest.raises(kind, match=message) as caught:
         call()
+    assert isinstance(caught.value, Refusal)
 
 
 def test_a_refused_batch_leaves_the_statistics_alone():
@@ -164,6 +166,6 @@ def test_limits_are_refused_under_a_cap_on_memory_and_time():
             try:
                 call()
             except (ValueError, MemoryError) as error:
-                print(type(error).__name__)
+                print("ValueError" if isinstance(error, ValueError) else "MemoryError")
     """
     assert run_python(code=code).stdout.split() == ["ValueError"] * 4 + ["MemoryError"] * 2

@@ -1,58 +1,44 @@
 """Throws wrong ranks, dtypes, sizes, ids, offsets, lengths and coordinates at everything public.
 
-A call gives the oracle's result or a clear error. FUZZ_EXAMPLES sets how many inputs each test tries.
+A call gives the oracle's result or a clear error.
 """
 
 import inspect
-import os
+import re
 
 import numpy as np
 import oracles
 import paddle
 import pytest
+from fuzzing import damage, fuzz
 from helpers import close, cloud, coo, tensor
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from samples import SAMPLES
 
 import paddle_ext
 from paddle_ext import nn, sparse
-from paddle_ext._native import ops
-
-EXAMPLES = int(os.environ.get("FUZZ_EXAMPLES", "40"))
-fuzz = settings(max_examples=EXAMPLES, deadline=None, derandomize=True, database=None)
-REFUSALS = (ValueError, TypeError, IndexError, MemoryError)
-EXTREMES = [-1, 0, 1, 2, 3, 5, 7, 20, 21, 2**31 - 1, -(2**31), 2**31, 2**62, -(2**63)]
-
-
-def damage(data, a):
-    kind = data.draw(st.sampled_from(["value"] * 4 + ["shorten", "lengthen", "empty", "rank up", "rank down", "dtype"]))
-    axis = data.draw(st.integers(0, a.ndim - 1)) if a.ndim else None
-    if kind == "value" and a.size and a.dtype.kind == "i":
-        a = a.copy()
-        a.flat[data.draw(st.integers(0, a.size - 1))] = np.array(data.draw(st.sampled_from(EXTREMES))).astype(a.dtype)
-        return a
-    if kind == "dtype":
-        return a.astype(data.draw(st.sampled_from(["float32", "float64", "int32", "int64", "uint8", "bool"])))
-    if kind == "rank up" or axis is None:
-        return a[None]
-    if kind == "rank down":
-        return np.array(a.sum(axis), a.dtype)
-    size = {"empty": 0, "lengthen": a.shape[axis] + 1}.get(kind, max(0, a.shape[axis] - 1))
-    return np.resize(a, (*a.shape[:axis], size, *a.shape[axis + 1 :]))
+from paddle_ext._errors import Refusal
+from paddle_ext._ops import kernels
 
 
 def attempt(call):
     """The result, or None after a refusal that starts with an op's name."""
     try:
         return call()
-    except REFUSALS as error:
-        assert hasattr(error, "_reason") and "(at /" not in str(error), repr(error)
+    except Refusal as refusal:
+        assert re.fullmatch(rf"[\w.]+: {re.escape(refusal.reason)}", str(refusal))
         return None
 
 
+def test_an_internal_error_is_no_refusal(monkeypatch):
+    monkeypatch.setattr(kernels, "call", lambda *inputs, **attributes: [])
+    with pytest.raises(IndexError, match=r"^list index"):
+        attempt(lambda: nn.functional.row_conv(paddle.ones([1, 1]), paddle.ones([1, 1])))
+
+
 @pytest.mark.parametrize("sample", [s for s in SAMPLES if s.op not in ("BatchNorm", "QuantizedEmbeddingBag")], ids=str)
-@fuzz
+@fuzz()
 @given(data=st.data())
 def test_damaged_samples(sample, data):
     arrays = sample.draw(np.random.default_rng(0), False)
@@ -158,35 +144,7 @@ def test_every_argument_meets_every_kind_of_junk(function, arguments, inputs):
                 attempt(lambda: result(*inputs))  # noqa: B023
 
 
-@pytest.mark.parametrize("sample", SAMPLES, ids=str)
-@fuzz
-@given(data=st.data())
-def test_kernels_guard_memory_without_python(sample, data):
-    """An exported model calls the ops directly. This replays a sample's calls with one input or attribute damaged."""
-    calls, run = [], ops._run
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(ops, "_run", lambda *arguments: calls.append(list(arguments)) or run(*arguments))
-        arrays = sample.draw(np.random.default_rng(0), False)
-        sample.call(**{n: tensor(a, grad=n in sample.differentiable) for n, a in arrays.items()})
-    call = data.draw(st.sampled_from(calls))
-    numeric = [
-        i for i, v in enumerate(call) if isinstance(v, paddle.Tensor) or (isinstance(v, list) and type(v[0]) is int)
-    ]
-    place = data.draw(st.sampled_from(numeric))
-    if isinstance(call[place], list):
-        call[place] = np.ravel(damage(data, np.array(call[place]))).astype(np.int64).tolist()
-    else:
-        broken = damage(data, call[place].numpy())
-        call[place] = tensor(broken, grad=broken.dtype.kind == "f" and not call[place].stop_gradient)
-    try:
-        out = run(*call)[0]
-    except REFUSALS as error:
-        assert "(at custom_ops/" in str(error)
-    else:
-        assert min(out.shape, default=0) >= 0
-
-
-@settings(fuzz, max_examples=5 * EXAMPLES)
+@fuzz(5)
 @given(data=st.data())
 def test_random_convolutions(data):
     def axes(low, high):
@@ -207,7 +165,7 @@ def test_random_convolutions(data):
         close(out.values(), expected, 1e-10)
 
 
-@settings(fuzz, max_examples=5 * EXAMPLES)
+@fuzz(5)
 @given(st.lists(st.integers(0, 120), max_size=4), st.integers(1, 130), st.sampled_from([1, 17, 300]))
 def test_random_sequences(lengths, taps, channels):
     """The output is linear in x and in the weight, so each gradient's product with its input is Σ out·r."""

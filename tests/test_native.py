@@ -1,15 +1,17 @@
-"""The C++ programs in native/, which run the kernels without Paddle."""
+"""The C++ programs in native/, which run the kernels without Paddle, and what the compilers say of the sources."""
 
 import re
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
 from native import standalone
 
-from paddle_ext._native import build, toolchain
+from paddle_ext._build import extension, toolchain
 
 pytestmark = pytest.mark.xdist_group("compilers")
+every_isa = pytest.mark.parametrize("isa", standalone.host_isas())
 needs_nvcc = pytest.mark.skipif(
     not shutil.which(toolchain.nvcc_command()[0]), reason="no nvcc: the CUDA kernels were not compiled"
 )
@@ -18,30 +20,55 @@ needs_nvcc = pytest.mark.skipif(
 @pytest.mark.parametrize("threads", [1, 7, 16])
 def test_the_kernels_give_the_recorded_bits(threads):
     """`make portability` holds Arm and clang to the same record."""
-    standalone.check_every_isa("this processor", standalone.digests_program(), threads=threads)
+    standalone.check_every_isa("this processor", standalone.host_isas(), standalone.digests_program(), threads=threads)
 
 
-@pytest.mark.parametrize("isa", ["baseline", "avx2", "avx512", "neon"])
+def test_a_program_that_skips_every_instruction_set_does_not_pass():
+    with pytest.raises(AssertionError, match="has baseline"):
+        standalone.check_every_isa("it", standalone.host_isas(), sys.executable, "-c", "exit(2)")
+
+
+@every_isa
 def test_exp_and_log_are_within_their_stated_error(isa):
-    if (output := standalone.run(standalone.math_error_program(), isa, 499)) is None:
-        pytest.skip(f"this processor has no {isa}")
-    errors = dict(map(str.split, output.splitlines()))
+    errors = dict(map(str.split, standalone.run(standalone.math_error_program(), isa, 499).splitlines()))
     assert len(errors) == 4 and max(map(float, errors.values())) <= 1.5
 
 
-def test_cuda_kernels_on_the_host():
-    assert re.search(
-        r"cuda: \d{3,} passed, 0 failed",
-        standalone.run("setarch", standalone.MACHINE, "-R", standalone.cuda_emulation_program()),
-    )
+@every_isa
+def test_sparse_kernels_compute_in_float32_over_half_storage(isa):
+    lines = standalone.run(standalone.sparse_halves_program(), isa).splitlines()
+    assert len(lines) > 100 and [line for line in lines if not line.startswith("same")] == []
+
+
+def test_cuda_kernels_match_the_cpus_on_the_emulator():
+    assert re.search(r"cuda: \d{3,} passed, 0 failed", standalone.run(standalone.emulated_check_program()))
+
+
+def compiler_output(units, directory=standalone.OBJECTS):
+    """Compiling raises if it fails, and reading does if a log is missing."""
+    assert units
+    return "".join(Path(name).with_suffix(".log").read_text() for name in toolchain.compile_units(units, directory))
+
+
+def binding_units(gpu, sources):
+    command = (*toolchain.default_compiler(), *extension.extension(gpu).extra_compile_args)
+    return [toolchain.Unit(source, command) for source in sources]
+
+
+def test_the_sources_compile_without_warnings():
+    units = standalone.cpu_units() + standalone.emulator_units() + binding_units(None, toolchain.binding_sources())
+    assert {unit.source for unit in units} >= set(toolchain.SOURCES.rglob("*.cc"))
+    assert compiler_output(units) == ""
+
+
+def test_a_warning_in_a_binding_would_show(tmp_path):
+    (tmp_path / "op.cc").write_text("void binding() { int unused; }")
+    assert "warning: unused variable" in compiler_output(binding_units(None, [tmp_path / "op.cc"]), tmp_path)
 
 
 @needs_nvcc
-def test_cuda_kernels_and_bindings_compile_without_warnings_or_spills():
-    command = (*build.binding_command(cuda=True), "-O0")
-    ops = {unit.source.parent.name for unit in toolchain.cuda_units()} | {"bridge"}
-    bindings = [toolchain.Unit(source, command) for source in toolchain.binding_sources() if source.parent.name in ops]
-    objects = toolchain.compile_units(toolchain.cuda_units() + bindings, standalone.BUILD / "objects")
-    log = "".join(Path(name).with_suffix(".log").read_text() for name in objects)
+def test_cuda_kernels_compile_without_warnings_or_spills():
+    gpu = extension.cuda_gpu()
+    log = compiler_output([*gpu.units, *binding_units(gpu, [gpu.bridge])])
     assert "'sm_80'" in log and "'sm_90'" in log and "warning" not in log
     assert set(re.findall(r"(\d+) bytes spill", log)) == {"0"}

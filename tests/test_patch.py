@@ -46,7 +46,6 @@ def test_the_patch_works_in_a_static_program():
 
 def encoder():
     """In the style of Paddle3D's encoders: it knows only `paddle.sparse`."""
-    from paddle import sparse
     from paddle.sparse import nn
 
     class Residual(paddle.nn.Layer):
@@ -56,7 +55,7 @@ def encoder():
             self.norm, self.relu = nn.BatchNorm(width, epsilon=1e-3, momentum=0.01), nn.ReLU()
 
         def forward(self, x):
-            return self.relu(sparse.add(self.norm(self.conv(x)), x))
+            return self.relu(paddle.sparse.add(self.norm(self.conv(x)), x))
 
     class Encoder(paddle.nn.Layer):
         def __init__(self):
@@ -69,7 +68,7 @@ def encoder():
             self.norms = [layer for layer in self.sublayers() if isinstance(layer, nn.BatchNorm)]
 
         def forward(self, features, coordinates):
-            x = sparse.sparse_coo_tensor(coordinates.transpose((1, 0)), features, [*GRID, 4], stop_gradient=False)
+            x = paddle.sparse.sparse_coo_tensor(coordinates.transpose((1, 0)), features, [*GRID, 4], stop_gradient=False)
             return self.body(x).to_dense().transpose([0, 4, 1, 2, 3])
 
     return Encoder()

@@ -13,6 +13,7 @@ from paddle_ext import nn
 from paddle_ext.nn.functional import embedding_bag
 
 pytestmark = pytest.mark.usefixtures("backend")
+steps_on_rows = pytest.mark.cpu_only(reason="a plug-in device has no kernels for optimizers on SelectedRows")
 IDS = np.array([[1, 3, 3], [5, 1, 0]])
 OPTIMIZERS = {
     "sgd": optim.SGD,
@@ -37,6 +38,7 @@ def test_each_row_appears_once(mode):
     assert layer.weight.grad.is_selected_rows() and layer.weight.grad.rows() == [0, 1, 3, 5]
 
 
+@steps_on_rows
 @pytest.mark.parametrize("name", OPTIMIZERS)
 @pytest.mark.parametrize("usage", ["once", "accumulated", "twice", "also dense"])
 def test_training_equals_dense(name, usage):
@@ -60,6 +62,7 @@ def test_training_equals_dense(name, usage):
     close(layers[0].weight, layers[1].weight)
 
 
+@steps_on_rows
 @pytest.mark.parametrize("lazy", [False, True])
 def test_adam_equals_stock_sparse_embedding(lazy):
     ours, stock = twins("sum")[0], paddle.nn.Embedding(8, 4, sparse=True)
@@ -73,6 +76,7 @@ def test_adam_equals_stock_sparse_embedding(lazy):
     close(ours.weight, stock.weight)
 
 
+@steps_on_rows
 @pytest.mark.parametrize("make", [*OPTIMIZERS.values(), optim.Adam, partial(optim.Adam, lazy_mode=True)])
 def test_a_batch_of_empty_bags_changes_nothing(make):
     layer = twins()[0]

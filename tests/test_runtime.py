@@ -1,7 +1,6 @@
 """Threads, forks, memory, the environment, and finding the library."""
 
 import ctypes
-import importlib.util
 import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor
@@ -9,11 +8,12 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import paddle
 import pytest
-from helpers import bits, cloud, coo, run_python, tensor, threads
+from helpers import bits, cloud, coo, recording, run_python, tensor, threads
 
 import paddle_ext
 from paddle_ext import _runtime, nn, sparse
-from paddle_ext._native import build, identity, library, ops, toolchain
+from paddle_ext._build import extension, library, toolchain
+from paddle_ext._paddle import version
 
 
 def workload():
@@ -58,7 +58,6 @@ def test_forks_during_and_after_parallel_work():
     assert run_python(code=code).stdout == "0" * 12
 
 
-@pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="PyTorch is not installed")
 @pytest.mark.parametrize("order", ["torch, paddle_ext", "paddle_ext, torch"])
 def test_torch_before_or_after_us(order):
     code = f"""
@@ -147,15 +146,10 @@ def test_the_self_check(environment, lines):
     assert lines | {"row_conv ok", "sparse_conv ok"} <= printed
 
 
-def test_both_back_ends_have_the_same_functions():
-    native = {name for name, value in vars(ops).items() if getattr(value, "__module__", "") == ops.__name__}
-    assert {name for name in native if name[0] != "_"} == set(paddle_ext._composed.__all__)
-
-
 @pytest.fixture
 def other_paddle(monkeypatch, tmp_path):
     """As if Paddle had been upgraded. Loading is recorded rather than done, since the ops are registered already."""
-    built, loaded = library._HERE / identity.library_name(False), []
+    built, loaded = library._HERE / library.file_name(cuda=False), []
     monkeypatch.setattr(paddle.version, "commit", "0123456789")
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setattr(library, "Library", lambda path: loaded.append(path.read_bytes()[:4]) or path)
@@ -164,7 +158,7 @@ def other_paddle(monkeypatch, tmp_path):
 
 def test_a_library_for_another_paddle_is_rebuilt_once(other_paddle, monkeypatch, tmp_path, capsys):
     (built, loaded), builds = other_paddle, []
-    monkeypatch.setattr(build, "build_library", lambda target, *_: builds.append(shutil.copy(built, target)))
+    monkeypatch.setattr(extension, "build_library", lambda target, *_: builds.append(shutil.copy(built, target)))
     with ThreadPoolExecutor(4) as pool:
         (path,) = set(pool.map(lambda _: library.load(), range(4)))
     assert builds == [path] and tmp_path in path.parents and loaded == [b"\x7fELF"] * 4
@@ -179,7 +173,7 @@ def test_without_a_compiler_there_is_one_warning(other_paddle, monkeypatch):
 
 
 def test_two_paddle_distributions_get_a_warning(monkeypatch):
-    monkeypatch.setattr(identity, "paddle_distributions", lambda: ["paddlepaddle", "paddlepaddle-gpu"])
+    monkeypatch.setattr(version, "distributions", lambda: ["paddlepaddle", "paddlepaddle-gpu"])
     monkeypatch.setattr(library, "Library", lambda path: path)
     with pytest.warns(UserWarning, match="both installed"):
         library.load()
@@ -187,10 +181,29 @@ def test_two_paddle_distributions_get_a_warning(monkeypatch):
 
 def test_a_compile_error_fails_the_build_and_leaves_no_stale_object(tmp_path):
     source = tmp_path / "unit.cc"
-    units = [toolchain.Unit(source, toolchain.cxx_command(toolchain.default_compiler()))]
+    units = [toolchain.Unit(source, toolchain.cxx_command())]
     source.write_text("int one() { return 1; }")
     (stale,) = toolchain.compile_units(units, tmp_path)
     source.write_text("not C++")
     with pytest.raises(toolchain.BuildError, match="error"):
         toolchain.compile_units(units, tmp_path)
     assert not os.path.exists(stale)
+
+
+def test_paddle_checks_the_abi_and_a_bindings_compile_error_fails_the_build(tmp_path, capfd):
+    source, target = tmp_path / "op.cc", tmp_path / "out" / "ops.so"
+
+    def build(text):
+        source.write_text(text)
+        described = extension.extension(None)
+        described.sources = [str(source)]
+        extension.link_library(described, target)
+
+    with recording(paddle.utils.cpp_extension.cpp_extension, "check_abi_compatibility") as checks:
+        build('extern "C" int paddle_ext_one() { return 1; }')
+    assert len(checks) == 1 and list(target.parent.iterdir()) == [target]
+    assert ctypes.CDLL(str(target)).paddle_ext_one() == 1
+    target.unlink()
+    with pytest.raises(toolchain.BuildError, match="did not compile"):
+        build("not C++")
+    assert not target.exists() and "op.cc:1:1: error" in capfd.readouterr().err

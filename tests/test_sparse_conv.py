@@ -5,9 +5,10 @@ import numpy as np
 import oracles
 import paddle
 import pytest
-from helpers import array, bits, close, cloud, coo, line, tensor
+from helpers import array, bits, close, cloud, coo, line, tensor, twins
 
-from paddle_ext import _backend, sparse
+from paddle_ext import sparse
+from paddle_ext._ops import sparse_conv
 from paddle_ext.sparse import nn
 from paddle_ext.sparse.nn import functional as F
 
@@ -137,6 +138,7 @@ def test_a_residual_block_on_shuffled_rows(rng):
         close(shuffled[order], ordered, 1e-4)
 
 
+@pytest.mark.cpu_only(reason="Paddle leaves a plug-in's empty tensors on the CPU")
 def test_no_points_through_every_layer():
     x, values = line([], grad=True)
     layers = [
@@ -173,9 +175,8 @@ def test_a_sample_does_not_depend_on_its_batch(backend, rng):
 @pytest.fixture
 def maps(monkeypatch):
     """The neighbour maps that were built."""
-    built, backend = [], _backend.of(paddle.zeros([1]))
-    build = backend.neighbour_map
-    monkeypatch.setattr(backend, "neighbour_map", lambda *args: built.append(build(*args)) or built[-1])
+    built, build = [], sparse_conv.neighbour_map
+    monkeypatch.setattr(sparse_conv, "neighbour_map", lambda *args: built.append(build(*args)) or built[-1])
     return built
 
 
@@ -187,13 +188,21 @@ def test_layers_share_maps_even_across_stock_ops(rng, maps):
     assert len(maps) == 2
 
 
+def test_a_map_is_read_by_the_back_end_that_made_it(maps):
+    x = line([(1, 1), (2, 2)])[0]
+    with twins():
+        first = points(F.subm_conv3d(x, kernel()))
+    assert points(F.subm_conv3d(x, kernel())) == first and len(maps) == 1
+
+
 def test_a_full_map_is_small(backend, maps):
     indices = np.argwhere(np.ones((1, 20, 20, 20))).T
     nn.SubmConv3D(1, 1, 3)(coo(indices, np.ones((8000, 1), "float32"), (1, 20, 20, 20)))
-    parts = maps[0] if backend == "native" else [rows for pair in maps[0].taps for rows in pair]
+    parts = maps[0].tensors if backend == "native" else [rows for pair in maps[0].pairs_by_tap for rows in pair]
     assert sum(part.numpy().nbytes for part in parts) / 8000 <= (300 if backend == "native" else 450)
 
 
+@pytest.mark.cpu_only(reason="on a plug-in device, assigning to an item makes a new buffer")
 def test_writing_to_indices_or_reusing_a_key_stays_right():
     x = line([(1, 1), (2, 2)])[0]
     assert points(F.subm_conv3d(x, kernel(), key="k")) == [(1, 210), (2, 21)]

@@ -5,22 +5,24 @@
 #include <numeric>
 
 #include "batch_norm/batch_norm.h"
-#include "core/kernel.h"
+#include "core/cpu/kernel.h"
 
 namespace paddle_ext::PADDLE_EXT_TARGET {
 namespace {
 
 using namespace batch_norm;
 
-// Sums run over this many rows in T, and are then merged in double.
+// Sums run over this many rows in the wide type, and are then merged in double.
 constexpr int64_t kBlockRows = 256;
 constexpr int64_t kPrefetchBytes = 4096;
 
 // For each block of rows, the sums of a and of a * (x - centre), where a = term(offset, count, x - centre).
-template <class T>
+template <class S>
 struct BlockSums {
+  using T = Wide<S>;
+
   template <class Centre, class Term>
-  BlockSums(const Matrix<T>& m, const Centre& centre_of, const Term& term)
+  BlockSums(const Matrix<S>& m, const Centre& centre_of, const Term& term)
       : blocks(ceil_div(m.rows, kBlockRows)), plain(blocks * m.channels), centred(blocks * m.channels) {
     parallel_blocks(blocks, rows_per_task(kBlockRows * m.channels / 2), [&](int64_t begin, int64_t end) {
       for (int64_t block = begin; block < end; ++block) {
@@ -34,16 +36,18 @@ struct BlockSums {
   const Buffer<T> plain, centred;
 
  private:
-  template <class Strip, class Term>
-  void sum(const Matrix<T> m, int64_t block, const Strip strip, const T* centres, const Term term) const {
+  template <class Strip, class Centre, class Term>
+  void sum(const Matrix<S> m, int64_t block, const Strip strip, const Centre* centres,
+           const Term term) const {
     Vec<T> first[Strip::kVectors] = {}, second[Strip::kVectors] = {}, centre[Strip::kVectors];
     strip.each([&](int v, int64_t column, auto n)
                    PADDLE_EXT_LAMBDA { centre[v] = load(centres + column, n); });
     for (int64_t row = block * kBlockRows, end = lesser(m.rows, row + kBlockRows); row < end; ++row) {
       strip.each([&](int v, int64_t column, auto n) PADDLE_EXT_LAMBDA {
         const int64_t at = row * m.channels + column;
-        prefetch(m.x, at + kPrefetchBytes / sizeof(T));
-        const Vec<T> deviation = load(m.x + at, n) - centre[v], a = term(at, n, deviation);
+        prefetch(m.x, at + kPrefetchBytes / sizeof(S));
+        const Vec<T> deviation = load(m.x + at, n) - centre[v];
+        const Vec<T> a = term(at, n, deviation);
         first[v] += a;
         second[v] = fma(a, deviation, second[v]);
       });
@@ -61,28 +65,33 @@ struct Line {
 };
 
 // The coefficients repeat until they fill whole vectors, so the matrix is one flat array whatever its width.
-template <bool kWithX, bool kWithGrad, class T, class LineOf>
-void apply(const Matrix<T>& m, const T* grad, T* out, const LineOf& line_of) {
+template <bool kWithX, bool kWithGrad, class S, class LineOf>
+void apply(const Matrix<S>& m, const S* grad, S* out, const LineOf& line_of) {
+  using T = Wide<S>;
   if (m.rows * m.channels == 0) return;
   const int64_t period = std::lcm(m.channels, int64_t{kLogicalLanes}), size = m.rows * m.channels;
   const Buffer<T> table(4 * period);
   T *centre = table.data(), *slope = centre + period, *shift = slope + period, *gain = shift + period;
   for (int64_t channel = 0; channel < m.channels; ++channel) {
     const Line line = line_of(channel);
-    const T rounded = line.centre,
-            corrected = line.shift + (kWithX ? (rounded - line.centre) * line.slope : 0);
+    // The shift makes up for the rounding of the centre.
+    const T rounded = line.centre;
+    const T corrected = line.shift + (kWithX ? (rounded - line.centre) * line.slope : 0);
     for (int64_t i = channel; i < period; i += m.channels) {
-      centre[i] = rounded, slope[i] = line.slope, shift[i] = corrected, gain[i] = line.gain;
+      centre[i] = rounded;
+      slope[i] = line.slope;
+      shift[i] = corrected;
+      gain[i] = line.gain;
     }
   }
   parallel_blocks(size, round_up(kTaskElements, period), [=, x = m.x](int64_t begin, int64_t end) {
-    const Writer writer(size * sizeof(T));
+    const Writer writer(size * sizeof(S));
     int64_t phase = 0;
-    for_vectors<T>(end - begin, [&](int64_t at, auto n) PADDLE_EXT_LAMBDA {
-      at += begin;
+    for_vectors<T>(end - begin, [&](int64_t offset, auto n) PADDLE_EXT_LAMBDA {
+      const int64_t at = begin + offset;
       Vec<T> value = load(shift + phase);
       if constexpr (kWithX) {
-        prefetch(x, at + kPrefetchBytes / sizeof(T));
+        prefetch(x, at + kPrefetchBytes / sizeof(S));
         value = fma(load(x + at, n) - load(centre + phase), load(slope + phase), value);
       }
       if constexpr (kWithGrad) value = fma(load(grad + at, n), load(gain + phase), value);
@@ -92,38 +101,41 @@ void apply(const Matrix<T>& m, const T* grad, T* out, const LineOf& line_of) {
   });
 }
 
-template <class T>
-double inverse_deviation(const Problem<T>& p, int64_t channel) {
+template <class S>
+double inverse_deviation(const Problem<S>& p, int64_t channel) {
   return 1 / std::sqrt(p.variance[channel] + p.epsilon);
 }
 
-template <class T>
-double scale(const Problem<T>& p, int64_t channel) {
+template <class S>
+double scale(const Problem<S>& p, int64_t channel) {
   return inverse_deviation(p, channel) * (p.weight ? p.weight[channel] : 1);
 }
 
 }  // namespace
 
-template <class T>
-void kernel(Target, const batch_norm::Moments<T>& args) {
-  const Matrix<T>& m = args.matrix;
+template <class S>
+void kernel(Target, const batch_norm::Moments<S>& args) {
+  using T = Wide<S>;
+  const Matrix<S>& m = args.matrix;
   const auto first_row = [&](int64_t block) { return m.x + block * kBlockRows * m.channels; };
-  const BlockSums<T> sums(m, first_row,
+  const BlockSums<S> sums(m, first_row,
                           [](int64_t, auto, Vec<T> deviation) PADDLE_EXT_LAMBDA { return deviation; });
   // Adds term(channel, rows, centre, sum, sum of squares) over the blocks.
   const auto merge = [&](double* totals, const auto& term) {
     std::fill_n(totals, m.channels, 0.0);
     for (int64_t block = 0; block < sums.blocks; ++block) {
       const double rows = lesser(kBlockRows, m.rows - block * kBlockRows);
-      const T *centre = first_row(block), *sum = &sums.plain[block * m.channels],
-              *squares = &sums.centred[block * m.channels];
-      for (int64_t c = 0; c < m.channels; ++c) totals[c] += term(c, rows, centre[c], sum[c], squares[c]);
+      const S* centre = first_row(block);
+      const T* sum = &sums.plain[block * m.channels];
+      const T* squares = &sums.centred[block * m.channels];
+      for (int64_t c = 0; c < m.channels; ++c)
+        totals[c] += term(c, rows, widen(centre[c]), sum[c], squares[c]);
     }
   };
   merge(args.mean, [&](int64_t c, double rows, double centre, double sum, double) {
-    return rows * (centre - m.x[c]) + sum;
+    return rows * (centre - widen(m.x[c])) + sum;
   });
-  for (int64_t c = 0; c < m.channels; ++c) args.mean[c] = m.x[c] + args.mean[c] / m.rows;
+  for (int64_t c = 0; c < m.channels; ++c) args.mean[c] = widen(m.x[c]) + args.mean[c] / m.rows;
   merge(args.variance, [&](int64_t c, double rows, double centre, double sum, double squares) {
     const double offset = centre - args.mean[c];
     return squares + offset * (2 * sum + rows * offset);
@@ -131,31 +143,34 @@ void kernel(Target, const batch_norm::Moments<T>& args) {
   for (int64_t c = 0; c < m.channels; ++c) args.variance[c] = max(0.0, args.variance[c] / m.rows);
 }
 
-template <class T>
-void kernel(Target, const batch_norm::Forward<T>& args) {
-  const Problem<T>& p = args.problem;
-  apply<true, false, T>(p.matrix, nullptr, args.out, [&](int64_t c) {
+template <class S>
+void kernel(Target, const batch_norm::Forward<S>& args) {
+  const Problem<S>& p = args.problem;
+  apply</*kWithX=*/true, /*kWithGrad=*/false, S>(p.matrix, nullptr, args.out, [&](int64_t c) {
     return Line{p.mean[c], scale(p, c), args.bias ? args.bias[c] : 0, 0};
   });
 }
 
 // With y = (x - mean) / deviation and batch statistics, x_grad = scale * (g - mean(g) - y * mean(g * y)).
-template <class T>
-void kernel(Target, const batch_norm::Backward<T>& args) {
-  const Problem<T>& p = args.problem;
+template <class S>
+void kernel(Target, const batch_norm::Backward<S>& args) {
+  using T = Wide<S>;
+  const Problem<S>& p = args.problem;
   const int64_t channels = p.matrix.channels;
   const auto grad_sum = Buffer<double>::zeros(channels), grad_dot = Buffer<double>::zeros(channels);
   if (args.weight_grad || args.bias_grad || args.batch_statistics) {
     const std::vector<T> centres(p.mean, p.mean + channels);
-    const BlockSums<T> sums(
+    const BlockSums<S> sums(
         p.matrix, [&](int64_t) { return centres.data(); },
         [grad = args.out_grad](int64_t at, auto n, Vec<T>) PADDLE_EXT_LAMBDA {
-          prefetch(grad, at + kPrefetchBytes / sizeof(T));
+          prefetch(grad, at + kPrefetchBytes / sizeof(S));
           return load(grad + at, n);
         });
     for (int64_t at = 0; at < sums.plain.size(); at += channels) {
-      for (int64_t c = 0; c < channels; ++c)
-        grad_sum[c] += sums.plain[at + c], grad_dot[c] += sums.centred[at + c];
+      for (int64_t c = 0; c < channels; ++c) {
+        grad_sum[c] += sums.plain[at + c];
+        grad_dot[c] += sums.centred[at + c];
+      }
     }
     for (int64_t c = 0; c < channels; ++c) {
       if (p.matrix.rows)
@@ -166,10 +181,10 @@ void kernel(Target, const batch_norm::Backward<T>& args) {
   }
   if (!args.x_grad) return;
   if (!args.batch_statistics) {
-    return apply<false, true>(p.matrix, args.out_grad, args.x_grad,
-                              [&](int64_t c) { return Line{0, 0, 0, scale(p, c)}; });
+    return apply</*kWithX=*/false, /*kWithGrad=*/true>(p.matrix, args.out_grad, args.x_grad,
+                                                       [&](int64_t c) { return Line{0, 0, 0, scale(p, c)}; });
   }
-  apply<true, true>(p.matrix, args.out_grad, args.x_grad, [&](int64_t c) {
+  apply</*kWithX=*/true, /*kWithGrad=*/true>(p.matrix, args.out_grad, args.x_grad, [&](int64_t c) {
     const double per_row = -scale(p, c) / p.matrix.rows;
     return Line{p.mean[c], per_row * grad_dot[c] * inverse_deviation(p, c), per_row * grad_sum[c],
                 scale(p, c)};
@@ -178,6 +193,6 @@ void kernel(Target, const batch_norm::Backward<T>& args) {
 
 }  // namespace paddle_ext::PADDLE_EXT_TARGET
 
-PADDLE_EXT_EXPORT_FLOATS(batch_norm::Moments);
-PADDLE_EXT_EXPORT_FLOATS(batch_norm::Forward);
-PADDLE_EXT_EXPORT_FLOATS(batch_norm::Backward);
+PADDLE_EXT_EXPORT_FLOATS_AND_HALVES(batch_norm::Moments);
+PADDLE_EXT_EXPORT_FLOATS_AND_HALVES(batch_norm::Forward);
+PADDLE_EXT_EXPORT_FLOATS_AND_HALVES(batch_norm::Backward);

@@ -18,15 +18,14 @@ constexpr Code kTypeError = Code::INVALID_TYPE;
   throw PaddleError(common::ErrorSummary(code, message), __FILE__, __LINE__);
 }
 
-void refuse_second_derivative(paddle::CustomOpKernelContext*) {
+void refuse_second_derivative(Context*) {
   raise(Code::UNIMPLEMENTED, "paddle_ext's kernels have no second derivative");
 }
 
-paddle::OpMetaInfoBuilder declare(const char* name, int order, Names inputs, Names outputs, Names attributes,
-                                  paddle::KernelFunc kernel) {
+paddle::OpMetaInfoBuilder declare(const char* name, int order, Names inputs, Names outputs, Binding binding) {
   paddle::OpMetaInfoBuilder builder(std::string("paddle_ext_") + name, order);
-  builder.Inputs(std::move(inputs)).Outputs(std::move(outputs)).Attrs(std::move(attributes));
-  return builder.SetKernelFn(kernel);
+  builder.Inputs(std::move(inputs)).Outputs(std::move(outputs)).Attrs(std::move(binding.attributes));
+  return builder.SetKernelFn(binding.function);
 }
 
 }  // namespace
@@ -47,17 +46,22 @@ void rethrow_for_paddle(const char* op) {
   }
 }
 
+void set_outputs(Context& context, const Tensors& outputs) {
+  const std::vector<Tensor*>& targets = *context.AllMutablePlainOutput();
+  for (size_t i = 0; i < targets.size(); ++i) paddle::AssignTensorImpl(outputs.at(i), targets[i]);
+}
+
 Registration::Registration(const Op& op) {
-  auto builder = declare(op.name, 0, op.inputs, op.outputs, op.attributes, op.kernel);
+  auto builder = declare(op.name, 0, op.inputs, op.outputs, op.binding);
   if (op.shapes) builder.SetInferShapeFn(op.shapes).SetInferDtypeFn(op.dtypes);
 }
 
 Registration::Registration(const Op& op, const GradOp& grad) : Registration(op) {
-  declare(op.name, 1, grad.inputs, grad.outputs, op.attributes, grad.kernel);
+  declare(op.name, 1, grad.inputs, grad.outputs, grad.binding);
   Names inputs, outputs;
   for (const std::string& output : grad.outputs) inputs.push_back(Grad(output));
   for (const std::string& input : grad.inputs) outputs.push_back(Grad(input));
-  declare(op.name, 2, inputs, outputs, {}, refuse_second_derivative);
+  declare(op.name, 2, inputs, outputs, {refuse_second_derivative, {}});
 }
 
 }  // namespace paddle_ext

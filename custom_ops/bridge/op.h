@@ -1,43 +1,95 @@
 // Registering ops with Paddle. Their names, inputs and attributes are stored in users' exported models.
 #pragma once
 
+#include "bridge/attributes.h"
 #include "bridge/tensor.h"
-#include "core/isa.h"
+#include "core/cpu/isa.h"
 #include "paddle/phi/api/ext/op_meta_info.h"
 
 #ifdef PADDLE_EXT_CUDA
-#include "core/cuda.h"
+#include "core/cuda/runtime.h"
 #endif
 
 namespace paddle_ext {
 
-using Names = std::vector<std::string>;
 using Shapes = std::vector<Shape>;
 using DTypes = std::vector<DType>;
-using VectorShapes = std::vector<Shapes>;
-using VectorDTypes = std::vector<DTypes>;
-using Attributes = std::vector<paddle::any>;
+using Context = paddle::CustomOpKernelContext;
 using paddle::Grad;
 using paddle::Optional;
 
 // Rethrows the current exception as one that Paddle turns into Python's. Any other would abort the process.
 [[noreturn]] void rethrow_for_paddle(const char* op);
 
-template <const char* kName, auto kFunction>
-void guarded(paddle::CustomOpKernelContext* context) {
-  try {
-    const StandardFloatingPoint standard;
-    paddle::KernelFuncImpl<decltype(kFunction), kFunction>::Compute(context);
-  } catch (...) {
-    rethrow_for_paddle(kName);
+void set_outputs(Context& context, const Tensors& outputs);
+
+template <class Input>
+Input input_at(const Context& context, size_t position) {
+  const auto [begin, end] = context.InputRangeAt(position);
+  if constexpr (std::is_same_v<Input, Tensors>) {
+    return context.InputsBetween(begin, end);
+  } else if constexpr (std::is_same_v<Input, MaybeTensor>) {
+    return context.OptionalInputAt(begin);
+  } else {
+    return context.InputAt(begin);
+  }
+}
+
+// Calls a binding, which takes the op's attributes and then its inputs, and returns its outputs.
+template <class Binding>
+struct Caller;
+template <class Own, class... Inputs>
+struct Caller<Tensors (*)(const Own&, const Inputs&...)> {
+  using Attributes = Own;
+
+  template <auto kBinding>
+  static Tensors call(const Context& context) {
+    return call<kBinding>(context, std::index_sequence_for<Inputs...>{});
+  }
+
+  template <auto kBinding, size_t... kPositions>
+  static Tensors call(const Context& context, std::index_sequence<kPositions...>) {
+    return kBinding(read_attributes<Attributes>(context.Attrs()), input_at<Inputs>(context, kPositions)...);
+  }
+};
+
+struct Binding {
+  paddle::KernelFunc function;
+  Names attributes;
+};
+
+// kName starts the binding's error messages.
+template <const char* kName, auto kBinding>
+Binding binding() {
+  using Call = Caller<decltype(kBinding)>;
+  const auto guarded = [](Context* context) {
+    try {
+      const StandardFloatingPoint standard;
+      set_outputs(*context, Call::template call<kBinding>(*context));
+    } catch (...) {
+      rethrow_for_paddle(kName);
+    }
+  };
+  return {guarded, declare_attributes<typename Call::Attributes>()};
+}
+
+// Adapts a function from the inputs' shapes to the outputs', or from their dtypes to the outputs'. It takes
+// the op's attributes first, if their type is given. A size that is not yet known is -1.
+template <auto kFunction, class Attributes = void, class Item>
+std::vector<Item> infer(const std::vector<Item>& inputs, const std::vector<std::vector<Item>>&,
+                        [[maybe_unused]] const std::vector<paddle::any>& stored) {
+  if constexpr (std::is_void_v<Attributes>) {
+    return kFunction(inputs);
+  } else {
+    return kFunction(read_attributes<Attributes>(stored), inputs);
   }
 }
 
 struct Op {
   const char* name;
-  Names inputs, outputs, attributes;
-  paddle::KernelFunc kernel;
-  // Only for ops that captured graphs hold. A size that is not yet known is -1.
+  Names inputs, outputs;
+  Binding binding;
+  // Only for ops that captured graphs hold.
   paddle::InferShapeFunc shapes = nullptr;
   paddle::InferDtypeFunc dtypes = nullptr;
 };
@@ -45,7 +97,7 @@ struct Op {
 // It takes the op's attributes.
 struct GradOp {
   Names inputs, outputs;
-  paddle::KernelFunc kernel;
+  Binding binding;
 };
 
 struct Registration {
@@ -54,39 +106,15 @@ struct Registration {
   Registration(const Op& op, const GradOp& grad);
 };
 
-// Which inputs need a gradient, one bit each. Paddle does not tell a backward op, so it is an attribute.
-inline bool needs(int needs_grad, int input) { return needs_grad >> input & 1; }
-
-// Captured graphs have no double attribute, so a real number travels as its bits in an int64.
-inline double real(int64_t bits) { return bit_cast<double>(bits); }
-
-// The position of `value` among `choices`.
-template <class Enum>
-Enum choose(const char* name, const std::string& value, std::initializer_list<const char*> choices) {
-  int position = 0;
-  for (const char* choice : choices) {
-    if (value == choice) return Enum(position);
-    ++position;
-  }
-  fail(Error::kValue, "unknown ", name, " '", value, "'");
-}
-
-template <class T>
-T attribute(const Attributes& attributes, int position) {
-  return paddle::any_cast<T>(attributes.at(position));
-}
-
 // For shape inference, which must not fail on a wrong rank: the kernel reports that.
 inline int64_t size_at(const Shape& shape, int64_t axis) {
   return within(axis, shape.size()) ? shape[axis] : -1;
 }
 
-inline DTypes first_dtype(const DTypes& inputs, const VectorDTypes&, const Attributes&) {
-  return {inputs[0]};
-}
+inline DTypes first_dtype(const DTypes& inputs) { return {inputs[0]}; }
 
 template <DType... kDTypes>
-DTypes fixed_dtypes(const DTypes&, const VectorDTypes&, const Attributes&) {
+DTypes fixed_dtypes(const DTypes&) {
   return {kDTypes...};
 }
 

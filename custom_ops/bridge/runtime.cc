@@ -1,11 +1,12 @@
 // Settings that Python reaches through ctypes.
-#include "core/isa.h"
-#include "core/memory.h"
-#include "core/threads.h"
+#include "bridge/gpu.h"
+#include "core/cpu/isa.h"
+#include "core/cpu/memory.h"
+#include "core/cpu/threads.h"
 
-#pragma GCC visibility push(default)
 extern "C" {
 void paddle_ext_set_num_threads(int count) { paddle_ext::set_num_threads(count); }
+const char* paddle_ext_gpu_type() { return paddle_ext::gpu_type(); }
 const char* paddle_ext_isa() { return paddle_ext::active_isa_name(); }
 int paddle_ext_select_isa(const char* name) { return paddle_ext::select_isa(name); }
 size_t paddle_ext_cached_bytes() { return paddle_ext::cached_bytes(); }
@@ -14,4 +15,3 @@ void paddle_ext_prefer_huge_pages(void* memory, size_t bytes) {
   paddle_ext::prefer_huge_pages(memory, bytes);
 }
 }
-#pragma GCC visibility pop

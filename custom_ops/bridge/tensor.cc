@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "bridge/gpu.h"
 #include "paddle/phi/api/include/api.h"
 #include "paddle/phi/api/include/tensor_utils.h"
 #include "paddle/phi/core/dense_tensor.h"
@@ -22,10 +23,18 @@ Shape shape_like(const Tensor& tensor, const char* name, const Shape& pattern) {
   return shape;
 }
 
-Device::Device([[maybe_unused]] const Tensor& tensor) {
-#ifdef PADDLE_EXT_CUDA
-  if (tensor.is_gpu()) place_ = tensor.place(), stream_ = cuda_stream(tensor);
-#endif
+Device::Device(const Tensor& tensor) : copies_(std::make_shared<Tensors>()) {
+  if (!is_on_gpu(tensor)) return;
+  place_ = tensor.place();
+  stream_ = stream_of(tensor);
+}
+
+bool Device::holds(const Tensor& tensor) const {
+  return is_cpu() ? tensor.is_cpu() : tensor.place() == place_;
+}
+
+Tensor Device::fetch(const Tensor& tensor) const {
+  return tensor.numel() == 0 || holds(tensor) ? tensor : tensor.copy_to(place_, /*blocking=*/true);
 }
 
 void* Device::address(const Tensor& tensor, const char* name, DType dtype) const {
@@ -35,10 +44,10 @@ void* Device::address(const Tensor& tensor, const char* name, DType dtype) const
   require(tensor.initialized(), name, " holds no data");
   require(static_cast<const phi::DenseTensor*>(tensor.impl().get())->meta().is_contiguous(), name,
           " must be contiguous");
-  if (tensor.place().GetType() != place_.GetType() || (!is_cpu() && tensor.place() != place_)) {
+  if (holds(tensor)) return const_cast<void*>(tensor.data());
+  if (!copies_)
     fail(Error::kValue, name, " must be on ", place_.DebugString(), ", got ", tensor.place().DebugString());
-  }
-  return const_cast<void*>(tensor.data());
+  return copies_->emplace_back(fetch(tensor)).data();
 }
 
 Tensor Device::empty(const Shape& shape, DType dtype) const {
@@ -52,11 +61,11 @@ Tensor Device::empty(const Shape& shape, DType dtype) const {
 Tensor Device::indices(const Tensor& tensor, const char* name) const {
   dispatch<int32_t, int64_t>(tensor, name, [](auto) {});
   if (tensor.numel() == 0) return empty(tensor.shape(), DType::INT64);
-  if (!is_cpu() || !tensor.is_cpu()) return tensor.cast(DType::INT64).copy_to(place_, true);
-  if (tensor.dtype() == DType::INT64) return tensor;
-  Tensor wide = empty(tensor.shape(), DType::INT64);
-  std::copy_n(data<int32_t>(tensor, name), tensor.numel(), data<int64_t>(wide, name));
-  return wide;
+  if (tensor.dtype() == DType::INT64) return fetch(tensor);
+  if (!tensor.is_cpu()) return fetch(tensor.cast(DType::INT64));
+  Tensor wide = kCpu.empty(tensor.shape(), DType::INT64);
+  std::copy_n(kCpu.data<int32_t>(tensor, name), tensor.numel(), kCpu.data<int64_t>(wide, name));
+  return fetch(wide);
 }
 
 }  // namespace paddle_ext

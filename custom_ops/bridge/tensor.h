@@ -2,8 +2,8 @@
 // These checks guard memory, and so repeat some of Python's, which an exported model bypasses.
 #pragma once
 
+#include "core/cpu/memory.h"
 #include "core/error.h"
-#include "core/memory.h"
 #include "paddle/phi/api/include/tensor.h"
 #include "paddle/utils/optional.h"
 
@@ -16,24 +16,29 @@ using Shape = std::vector<int64_t>;
 using DType = phi::DataType;
 
 template <class T>
-constexpr DType kDType = std::is_same_v<T, float>      ? DType::FLOAT32
-                         : std::is_same_v<T, double>   ? DType::FLOAT64
-                         : std::is_same_v<T, Float16>  ? DType::FLOAT16
-                         : std::is_same_v<T, BFloat16> ? DType::BFLOAT16
-                         : std::is_same_v<T, int32_t>  ? DType::INT32
-                         : std::is_same_v<T, int64_t>  ? DType::INT64
-                         : std::is_same_v<T, uint8_t>  ? DType::UINT8
-                         : std::is_same_v<T, bool>     ? DType::BOOL
-                                                       : DType::UNDEFINED;
+constexpr DType dtype_of() {
+  if (std::is_same_v<T, float>) return DType::FLOAT32;
+  if (std::is_same_v<T, double>) return DType::FLOAT64;
+  if (std::is_same_v<T, Float16>) return DType::FLOAT16;
+  if (std::is_same_v<T, BFloat16>) return DType::BFLOAT16;
+  if (std::is_same_v<T, int32_t>) return DType::INT32;
+  if (std::is_same_v<T, int64_t>) return DType::INT64;
+  if (std::is_same_v<T, uint8_t>) return DType::UINT8;
+  if (std::is_same_v<T, bool>) return DType::BOOL;
+  return DType::UNDEFINED;
+}
 
 [[noreturn]] void fail_dtype(const char* name, DType dtype, std::initializer_list<DType> allowed);
 
 // Calls body(T{}) for the one of Types that the tensor holds.
 template <class... Types, class Body>
 void dispatch(const Tensor& tensor, const char* name, const Body& body) {
-  if (!((tensor.dtype() == kDType<Types> && (body(Types{}), true)) || ...)) {
-    fail_dtype(name, tensor.dtype(), {kDType<Types>...});
-  }
+  const auto runs_as = [&](auto type) {
+    if (tensor.dtype() != dtype_of<decltype(type)>()) return false;
+    body(type);
+    return true;
+  };
+  if (!(runs_as(Types{}) || ...)) fail_dtype(name, tensor.dtype(), {dtype_of<Types>()...});
 }
 template <class Body>
 void dispatch_floats(const Tensor& tensor, const char* name, const Body& body) {
@@ -51,13 +56,12 @@ Shape shape_like(const Tensor& tensor, const char* name, const Shape& pattern);
 // Captured graphs pass an empty tensor for an absent input that would have a gradient.
 inline bool present(const MaybeTensor& tensor) { return tensor && tensor->defined() && tensor->numel() > 0; }
 
-void* cuda_stream(const Tensor& tensor);
-
-// Where an op runs. It checks that the inputs are there, and allocates the outputs there.
+// Where an op runs. It gives the inputs' addresses there, and allocates the outputs there.
 class Device {
  public:
-  Device() = default;  // The CPU.
-  // That of `tensor` if this build has CUDA kernels, else the CPU.
+  Device() = default;  // The CPU. It refuses an input that is elsewhere.
+  // That of `tensor` if this build has CUDA kernels, else the CPU. It reads an input that is elsewhere from a
+  // copy: a graph leaves a value wherever the op before put it.
   explicit Device(const Tensor& tensor);
 
   bool is_cpu() const { return place_.GetType() == phi::AllocationType::CPU; }
@@ -65,7 +69,7 @@ class Device {
 
   template <class T>
   T* data(const Tensor& tensor, const char* name) const {
-    return static_cast<T*>(address(tensor, name, kDType<std::remove_const_t<T>>));
+    return static_cast<T*>(address(tensor, name, dtype_of<std::remove_const_t<T>>()));
   }
   template <class T>
   T* data(const Tensor& tensor, const char* name, const Shape& pattern) const {
@@ -81,11 +85,13 @@ class Device {
   // Appends an uninitialised output. If it is not wanted, appends a placeholder and returns null.
   template <class T>
   T* output(Tensors& outputs, const Shape& shape, bool wanted = true) const {
-    outputs.push_back(empty(wanted ? shape : Shape{kPlaceholderSize}, kDType<T>));
+    outputs.push_back(empty(wanted ? shape : Shape{kPlaceholderSize}, dtype_of<T>()));
     return wanted ? data<T>(outputs.back(), "output") : nullptr;
   }
 
   Tensor empty(const Shape& shape, DType dtype) const;
+  // The tensor, or a copy of it on this device.
+  Tensor fetch(const Tensor& tensor) const;
   // int32 or int64 indices as int64 on this device.
   Tensor indices(const Tensor& tensor, const char* name) const;
 
@@ -93,10 +99,12 @@ class Device {
   // Older Paddles refuse an output without elements.
   static constexpr int64_t kPlaceholderSize = PADDLE_EXT_PADDLE_VERSION < 302 ? 1 : 0;
 
+  bool holds(const Tensor& tensor) const;
   void* address(const Tensor& tensor, const char* name, DType dtype) const;
 
   phi::Place place_{phi::AllocationType::CPU};
   void* stream_ = nullptr;
+  std::shared_ptr<Tensors> copies_;
 };
 
 static const Device kCpu;

@@ -1,95 +1,43 @@
-// Vector exp, log and their kin, from arithmetic alone, so that no result depends on the platform's libm.
-// docs/kl_div.md states their measured errors.
+// Maths that every processor shares. V is a vector on the CPU and a plain number on a GPU, so a choice is
+// always `?:` and never a branch. `Math` is the processor's own: splat, fma, exp, log and tanh.
 #pragma once
 
-#include <array>
+#include "core/types.h"
 
-#include "core/kernel.h"
+namespace paddle_ext {
 
-namespace paddle_ext::PADDLE_EXT_TARGET {
-
-// ln 2 in two parts. The first has few digits, so its product with an exponent is exact.
-template <class T>
-constexpr T kLn2High = sizeof(T) == 4 ? 0x1.62e4p-1 : 0x1.62e42feep-1;
-template <class T>
-constexpr T kLn2Low = sizeof(T) == 4 ? 0x1.7f7d1cf79abcap-20 : 0x1.a39ef35793c76p-33;
+template <class V, bool = std::is_arithmetic_v<V>>
+struct LaneOf {
+  using type = V;
+};
+template <class V>
+struct LaneOf<V, false> {
+  using type = std::decay_t<decltype(std::declval<V>()[0])>;
+};
+// The type of V's numbers.
+template <class V>
+using Lane = typename LaneOf<V>::type;
 
 // exp_series holds to the last bit up to here, a little past ln(2) / 2.
 constexpr double kSeriesReach = 0.35;
 
-// (e^x - 1 - x) / x^2, by Taylor's series.
-template <class V>
-PADDLE_EXT_INLINE V exp_series(V x) {
+PADDLE_EXT_ANYWHERE constexpr double inverse_factorial(int n) {
+  double term = 1;
+  for (int k = 1; k <= n; ++k) term /= k;
+  return term;
+}
+
+// (e^x - 1 - x) / x^2, by Taylor's series from the term in x^kFirst on.
+template <class Math, int kFirst = 2, class V>
+PADDLE_EXT_FORMULA V exp_series(V x) {
   using T = Lane<V>;
-  constexpr int kDegree = sizeof(T) == 4 ? 7 : 13;
-  constexpr auto kInverseFactorial = [] {
-    std::array<double, kDegree + 1> terms{1};
-    for (int n = 1; n <= kDegree; ++n) terms[n] = terms[n - 1] / n;
-    return terms;
-  }();
-  V sum = splat<T>(kInverseFactorial[kDegree]);
-  PADDLE_EXT_UNROLL
-  for (int n = kDegree - 1; n >= 2; --n) sum = fma(sum, x, splat<T>(kInverseFactorial[n]));
-  return sum;
+  constexpr int kLast = sizeof(T) == 4 ? 7 : 13;
+  constexpr T kCoefficient = inverse_factorial(kFirst);
+  if constexpr (kFirst == kLast) {
+    return Math::splat(kCoefficient);
+  } else {
+    return Math::fma(exp_series<Math, kFirst + 1>(x), x, Math::splat(kCoefficient));
+  }
 }
 
-template <class V>
-PADDLE_EXT_INLINE V abs(V x) {
-  return max(-x, x);
-}
-
-// e^x = 2^n e^r, with n = round(x / ln 2).
-template <class V>
-PADDLE_EXT_INLINE V exp(V x) {
-  using T = Lane<V>;
-  constexpr T kUnderflow = sizeof(T) == 4 ? -104 : -746, kOverflow = sizeof(T) == 4 ? 89 : 710;
-  constexpr T kRounder = sizeof(T) == 4 ? 0x1.8p23 : 0x1.8p52;
-  // Lanes that vanish are kept out of the arithmetic, where an underflow would be slow on some processors.
-  const auto vanishes = x < kUnderflow;
-  x = vanishes ? V{} : min(splat(kOverflow), x);
-  const V n = fma(x, splat<T>(1.4426950408889634), splat(kRounder)) - kRounder;
-  const V r = fma(n, splat(-kLn2Low<T>), fma(n, splat(-kLn2High<T>), x));
-  return vanishes ? V{} : times_power_of_two(fma(fma(exp_series(r), r, splat<T>(1)), r, splat<T>(1)), n);
-}
-
-// log x = n ln 2 + 2 atanh(s), with x = 2^n (1 + f), 1 + f in [sqrt(1/2), sqrt(2)) and s = f / (2 + f).
-template <class V>
-PADDLE_EXT_INLINE V log(V x) {
-  using T = Lane<V>;
-  using Limits = std::numeric_limits<T>;
-  using Bits = Vec<std::make_unsigned_t<Lane<Mask<T>>>>;
-  constexpr int kDigits = Limits::digits - 1, kTerms = sizeof(T) == 4 ? 4 : 10;
-  constexpr T kUnit = int64_t{1} << kDigits;
-  const auto subnormal = x < Limits::min();
-  const Bits root_half = Bits(splat<T>(0.7071067811865476));
-  const Bits bits = Bits(subnormal ? x * kUnit : x) + (Bits(splat<T>(1)) - root_half);
-  const V n = V(bits >> kDigits | Bits(splat(kUnit))) - (kUnit + (Limits::max_exponent - 1)) -
-              (subnormal ? splat<T>(kDigits) : V{});
-  const V f = V((bits & ((Lane<Bits>{1} << kDigits) - 1)) + root_half) - 1;
-  const V s = f / (2 + f), square = s * s;
-  V series = splat<T>(2.0 / (2 * kTerms + 1));
-  PADDLE_EXT_UNROLL
-  for (int k = kTerms - 1; k >= 1; --k) series = fma(series, square, splat<T>(2.0 / (2 * k + 1)));
-  const V small = fma(s, fma(series, square, -f), n * kLn2Low<T>);
-  const V finite = fma(n, splat(kLn2High<T>), small + f);
-  const V edge = x == 0 ? splat(-kInfinity<T>) : splat(Limits::quiet_NaN());
-  return x > 0 ? (x < kInfinity<T> ? finite : x) : edge;
-}
-
-template <class V>
-PADDLE_EXT_INLINE V sigmoid(V x) {
-  return 1 / (1 + exp(-x));
-}
-
-// tanh |x| = -m / (2 + m), with m = e^(-2|x|) - 1 taken from the series where it would cancel.
-template <class V>
-PADDLE_EXT_INLINE V tanh(V x) {
-  const V y = -2 * abs(x);
-  const V m = y > Lane<V>(-kSeriesReach) ? fma(exp_series(y) * y, y, y) : exp(y) - 1;
-  return (x < 0 ? m : 0 - m) / (2 + m);
-}
-
-inline double scalar_exp(double x) { return exp(splat(x))[0]; }
-inline double scalar_log(double x) { return log(splat(x))[0]; }
-
-}  // namespace paddle_ext::PADDLE_EXT_TARGET
+}  // namespace paddle_ext

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "core/sort.h"
+#include "core/cpu/sort.h"
 
 namespace paddle_ext::embedding_bag {
 
@@ -21,8 +21,8 @@ UsesByRow::UsesByRow(const Bags& bags, int64_t table, int64_t rows) {
     Use* use = &uses_[offsets[begin] - offsets[0]];
     for (int64_t sample = begin; sample < end; ++sample) {
       for (int64_t i = offsets[sample], stop = offsets[sample + 1]; i < stop; ++i) {
-        *use++ = {uint32_t(ids[i] == padding ? rows : ids[i]), uint32_t(sample),
-                  uint32_t(i)};  // Padding sorts last.
+        const uint32_t row = ids[i] == padding ? rows : ids[i];  // Padding sorts last.
+        *use++ = {row, uint32_t(sample), uint32_t(i)};
       }
     }
   });
@@ -30,9 +30,10 @@ UsesByRow::UsesByRow(const Bags& bags, int64_t table, int64_t rows) {
 
   const Use* const last = std::partition_point(uses_.data(), uses_.data() + uses_.size(),
                                                [&](const Use& use) { return use.row < rows; });
-  for (const Use *begin = uses_.data(), *end; begin < last; begin = end) {
-    end = begin + lesser(kGroupUses, last - begin);
-    end = std::partition_point(end, last, [row = end[-1].row](const Use& use) { return use.row == row; });
+  for (const Use* begin = uses_.data(); begin < last; begin = groups.back().end) {
+    const Use* full = begin + lesser(kGroupUses, last - begin);
+    const uint32_t last_row = full[-1].row;
+    const Use* end = std::partition_point(full, last, [=](const Use& use) { return use.row == last_row; });
     groups.push_back({begin, end, 1, 0});
   }
   parallel_blocks(groups.size(), 64, [&](int64_t begin, int64_t end) {
@@ -45,7 +46,10 @@ UsesByRow::UsesByRow(const Bags& bags, int64_t table, int64_t rows) {
       group->rows = distinct;
     }
   });
-  for (RowGroup& group : groups) group.rows_before = std::exchange(touched_rows, touched_rows + group.rows);
+  for (RowGroup& group : groups) {
+    group.rows_before = touched_rows;
+    touched_rows += group.rows;
+  }
 }
 
 }  // namespace paddle_ext::embedding_bag

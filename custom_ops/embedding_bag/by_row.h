@@ -3,18 +3,18 @@
 
 #include <vector>
 
-#include "core/memory.h"
-#include "core/threads.h"
+#include "core/cpu/memory.h"
+#include "core/cpu/threads.h"
 #include "embedding_bag/embedding_bag.h"
 
 namespace paddle_ext::embedding_bag {
 
+// One id of the batch: the row that it reads, its bag, and its place among the ids.
 struct Use {
   uint32_t row, sample, position;
 };
 
-// A group ends with the row of its use number kGroupUses, so its gradients stay in cache until they are
-// needed.
+// A group takes this many uses and the rest of the last one's row, so that its gradients stay in cache.
 constexpr int64_t kGroupUses = 512;
 
 // A task: whole rows in ascending order, each with its uses in the order of their positions.

@@ -1,6 +1,6 @@
 // The CPU kernels that walk the bags: the lookup, and the gradient of the per-sample weights.
 // Both wait on memory, so they prefetch rows well ahead and keep their sums in registers.
-#include "core/kernel.h"
+#include "core/cpu/kernel.h"
 #include "embedding_bag/by_row.h"
 
 namespace paddle_ext::PADDLE_EXT_TARGET {
@@ -68,30 +68,39 @@ class BagRun {
         count(samples),
         first_output(first_sample * p.width + table.column) {
     const Bags bags = p.bags;
-    const int64_t *offsets = bags.offsets + first_bag, rows = table.rows, size = offsets[count] - offsets[0];
+    const int64_t* offsets = bags.offsets + first_bag;
+    const int64_t rows = table.rows, size = offsets[count] - offsets[0];
     // The first rows are on their way while the ids are checked.
     for (int64_t i = 0; i < lesser(kAhead, size); ++i)
       prefetch(reader.data, uint64_t(bags.ids[offsets[0] + i]) * reader.stride, lesser(reader.stride, 128));
     scratch_ = Buffer<uint32_t>(2 * size + kAhead + count + 1);
-    ids = scratch_.data(), positions = ids + size + kAhead, starts = positions + size;
+    ids = scratch_.data();
+    positions = ids + size + kAhead;
+    starts = positions + size;
     bool bad = false;
     if (bags.padding == kNoPadding) {
       const int64_t first = offsets[0];
       uint64_t largest = 0;
       for (int64_t i = 0; i < size; ++i) {
         const uint64_t id = bags.ids[first + i];
-        largest = id > largest ? id : largest, ids[i] = id, positions[i] = first + i;
+        largest = id > largest ? id : largest;
+        ids[i] = id;
+        positions[i] = first + i;
       }
       for (int64_t b = 0; b <= count; ++b) starts[b] = offsets[b] - first;
       bad = size > 0 && !within(largest, rows);
     } else {
-      uint32_t kept = starts[0] = 0;
-      for (int64_t b = 0; b < count; starts[++b] = kept) {
+      uint32_t kept = 0;
+      starts[0] = 0;
+      for (int64_t b = 0; b < count; ++b) {
         for (int64_t i = offsets[b], end = offsets[b + 1]; i < end; ++i) {
           const int64_t id = bags.ids[i];
-          ids[kept] = id, positions[kept] = i, kept += id != bags.padding;
+          ids[kept] = id;
+          positions[kept] = i;
+          kept += id != bags.padding;  // The next id overwrites padding, which saves a branch.
           bad |= (id != bags.padding) & !within(id, rows);
         }
+        starts[b + 1] = kept;
       }
     }
     if (bad) check_ids(bags, index, rows);
@@ -150,7 +159,8 @@ void sum_bags(const Forward<S>& args, const BagRun<S>& run, const Strip strip) {
     const T by = divides ? divisor(bags, weights, run.first_bag + b) : 1;
     auto* out = args.out + run.first_output + b * width;
     strip.each([&](int v, int64_t column, auto n) PADDLE_EXT_LAMBDA {
-      store(out + column, by == 1 ? total[v] : by == 0 ? Vec<T>{} : total[v] / by, n);
+      if (by != 1) total[v] = by == 0 ? Vec<T>{} : total[v] / by;
+      store(out + column, total[v], n);
     });
   }
 }
@@ -175,8 +185,10 @@ void pick_winners(const Forward<S>& args, const BagRun<S>& run, const Strip stri
       const auto row = reader.row(run.ids[i]);
       const Mask<T> position = Mask<T>{} + int32_t(run.positions[i]);
       strip.each([&](int v, int64_t column, auto n) PADDLE_EXT_LAMBDA {
+        // best == best is false where a NaN has already won.
         const Vec<T> value = best[v] == best[v] ? row(column, n) * sign : best[v];
-        winner[v] = value <= best[v] ? winner[v] : best[v] == best[v] ? position : winner[v];
+        const Mask<T> challenger = best[v] == best[v] ? position : winner[v];
+        winner[v] = value <= best[v] ? winner[v] : challenger;
         best[v] = value <= best[v] ? best[v] : value;
       });
     }

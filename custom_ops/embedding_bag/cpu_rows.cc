@@ -3,7 +3,7 @@
 #include <cmath>
 #include <optional>
 
-#include "core/math.h"
+#include "core/cpu/math.h"
 #include "embedding_bag/by_row.h"
 
 namespace paddle_ext::PADDLE_EXT_TARGET {
@@ -58,8 +58,10 @@ class RowGradients {
     // slots[i] is use i's row in the group. The last row may have any number of uses; the others, few.
     uint32_t slots[kGroupUses], starts[kGroupUses + 1] = {};
     for (int64_t i = 0, slot = 0, end = lesser(kGroupUses, group.end - group.begin); i < end; ++i) {
-      slots[i] = slot += i > 0 && group.begin[i].row != group.begin[i - 1].row;
-      rows[slot] = group.begin[i].row, starts[slot + 1] = i + 1;
+      slot += i > 0 && group.begin[i].row != group.begin[i - 1].row;
+      slots[i] = slot;
+      rows[slot] = group.begin[i].row;
+      starts[slot + 1] = i + 1;
     }
     starts[group.rows] = group.end - group.begin;
     const int64_t last_start = starts[group.rows - 1];
@@ -107,7 +109,7 @@ class RowGradients {
     for (int64_t i = 0; i < last_start; ++i) {
       add(i, sum);
       save(slots[i], sum);
-      const Mask<T> continues = Mask<T>{} - (slots[i + 1] == slots[i]);
+      const Mask<T> continues = Mask<T>{} - (slots[i + 1] == slots[i]);  // All ones, or zeros.
       strip.each([&](int v, int64_t, auto)
                      PADDLE_EXT_LAMBDA { sum[v] = Vec<T>(Mask<T>(sum[v]) & continues); });
     }
@@ -155,7 +157,8 @@ void update_rows(const Table<S> table, T* states, Optimizer optimizer, T rate, c
       for_lanes<T>(dim, [&](int64_t at, auto n, int part) PADDLE_EXT_LAMBDA {
         squares.part[part] = fma(load(grad + at, n), load(grad + at, n), squares.part[part]);
       });
-      step /= std::sqrt(states[rows[i]] += squares.sum() / dim) + epsilon;
+      states[rows[i]] += squares.sum() / dim;
+      step /= std::sqrt(states[rows[i]]) + epsilon;
     }
     for_vectors<T>(dim, [&](int64_t at, auto n) PADDLE_EXT_LAMBDA {
       Vec<T> direction = load(grad + at, n);
@@ -182,9 +185,16 @@ double norm(const S* row, int64_t dim, Wide<S> order) {
   if (unit == 0 || order == kInfinity<T>) return unit;
   for_lanes<T>(dim, [&](int64_t at, auto n, int part) {
     const Vec<T> x = abs(load(row + at, n)) / unit;
-    sum.part[part] += order == 2 ? x * x : order == 1 ? x : exp(log(x) * order);
+    if (order == 1) {
+      sum.part[part] += x;
+    } else if (order == 2) {
+      sum.part[part] += x * x;
+    } else {
+      sum.part[part] += Math::exp(Math::log(x) * order);
+    }
   });
-  return unit * scalar_exp(scalar_log(sum.sum()) / order);
+  const Vec<double> root = Math::exp(Math::log(splat<double>(sum.sum())) / double{order});
+  return unit * root[0];
 }
 
 }  // namespace
@@ -231,7 +241,10 @@ void kernel(Target, const embedding_bag::RowsBackward<S>& args) {
   check_all_ids(args.upstream.problem);
   std::vector<std::optional<RowGradients<S>>> gradients(bags.tables);
   std::vector<int64_t> counts(bags.tables);
-  for_tables(bags, [&](int64_t t) { counts[t] = gradients[t].emplace(args.upstream, t).uses.touched_rows; });
+  for_tables(bags, [&](int64_t t) {
+    gradients[t].emplace(args.upstream, t);
+    counts[t] = gradients[t]->uses.touched_rows;
+  });
   std::vector<RowsOutput<S>> outputs(bags.tables);
   args.reserve(args.context, counts.data(), outputs.data());
   for_tables(bags, [&](int64_t t) {

@@ -84,7 +84,8 @@ PADDLE_EXT_ANYWHERE void dots_to_weight_grads(const Bags& bags, const T* weights
     grad_dot_sum += bags.ids[i] == bags.padding ? 0 : double(weights[i]) * dots[i];
   for (int64_t i = begin; i < end; ++i) {
     const double divisor_slope = bags.mode == Mode::kMean ? 1 : weights[i] / by;
-    dots[i] = bags.ids[i] == bags.padding || by == 0 ? 0 : (dots[i] - grad_dot_sum / by * divisor_slope) / by;
+    const bool counts = bags.ids[i] != bags.padding && by != 0;
+    dots[i] = counts ? (dots[i] - grad_dot_sum / by * divisor_slope) / by : 0;
   }
 }
 

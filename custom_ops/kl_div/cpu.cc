@@ -1,6 +1,6 @@
 // Both losses are bound by memory: each pass reads its inputs once and keeps nothing of their size.
-#include "core/math.h"
-#include "kl_div/kl_div.h"
+#include "core/cpu/math.h"
+#include "kl_div/formulas.h"
 
 namespace paddle_ext::PADDLE_EXT_TARGET {
 namespace {
@@ -13,29 +13,12 @@ constexpr int64_t kSegment = 2048;
 // Calls body(std::bool_constant<flag>).
 template <class Body>
 void with_flag(bool flag, const Body& body) {
-  flag ? body(std::true_type{}) : body(std::false_type{});
+  if (flag) {
+    body(std::true_type{});
+  } else {
+    body(std::false_type{});
+  }
 }
-
-// The label as p and log p. Where it is absent, both the loss and its gradients are 0.
-template <bool kLogTarget, class T>
-struct Label {
-  PADDLE_EXT_INLINE explicit Label(Vec<T> stored)
-      : p(kLogTarget ? exp(stored) : stored), log_p(kLogTarget ? stored : log(stored)), stored_(stored) {}
-
-  PADDLE_EXT_INLINE Vec<T> unless_absent(Vec<T> value) const {
-    return stored_ <= (kLogTarget ? -kInfinity<T> : 0) ? Vec<T>{} : value;
-  }
-
-  // An infinite gap stays infinite even where p has underflowed.
-  PADDLE_EXT_INLINE Vec<T> times_p(Vec<T> gap) const {
-    return kLogTarget ? (gap == kInfinity<T> ? gap : p * gap) : p * gap;
-  }
-
-  Vec<T> p, log_p;
-
- private:
-  Vec<T> stored_;
-};
 
 template <class X, class Y>
 Partial scan_segment(const X* input, const Y* label, int64_t size, Wide<X> scale) {
@@ -50,33 +33,20 @@ Partial scan_segment(const X* input, const Y* label, int64_t size, Wide<X> scale
     prefetch(input, at + size);
     prefetch(label, at + size);
     const Vec<T> x = pad(load(input + at, n) - input_max, n, -kInfinity<T>);
-    const Vec<T> y = pad(load(label + at, n) - label_max, n, -kInfinity<T>), p = exp(y * scale);
-    input_sum.part[part] += exp(x * scale);
-    label_sum.part[part] += p;
-    weighted_gap.part[part] = fma(p, p > 0 ? y - x : Vec<T>{}, weighted_gap.part[part]);
-    widest_gap.part[part] = max(y - x, widest_gap.part[part]);
+    const Vec<T> y = pad(load(label + at, n) - label_max, n, -kInfinity<T>);
+    add_logits<Math>(x, y, scale, input_sum.part[part], label_sum.part[part], weighted_gap.part[part],
+                     widest_gap.part[part]);
   });
-  return {input_max,       label_max,          input_sum.sum(),
-          label_sum.sum(), weighted_gap.sum(), widest_gap.largest() == kInfinity<T>};
+  return {input_max, label_max, input_sum.sum(), label_sum.sum(), weighted_gap.sum(), widest_gap.largest()};
 }
 
-struct VectorMath {
-  static void exp(double& a, double& b) { assign(a, b, PADDLE_EXT_TARGET::exp(Vec<double>{a, b})); }
-  static void log(double& a, double& b) { assign(a, b, PADDLE_EXT_TARGET::log(Vec<double>{a, b})); }
-  static void assign(double& a, double& b, Vec<double> both) { a = both[0], b = both[1]; }
-};
-
-// The sum of p (e^d - 1 - d). An error in either normaliser changes it only to second order.
 template <class X, class Y, class T>
 T divergence_without_cancellation(const X* input, const Y* label, int64_t size, T scale, RowSummary<T> row) {
   Lanes<T> sum;
   for_lanes<T>(size, [&](int64_t at, auto n, int part) PADDLE_EXT_LAMBDA {
     const Vec<T> x = pad(load(input + at, n) - row.input_max, n, -kInfinity<T>);
     const Vec<T> y = pad(load(label + at, n) - row.label_max, n, -kInfinity<T>);
-    const Vec<T> q = exp(x * scale - row.input_log_sum), p = exp(y * scale - row.label_log_sum);
-    const Vec<T> d = (x - y) * scale - (row.input_log_sum - row.label_log_sum);
-    const Vec<T> far = p > 0 ? q - p - p * d : q;
-    sum.part[part] += abs(d) < T(kSeriesReach) ? p * d * d * exp_series(d) : far;
+    sum.part[part] += positive_term<Math>(x, y, scale, row);
   });
   return sum.sum();
 }
@@ -112,8 +82,8 @@ void kernel(Target, const kl_div::Forward<X, Y>& args) {
         for_lanes<T>(lesser(kSegment, end - first), [&](int64_t at, auto n, int part) PADDLE_EXT_LAMBDA {
           prefetch(input, at + kSegment / 2);
           prefetch(label, at + kSegment / 2);
-          const Label<decltype(log_target)::value, T> y(load(label + at, n));
-          const Vec<T> loss = y.unless_absent(y.times_p(y.log_p - load(input + at, n)));
+          const Label<Math, Vec<T>> y(load(label + at, n), log_target);
+          const Vec<T> loss = y.loss(load(input + at, n));
           if (each) writer(each + at, loss, n);
           sum.part[part] += pad(loss, n, 0);
         });
@@ -132,21 +102,19 @@ void kernel(Target, const kl_div::Backward<X, Y>& args) {
   const Vec<T> shared = splat(args.loss_grad.shared_gradient());
   with_flag(args.problem.log_target, [&](auto log_target) {
     parallel_blocks(args.problem.size, kTaskElements, [&](int64_t begin, int64_t end) {
-      const auto [p, loss_grad, input_grad, label_grad] = args;
-      const Writer writer(p.size * sizeof(X));
-      const auto body = [&, p = p, each = loss_grad.each, dx = input_grad, dy = label_grad](
-                            int64_t at, auto n) PADDLE_EXT_LAMBDA {
-        at += begin;
-        prefetch(p.label, at + kSegment / 2);
-        const Label<decltype(log_target)::value, T> y(load(p.label + at, n));
+      const X *input = args.problem.input, *each = args.loss_grad.each;
+      const Y* label = args.problem.label;
+      X* input_grad = args.input_grad;
+      Y* label_grad = args.label_grad;
+      const Writer writer(args.problem.size * sizeof(X));
+      for_vectors<T>(end - begin, [&](int64_t offset, auto n) PADDLE_EXT_LAMBDA {
+        const int64_t at = begin + offset;
+        prefetch(label, at + kSegment / 2);
+        const Label<Math, Vec<T>> y(load(label + at, n), log_target);
         const Vec<T> upstream = each ? load(each + at, n) : shared;
-        if (dx) writer(dx + at, y.unless_absent(-y.p * upstream), n);
-        if (dy) {
-          const Vec<T> slope = y.log_p - load(p.input + at, n) + 1;
-          writer(dy + at, y.unless_absent((log_target ? y.times_p(slope) : slope) * upstream), n);
-        }
-      };
-      for_vectors<T>(end - begin, body);
+        if (input_grad) writer(input_grad + at, y.input_grad(upstream), n);
+        if (label_grad) writer(label_grad + at, y.label_grad(load(input + at, n), upstream), n);
+      });
     });
   });
 }
@@ -166,7 +134,7 @@ void kernel(Target, const kl_div::LogitsForward<X, Y>& args) {
   parallel_blocks(p.rows, rows_per_task(64 * per_row), [&](int64_t begin, int64_t end) {
     for (int64_t row = begin; row < end; ++row) {
       args.summaries[row] =
-          merge_segments<T, VectorMath>(partials.data() + row * per_row, kept(row) ? per_row : 0, scale);
+          merge_segments<Math, T>(partials.data() + row * per_row, kept(row) ? per_row : 0, scale);
     }
   });
   const Buffer<double> refined(partials.size());
@@ -185,8 +153,6 @@ void kernel(Target, const kl_div::LogitsForward<X, Y>& args) {
   if (args.loss.total) *args.loss.total = total / args.loss.divisor;
 }
 
-// The input's gradient is (q - p) / temperature, and the label's p (log p - log q - divergence) /
-// temperature.
 template <class X, class Y>
 void kernel(Target, const kl_div::LogitsBackward<X, Y>& args) {
   using T = Wide<X>;
@@ -208,11 +174,9 @@ void kernel(Target, const kl_div::LogitsBackward<X, Y>& args) {
     for_vectors<T>(size, [&, scale](int64_t at, auto n) PADDLE_EXT_LAMBDA {
       prefetch(input, at + kSegment / 2);
       prefetch(label, at + kSegment / 2);
-      const Vec<T> log_q = (load(input + at, n) - row.input_max) * scale - row.input_log_sum;
-      const Vec<T> log_p = (load(label + at, n) - row.label_max) * scale - row.label_log_sum, p = exp(log_p);
-      if (input_grad) writer(input_grad + at, (exp(log_q) - p) * upstream, n);
-      if (label_grad)
-        writer(label_grad + at, p == 0 ? p : p * (log_p - log_q - row.divergence) * upstream, n);
+      const LogitSlopes<Math, Vec<T>> slopes(load(input + at, n), load(label + at, n), scale, row);
+      if (input_grad) writer(input_grad + at, slopes.input_grad(upstream), n);
+      if (label_grad) writer(label_grad + at, slopes.label_grad(upstream), n);
     });
   });
 }

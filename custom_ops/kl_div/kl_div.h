@@ -66,43 +66,10 @@ struct RowSummary {
     if (!cancels()) return divergence;
     double sum = 0;
     for (int64_t i = 0; i < count; ++i) sum += segment_sums[i];
-    return divergence = sum;
+    divergence = sum;
+    return divergence;
   }
 };
-
-// Sums over one segment of a row, relative to the segment's own maxima.
-struct Partial {
-  double input_max, label_max;
-  double input_sum, label_sum;  // Of exp((logit - max) / temperature).
-  double weighted_gap;          // Of the label's exponential times (label - its max) - (input - its max).
-  bool infinite;                // The input is -inf somewhere that the label is not.
-};
-
-// Math::exp and Math::log each replace two numbers at once.
-template <class T, class Math>
-PADDLE_EXT_ANYWHERE RowSummary<T> merge_segments(const Partial* partials, int64_t count, double scale) {
-  Partial row{kLowest<T>, kLowest<T>, 0, 0, 0, false};
-  for (const Partial* part = partials; part < partials + count; ++part) {
-    if (part->input_max > row.input_max) row.input_max = part->input_max;
-    if (part->label_max > row.label_max) row.label_max = part->label_max;
-  }
-  for (const Partial* part = partials; part < partials + count; ++part) {
-    const double input_shift = part->input_max - row.input_max, label_shift = part->label_max - row.label_max;
-    double input_factor = 1, label_factor = 1;
-    if (count > 1) Math::exp(input_factor = input_shift * scale, label_factor = label_shift * scale);
-    row.input_sum += input_factor * part->input_sum;
-    row.label_sum += label_factor * part->label_sum;
-    if (label_factor * part->label_sum > 0) {
-      row.weighted_gap += label_factor * (part->weighted_gap + part->label_sum * (label_shift - input_shift));
-    }
-    row.infinite |= part->infinite;
-  }
-  if (row.label_sum == 0) return RowSummary<T>::dropped();
-  double input_log = row.input_sum == 0 ? 1 : row.input_sum, label_log = row.label_sum;
-  Math::log(input_log, label_log);
-  const double gap = row.infinite ? kInfinity<double> : row.weighted_gap * scale / row.label_sum;
-  return {T(row.input_max), T(row.label_max), T(input_log), T(label_log), T(gap + (input_log - label_log))};
-}
 
 template <class X, class Y>
 struct LogitsForward {

@@ -10,6 +10,34 @@ namespace {
 constexpr char kName[] = "kl_div", kLogitsName[] = "kl_div_with_logits";
 constexpr int64_t kSummaryFields = sizeof(RowSummary<float>) / sizeof(float);
 
+enum Input { kInput, kLabel };
+
+struct Attributes {
+  std::string reduction;
+  bool log_target;
+  NeedsGrad needs_grad;
+
+  template <class Visit>
+  void each(Visit visit) {
+    visit("reduction", reduction);
+    visit("log_target", log_target);
+    visit("needs_grad", needs_grad);
+  }
+};
+
+struct LogitsAttributes {
+  std::string reduction;
+  double temperature;
+  NeedsGrad needs_grad;
+
+  template <class Visit>
+  void each(Visit visit) {
+    visit("reduction", reduction);
+    visit("temperature", temperature);
+    visit("needs_grad", needs_grad);
+  }
+};
+
 enum class Reduction { kNone, kSum, kMean, kBatchMean };
 
 Reduction parse(const std::string& reduction) {
@@ -52,9 +80,10 @@ struct LossLayout {
 LossLayout layout(const Tensor& input, const std::string& name) {
   const Reduction reduction = parse(name);
   const Shape shape = input.shape();
-  const int64_t batch = reduction == Reduction::kBatchMean && !shape.empty() ? shape[0] : 1;
-  return {shape, reduction != Reduction::kNone,
-          double(reduction == Reduction::kMean ? input.numel() : batch)};
+  int64_t divisor = 1;
+  if (reduction == Reduction::kMean) divisor = input.numel();
+  if (reduction == Reduction::kBatchMean && !shape.empty()) divisor = shape[0];
+  return {shape, reduction != Reduction::kNone, double(divisor)};
 }
 
 template <class X, class Y>
@@ -62,30 +91,29 @@ Problem<X, Y> problem(const Device& device, const Tensor& input, const Tensor& l
   return {device.data<X>(input, "input"), device.data<Y>(label, "label"), input.numel(), log_target};
 }
 
-Tensors forward(const Tensor& input, const Tensor& label, const std::string& reduction, bool log_target,
-                int) {
+Tensors forward(const Attributes& attributes, const Tensor& input, const Tensor& label) {
   const Device device(input);
   Tensors outputs;
   dispatch_pair(input, label, [&](auto x, auto y) {
     using X = decltype(x);
     using Y = decltype(y);
-    run(device, Forward<X, Y>{problem<X, Y>(device, input, label, log_target),
-                              layout(input, reduction).allocate<X>(device, outputs)});
+    run(device, Forward<X, Y>{problem<X, Y>(device, input, label, attributes.log_target),
+                              layout(input, attributes.reduction).allocate<X>(device, outputs)});
   });
   return outputs;
 }
 
-Tensors backward(const Tensor& input, const Tensor& label, const Tensor& loss_grad,
-                 const std::string& reduction, bool log_target, int needs_grad) {
+Tensors backward(const Attributes& attributes, const Tensor& input, const Tensor& label,
+                 const Tensor& loss_grad) {
   const Device device(input);
   Tensors grads;
   dispatch_pair(input, label, [&](auto x, auto y) {
     using X = decltype(x);
     using Y = decltype(y);
-    run(device, Backward<X, Y>{problem<X, Y>(device, input, label, log_target),
-                               layout(input, reduction).gradient<X>(device, loss_grad),
-                               device.output<X>(grads, input.shape(), needs(needs_grad, 0)),
-                               device.output<Y>(grads, input.shape(), needs(needs_grad, 1))});
+    run(device, Backward<X, Y>{problem<X, Y>(device, input, label, attributes.log_target),
+                               layout(input, attributes.reduction).gradient<X>(device, loss_grad),
+                               device.output<X>(grads, input.shape(), attributes.needs_grad[kInput]),
+                               device.output<Y>(grads, input.shape(), attributes.needs_grad[kLabel])});
   });
   return grads;
 }
@@ -99,20 +127,16 @@ struct Rows {
     for (int64_t size : loss.each) count = checked_product(count, size);
     if (kept) mask = device.data<bool>(*kept, "mask", loss.each);
     if (parse(name) != Reduction::kMean) return;
-    const Tensor on_host = mask && !device.is_cpu() ? kept->copy_to(phi::CPUPlace(), true) : Tensor();
-    const bool* flags = on_host.defined() ? kCpu.data<bool>(on_host, "mask") : mask;
+    const Tensor on_host = mask ? kCpu.fetch(*kept) : Tensor();
+    const bool* flags = mask ? kCpu.data<bool>(on_host, "mask") : nullptr;
     loss.divisor = greater(1, flags ? std::count(flags, flags + count, true) : count);
   }
 
   template <class X, class Y>
   LogitsProblem<X, Y> problem(const Device& device, const Tensor& input, const Tensor& label,
-                              int64_t temperature) const {
-    return {device.data<X>(input, "input"),
-            device.data<Y>(label, "label"),
-            mask,
-            count,
-            classes,
-            real(temperature)};
+                              double temperature) const {
+    return {
+        device.data<X>(input, "input"), device.data<Y>(label, "label"), mask, count, classes, temperature};
   }
 
   LossLayout loss;
@@ -120,72 +144,66 @@ struct Rows {
   const bool* mask = nullptr;
 };
 
-Tensors logits_forward(const Tensor& input, const Tensor& label, const MaybeTensor& mask,
-                       const std::string& reduction, int64_t temperature, int) {
+Tensors logits_forward(const LogitsAttributes& attributes, const Tensor& input, const Tensor& label,
+                       const MaybeTensor& mask) {
   const Device device(input);
   Tensors outputs;
   dispatch_pair(input, label, [&](auto x, auto y) {
     using X = decltype(x);
     using Y = decltype(y);
-    const Rows rows(device, input, mask, reduction);
+    const Rows rows(device, input, mask, attributes.reduction);
     const Loss<X> loss = rows.loss.allocate<X>(device, outputs);
     Wide<X>* summaries = device.output<Wide<X>>(outputs, {rows.count, kSummaryFields});
-    run(device, LogitsForward<X, Y>{rows.problem<X, Y>(device, input, label, temperature), loss,
+    run(device, LogitsForward<X, Y>{rows.problem<X, Y>(device, input, label, attributes.temperature), loss,
                                     reinterpret_cast<RowSummary<Wide<X>>*>(summaries)});
   });
   return outputs;
 }
 
-Tensors logits_backward(const Tensor& input, const Tensor& label, const MaybeTensor& mask,
-                        const Tensor& summaries, const Tensor& loss_grad, const std::string& reduction,
-                        int64_t temperature, int needs_grad) {
+Tensors logits_backward(const LogitsAttributes& attributes, const Tensor& input, const Tensor& label,
+                        const MaybeTensor& mask, const Tensor& summaries, const Tensor& loss_grad) {
   const Device device(input);
   Tensors grads;
   dispatch_pair(input, label, [&](auto x, auto y) {
     using X = decltype(x);
     using Y = decltype(y);
-    const Rows rows(device, input, mask, reduction);
+    const Rows rows(device, input, mask, attributes.reduction);
     const Wide<X>* saved = device.data<Wide<X>>(summaries, "summaries", {rows.count, kSummaryFields});
-    run(device, LogitsBackward<X, Y>{rows.problem<X, Y>(device, input, label, temperature),
+    run(device, LogitsBackward<X, Y>{rows.problem<X, Y>(device, input, label, attributes.temperature),
                                      reinterpret_cast<const RowSummary<Wide<X>>*>(saved),
                                      rows.loss.gradient<X>(device, loss_grad),
-                                     device.output<X>(grads, input.shape(), needs(needs_grad, 0)),
-                                     device.output<Y>(grads, input.shape(), needs(needs_grad, 1))});
+                                     device.output<X>(grads, input.shape(), attributes.needs_grad[kInput]),
+                                     device.output<Y>(grads, input.shape(), attributes.needs_grad[kLabel])});
   });
   return grads;
 }
 
-bool reduced(const Attributes& attributes) { return attribute<std::string>(attributes, 0) != "none"; }
-
-Shapes logits_shapes(const Shapes& inputs, const VectorShapes&, const Attributes& attributes) {
-  Shape loss = reduced(attributes) ? Shape{} : inputs[0];
+Shapes logits_shapes(const LogitsAttributes& attributes, const Shapes& inputs) {
+  Shape loss = attributes.reduction == "none" ? inputs[kInput] : Shape{};
   if (!loss.empty()) loss.pop_back();
   return {loss, {-1, kSummaryFields}};
 }
 
-DTypes logits_dtypes(const DTypes& inputs, const VectorDTypes&, const Attributes& attributes) {
-  const DType wide = inputs[0] == DType::FLOAT64 ? DType::FLOAT64 : DType::FLOAT32;
-  return {reduced(attributes) ? wide : inputs[0], wide};
+DTypes logits_dtypes(const LogitsAttributes& attributes, const DTypes& inputs) {
+  const DType wide = inputs[kInput] == DType::FLOAT64 ? DType::FLOAT64 : DType::FLOAT32;
+  return {attributes.reduction == "none" ? inputs[kInput] : wide, wide};
 }
 
 // Captured graphs never hold kl_div: it replaces a stock function, and must not tie a model to this library.
-const Registration registrations[] = {
-    {{kName,
-      {"Input", "Label"},
-      {"Loss"},
-      {"reduction: std::string", "log_target: bool", "needs_grad: int"},
-      guarded<kName, forward>},
-     {{"Input", "Label", Grad("Loss")}, {Grad("Input"), Grad("Label")}, guarded<kName, backward>}},
-    {{kLogitsName,
-      {"Input", "Label", Optional("Mask")},
-      {"Loss", "Summaries"},
-      {"reduction: std::string", "temperature: int64_t", "needs_grad: int"},
-      guarded<kLogitsName, logits_forward>,
-      logits_shapes,
-      logits_dtypes},
-     {{"Input", "Label", Optional("Mask"), "Summaries", Grad("Loss")},
-      {Grad("Input"), Grad("Label")},
-      guarded<kLogitsName, logits_backward>}}};
+const Registration kl_div_op({kName, {"Input", "Label"}, {"Loss"}, binding<kName, forward>()},
+                             {{"Input", "Label", Grad("Loss")},
+                              {Grad("Input"), Grad("Label")},
+                              binding<kName, backward>()});
+
+const Registration logits_op({kLogitsName,
+                              {"Input", "Label", Optional("Mask")},
+                              {"Loss", "Summaries"},
+                              binding<kLogitsName, logits_forward>(),
+                              infer<logits_shapes, LogitsAttributes>,
+                              infer<logits_dtypes, LogitsAttributes>},
+                             {{"Input", "Label", Optional("Mask"), "Summaries", Grad("Loss")},
+                              {Grad("Input"), Grad("Label")},
+                              binding<kLogitsName, logits_backward>()});
 
 }  // namespace
 }  // namespace paddle_ext::kl_div

@@ -1,8 +1,9 @@
-// The output and both gradients are correlations along time, so one routine computes all three.
+// The output and both gradients are correlations along time, so one routine computes all three. A tap is one
+// row of the filter.
 // It reads small windows in which time is contiguous: the rows of a wide tensor would share one cache set.
 #include <algorithm>
 
-#include "core/math.h"
+#include "core/cpu/math.h"
 #include "row_conv/row_conv.h"
 
 namespace paddle_ext::PADDLE_EXT_TARGET {
@@ -108,13 +109,17 @@ class Prefetcher {
  public:
   template <class S>
   void aim(const S* rows, int64_t stride, int64_t frames, int64_t channels) {
-    row_ = uintptr_t(rows), stride_ = stride * sizeof(S), left_ = frames, bytes_ = channels * sizeof(S);
+    row_ = uintptr_t(rows);
+    stride_ = stride * sizeof(S);
+    left_ = frames;
+    bytes_ = channels * sizeof(S);
   }
 
   void advance() {
-    for (int64_t asked = 0; left_ > 0 && asked < kMaxOutputs * kVectorBytes;
-         --left_, asked += bytes_, row_ += stride_) {
+    for (int64_t asked = 0; left_ > 0 && asked < kMaxOutputs * kVectorBytes; asked += bytes_) {
       for (int64_t at = 0; at < bytes_; at += kCacheLine) prefetch_far(row_ + at);
+      row_ += stride_;
+      --left_;
     }
   }
 
@@ -138,21 +143,6 @@ void correlate(const Window<T>& taps, int64_t tap_origin, int64_t tap_count, con
       });
     }
   }
-}
-
-template <class V>
-PADDLE_EXT_INLINE V activate(Activation activation, V z) {
-  if (activation == Activation::kRelu) return max(V{}, z);
-  if (activation == Activation::kTanh) return tanh(z);
-  return activation == Activation::kSigmoid ? sigmoid(z) : z * sigmoid(z);
-}
-
-template <class V>
-PADDLE_EXT_INLINE V through_activation(Activation activation, V z, V grad) {
-  if (activation == Activation::kRelu) return z > 0 ? grad : V{};
-  if (activation == Activation::kTanh) return grad * (1 - tanh(z) * tanh(z));
-  const V s = sigmoid(z);
-  return grad * s * (activation == Activation::kSigmoid ? 1 - s : 1 + z * (1 - s));
 }
 
 // Frames [first, first + size) of one sequence.
@@ -183,7 +173,8 @@ class Schedule {
       for (int64_t t = 0; t < sequence->in.stored; t += block_frames)
         blocks_.push_back({sequence, t, block_frames});
       longest = greater(longest, sequence->in.length);
-      frames += sequence->in.stored, answered += sequence->out.stored;
+      frames += sequence->in.stored;
+      answered += sequence->out.stored;
     }
     columns_ = ceil_div(channels_, kBlockChannels);
     groups = std::clamp<int64_t>(lesser(blocks_.size(), frames / 64), 1,
@@ -197,8 +188,9 @@ class Schedule {
   // Calls body(group, first channel, channels, first block, end of blocks).
   template <class Body>
   void run(const Body& body) const {
-    parallel_blocks(groups * columns_, tasks_together_, [&](int64_t task, int64_t end) {
-      for (const int64_t count = blocks_.size(); task < end; ++task) {
+    parallel_blocks(groups * columns_, tasks_together_, [&](int64_t begin, int64_t end) {
+      const int64_t count = blocks_.size();
+      for (int64_t task = begin; task < end; ++task) {
         const int64_t group = task / columns_, channel = task % columns_ * kBlockChannels;
         body(group, channel, lesser(kBlockChannels, channels_ - channel),
              blocks_.data() + count * group / groups, blocks_.data() + count * (group + 1) / groups);
@@ -249,7 +241,8 @@ void kernel(Target, const row_conv::Forward<S>& args) {
           block[1].announce(next, p.x + channel, block[1].sequence->in, stride, channels, taps);
         correlate<1>(weight, 0, taps, x, 0, seen, out, frames, next);
         for (int64_t c = 0; c < out.columns() && p.activation != Activation::kNone; ++c) {
-          for (Vec<T>*z = out.column(c), *last = z + frames; z < last; ++z) *z = activate(p.activation, *z);
+          Vec<T>* z = out.column(c);
+          for (int64_t t = 0; t < frames; ++t) z[t] = activate<Math>(p.activation, z[t]);
         }
       }
       write_block(writer, out, *block, out_span, args.out + channel, stride);
@@ -278,8 +271,8 @@ void kernel(Target, const row_conv::Backward<S>& args) {
       const auto& [in_span, out_span] = *block->sequence;
       const int64_t frames = block->frames_of(in_span.length);
       // The windows start `lead` frames early: a frame's gradient comes from the outputs before it.
-      const int64_t lead = args.x_grad && frames ? lesser(block->first, taps - 1) : 0,
-                    start = block->first - lead;
+      const int64_t lead = args.x_grad && frames ? lesser(block->first, taps - 1) : 0;
+      const int64_t start = block->first - lead;
       const int64_t grads = frames ? std::clamp<int64_t>(out_span.length - start, 0, lead + frames) : 0;
       const int64_t seen = lesser(grads + taps - 1, in_span.length - start);
       if (grads > 0) {
@@ -294,8 +287,9 @@ void kernel(Target, const row_conv::Backward<S>& args) {
       if (activated && grads > 0) {  // Recomputing the activation's input is cheaper than storing it.
         correlate<1>(weight, 0, taps, x, 0, seen, result, grads, next_x);
         for (int64_t c = 0; c < grad.columns(); ++c) {
-          Vec<T>*z = result.column(c), *g = grad.column(c);
-          for (int64_t t = 0; t < grads; ++t) g[t] = through_activation(p.activation, z[t], g[t]);
+          const Vec<T>* z = result.column(c);
+          Vec<T>* g = grad.column(c);
+          for (int64_t t = 0; t < grads; ++t) g[t] = through_activation<Math>(p.activation, z[t], g[t]);
         }
       }
       if (args.weight_grad && grads > lead) {

@@ -1,14 +1,16 @@
 // As on the CPU, one correlation gives the output and both gradients. A thread holds a run of sums for a
 // packet of channels and slides a window of frames along in registers; a warp covers neighbouring channels.
-#include "core/cuda_kernel.cuh"
+#include "core/cuda/kernel.cuh"
 #include "row_conv/row_conv.h"
 
 namespace paddle_ext::row_conv {
 namespace {
 
+using cuda::kWarp;
+using cuda::Math;
 using cuda::Packet;
 
-constexpr int kRun = 8, kWarp = 32, kBlockFrames = kRun * cuda::kThreads / kWarp;
+constexpr int kRun = 8, kBlockFrames = kRun * cuda::kThreads / kWarp;
 
 struct Block {
   Sequence sequence;
@@ -17,8 +19,8 @@ struct Block {
 
 // sums[r] += the sum over k of taps[k] * signal[origin + r + kStep * k], within the signal's `length` rows.
 template <int kStep, int kCount, class A, class B, class T>
-PADDLE_EXT_ANYWHERE void correlate(const A* taps, int64_t tap_count, const B* signal, int64_t origin,
-                                   int64_t length, int64_t stride, Packet<T, kCount> (&sums)[kRun]) {
+__device__ void correlate(const A* taps, int64_t tap_count, const B* signal, int64_t origin, int64_t length,
+                          int64_t stride, Packet<T, kCount> (&sums)[kRun]) {
   const auto frame = [=](int64_t t) {
     return within(t, length) ? cuda::load<kCount>(signal + t * stride) : Packet<T, kCount>{};
   };
@@ -46,113 +48,76 @@ PADDLE_EXT_ANYWHERE void correlate(const A* taps, int64_t tap_count, const B* si
   }
 }
 
-template <class T>
-PADDLE_EXT_ANYWHERE T sigmoid(T z) {
-  return 1 / (1 + std::exp(-z));
-}
-
-template <class T>
-PADDLE_EXT_ANYWHERE T activate(Activation activation, T z) {
-  if (activation == Activation::kNone) return z;
-  if (activation == Activation::kRelu) return z <= 0 ? 0 : z;
-  if (activation == Activation::kTanh) return std::tanh(z);
-  return (activation == Activation::kSigmoid ? 1 : z) * sigmoid(z);
-}
-
-template <class T>
-PADDLE_EXT_ANYWHERE T through_activation(Activation activation, T z, T grad) {
-  if (activation == Activation::kRelu) return z > 0 ? grad : 0;
-  if (activation == Activation::kTanh) return grad * (1 - std::tanh(z) * std::tanh(z));
-  const T s = sigmoid(z);
-  return grad * s * (activation == Activation::kSigmoid ? 1 - s : 1 + z * (1 - s));
-}
-
 enum class Result { kOutput, kActivationGrad, kInputGrad };
 
 // Correlates `signal` with the filter, and writes frames of `to`.
 template <Result kResult, int kCount, class S, class Signal, class To>
-struct Frames {
-  PADDLE_EXT_ANYWHERE void operator()(int64_t item) const {
-    const int64_t warps = ceil_div(p.channels, kWarp * kCount), group = item / cuda::kThreads;
-    const int64_t channel = (group % warps * kWarp + item % kWarp) * kCount;
-    const Block block = blocks[group / warps];
-    const Span from = kResult == Result::kInputGrad ? block.sequence.out : block.sequence.in;
-    const Span span = kResult == Result::kInputGrad ? block.sequence.in : block.sequence.out;
-    const int64_t first = block.first + item % cuda::kThreads / kWarp * kRun;
-    if (channel >= p.channels || first >= span.stored) return;
+PADDLE_EXT_KERNEL write_frames(Problem<S> p, const Block* blocks, const Signal* signal,
+                               [[maybe_unused]] const S* out_grad, To* to) {
+  using Values = Packet<Wide<S>, kCount>;
+  constexpr bool kBackwards = kResult == Result::kInputGrad;
+  const int64_t strips = ceil_div(p.channels, kWarp * kCount);
+  const int64_t channel = (blockIdx.x % strips * kWarp + threadIdx.x % kWarp) * kCount;
+  const Block block = blocks[blockIdx.x / strips];
+  const Span from = kBackwards ? block.sequence.out : block.sequence.in;
+  const Span span = kBackwards ? block.sequence.in : block.sequence.out;
+  const int64_t first = block.first + threadIdx.x / kWarp * kRun;
+  if (channel >= p.channels || first >= span.stored) return;
 
-    Packet<Wide<S>, kCount> sums[kRun] = {};
-    if (first < span.length && from.length > 0) {
-      correlate<kResult == Result::kInputGrad ? -1 : 1>(p.weight + channel, p.taps,
-                                                        signal + from.first * p.channels + channel, first,
-                                                        from.length, p.channels, sums);
-    }
-    PADDLE_EXT_DEVICE_UNROLL
-    for (int r = 0; r < kRun; ++r) {
-      if (first + r >= span.stored) break;
-      const int64_t at = (span.first + first + r) * p.channels + channel;
-      cuda::store(to + at, first + r < span.length ? finish(sums[r], at) : Packet<Wide<S>, kCount>{});
-    }
+  Values sums[kRun] = {};
+  if (first < span.length && from.length > 0) {
+    correlate<kBackwards ? -1 : 1>(p.weight + channel, p.taps, signal + from.first * p.channels + channel,
+                                   first, from.length, p.channels, sums);
   }
-
-  PADDLE_EXT_ANYWHERE auto finish(Packet<Wide<S>, kCount> sum, [[maybe_unused]] int64_t at) const {
-    if constexpr (kResult == Result::kOutput) {
-      for (auto& z : sum.at) z = activate(p.activation, z);
+  PADDLE_EXT_DEVICE_UNROLL
+  for (int r = 0; r < kRun; ++r) {
+    if (first + r >= span.stored) break;
+    const int64_t at = (span.first + first + r) * p.channels + channel;
+    Values value = sums[r];
+    if (first + r >= span.length) {
+      value = {};
+    } else if constexpr (kResult == Result::kOutput) {
+      for (auto& z : value.at) z = activate<Math>(p.activation, z);
     } else if constexpr (kResult == Result::kActivationGrad) {
-      const auto grad = cuda::load<kCount>(out_grad + at);
-      for (int i = 0; i < kCount; ++i) sum.at[i] = through_activation(p.activation, sum.at[i], grad.at[i]);
+      const Values grad = cuda::load<kCount>(out_grad + at);
+      for (int i = 0; i < kCount; ++i)
+        value.at[i] = through_activation<Math>(p.activation, value.at[i], grad.at[i]);
     }
-    return sum;
+    cuda::store(to + at, value);
   }
-
-  Problem<S> p;
-  const Block* blocks;
-  const Signal* signal;
-  const S* out_grad;
-  To* to;
-};
+}
 
 // partials is [parts, taps, channels]. Each part sums its own blocks, in order.
 template <int kCount, class S, class G>
-struct FilterPartials {
-  PADDLE_EXT_ANYWHERE void operator()(int64_t item) const {
-    const int64_t packets = p.channels / kCount, runs = ceil_div(p.taps, kRun);
-    const int64_t channel = item % packets * kCount, tap = item / packets % runs * kRun,
-                  part = item / packets / runs;
-    Packet<Wide<S>, kCount> sums[kRun] = {};
-    for (int64_t b = count * part / parts; b < count * (part + 1) / parts; ++b) {
-      const Span in = blocks[b].sequence.in, out = blocks[b].sequence.out;
-      const int64_t first = blocks[b].first;
-      if (first >= out.length) continue;
-      correlate<1>(grad + (out.first + first) * p.channels + channel,
-                   lesser(kBlockFrames, out.length - first), p.x + in.first * p.channels + channel,
-                   first + tap, in.length, p.channels, sums);
-    }
-    PADDLE_EXT_DEVICE_UNROLL
-    for (int r = 0; r < kRun; ++r) {
-      if (tap + r < p.taps) cuda::store(partials + (part * p.taps + tap + r) * p.channels + channel, sums[r]);
-    }
+PADDLE_EXT_KERNEL filter_partials(Problem<S> p, const Block* blocks, int64_t count, int64_t parts,
+                                  const G* grad, Wide<S>* partials) {
+  const int64_t item = cuda::item(), packets = p.channels / kCount, runs = ceil_div(p.taps, kRun);
+  const int64_t channel = item % packets * kCount;
+  const int64_t tap = item / packets % runs * kRun;
+  const int64_t part = item / packets / runs;
+  if (part >= parts) return;
+  Packet<Wide<S>, kCount> sums[kRun] = {};
+  for (int64_t b = count * part / parts; b < count * (part + 1) / parts; ++b) {
+    const Span in = blocks[b].sequence.in, out = blocks[b].sequence.out;
+    const int64_t first = blocks[b].first;
+    if (first >= out.length) continue;
+    correlate<1>(grad + (out.first + first) * p.channels + channel, lesser(kBlockFrames, out.length - first),
+                 p.x + in.first * p.channels + channel, first + tap, in.length, p.channels, sums);
   }
-
-  Problem<S> p;
-  const Block* blocks;
-  int64_t count, parts;
-  const G* grad;
-  Wide<S>* partials;
-};
+  PADDLE_EXT_DEVICE_UNROLL
+  for (int r = 0; r < kRun; ++r) {
+    if (tap + r < p.taps) cuda::store(partials + (part * p.taps + tap + r) * p.channels + channel, sums[r]);
+  }
+}
 
 template <class S>
-struct SumParts {
-  PADDLE_EXT_ANYWHERE void operator()(int64_t item) const {
-    double sum = 0;
-    for (int64_t part = 0; part < parts; ++part) sum += partials[part * size + item];
-    out[item] = narrow<S>(sum);
-  }
-
-  const Wide<S>* partials;
-  int64_t parts, size;
-  S* out;
-};
+PADDLE_EXT_KERNEL sum_parts(const Wide<S>* partials, int64_t parts, int64_t size, S* out) {
+  const int64_t item = cuda::item();
+  if (item >= size) return;
+  double sum = 0;
+  for (int64_t part = 0; part < parts; ++part) sum += partials[part * size + item];
+  out[item] = narrow<S>(sum);
+}
 
 template <class S>
 class Launcher {
@@ -161,8 +126,8 @@ class Launcher {
 
   template <Result kResult, int kCount, class Signal, class To>
   void frames(const Signal* signal, const S* out_grad, To* to) const {
-    cuda::launch_items(Frames<kResult, kCount, S, Signal, To>{p_, blocks_.data, signal, out_grad, to},
-                       count_ * ceil_div(p_.channels, kWarp * kCount) * cuda::kThreads, stream_);
+    cuda::launch(write_frames<kResult, kCount, S, Signal, To>, count_ * ceil_div(p_.channels, kWarp * kCount),
+                 stream_, p_, blocks_.data, signal, out_grad, to);
   }
 
   template <int kCount, class G>
@@ -172,9 +137,10 @@ class Launcher {
     // Enough parts to fill a large GPU, chosen by shape alone.
     const int64_t size = p_.taps * p_.channels, parts = lesser(count_, ceil_div(int64_t{1} << 22, size));
     const cuda::Array<Wide<S>> partials(parts * size, stream_);
-    cuda::launch_items(FilterPartials<kCount, S, G>{p_, blocks_.data, count_, parts, grad, partials.data},
-                       parts * ceil_div(p_.taps, kRun) * (p_.channels / kCount), stream_);
-    cuda::launch_items(SumParts<S>{partials.data, parts, size, weight_grad}, size, stream_);
+    cuda::launch_items(filter_partials<kCount, S, G>,
+                       parts * ceil_div(p_.taps, kRun) * (p_.channels / kCount), stream_, p_, blocks_.data,
+                       count_, parts, grad, partials.data);
+    cuda::launch_items(sum_parts<S>, size, stream_, partials.data, parts, size, weight_grad);
   }
 
  private:

@@ -2,11 +2,9 @@
 // Taps are added in ascending order, one FMA each, so that any cutting of a stream gives the same bits.
 #pragma once
 
-#include "core/types.h"
+#include "core/activation.h"
 
 namespace paddle_ext::row_conv {
-
-enum class Activation { kNone, kRelu, kTanh, kSigmoid, kSilu };
 
 // One sequence's rows in the input, or in the output: `length` frames, then padding up to `stored`.
 struct Span {

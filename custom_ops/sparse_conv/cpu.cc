@@ -1,7 +1,7 @@
 // Small matrix products fed by row pointers, so that no pair's features are ever gathered into a matrix.
 #include <algorithm>
 
-#include "core/kernel.h"
+#include "core/cpu/kernel.h"
 #include "sparse_conv/sparse_conv.h"
 
 namespace paddle_ext::PADDLE_EXT_TARGET {
@@ -19,7 +19,7 @@ template <int kRows, int kVectors, class T, class Rows, class Sums>
 PADDLE_EXT_INLINE void multiply_add(const Rows& rows, int64_t step, const Vec<T>* matrix, int64_t depth,
                                     const Sums& sums) {
   Vec<T> sum[kRows][kVectors];
-  const T* row[kRows];
+  decltype(rows(0)) row[kRows];
   PADDLE_EXT_UNROLL
   for (int r = 0; r < kRows; ++r) {
     row[r] = rows(r);
@@ -32,7 +32,7 @@ PADDLE_EXT_INLINE void multiply_add(const Rows& rows, int64_t step, const Vec<T>
     for (int v = 0; v < kVectors; ++v) column[v] = matrix[v];
     PADDLE_EXT_UNROLL
     for (int r = 0; r < kRows; ++r) {
-      const Vec<T> factor = splat(row[r][at]);
+      const Vec<T> factor = splat(widen(row[r][at]));
       PADDLE_EXT_UNROLL
       for (int v = 0; v < kVectors; ++v) sum[r][v] = fma(factor, column[v], sum[r][v]);
     }
@@ -50,8 +50,14 @@ template <int kRows, class Body>
 PADDLE_EXT_INLINE void for_row_tiles(int64_t count, const Body& body) {
   int64_t first = 0;
   for (; first + kRows <= count; first += kRows) body(first, std::integral_constant<int, kRows>{});
-  if (first + 4 <= count) body(first, std::integral_constant<int, 4>{}), first += 4;
-  if (first + 2 <= count) body(first, std::integral_constant<int, 2>{}), first += 2;
+  if (first + 4 <= count) {
+    body(first, std::integral_constant<int, 4>{});
+    first += 4;
+  }
+  if (first + 2 <= count) {
+    body(first, std::integral_constant<int, 2>{});
+    first += 2;
+  }
   if (first < count) body(first, std::integral_constant<int, 1>{});
 }
 
@@ -70,10 +76,12 @@ struct Blocks {
 };
 
 // One application of a map: the convolution itself or, with the weight transposed, its input's gradient.
-template <class T>
+template <class S>
 class Product {
+  using T = Wide<S>;
+
  public:
-  Product(const Problem<T>& p, bool transposed, bool mirrored)
+  Product(const Problem<S>& p, bool transposed, bool mirrored)
       : in_channels_(transposed ? p.out_channels : p.in_channels),
         out_channels_(transposed ? p.in_channels : p.out_channels),
         blocks_(in_channels_, out_channels_, p.groups),
@@ -83,7 +91,7 @@ class Product {
     const bool swap = transposed && !blocks_.depthwise;
     parallel_blocks(p.map.taps, rows_per_task(tap_size_ * kLanes<T>), [&](int64_t begin, int64_t end) {
       for (int64_t tap = begin; tap < end; ++tap) {
-        const T* weight =
+        const S* weight =
             p.weight + (mirrored ? p.map.taps - 1 - tap : tap) * (p.in_channels / p.groups) * p.out_channels;
         Vec<T>* to = &packed_[tap * tap_size_];
         for (int64_t block = 0; block < blocks_.count; ++block, weight += p.out_channels / p.groups) {
@@ -92,7 +100,7 @@ class Product {
               strip.each([&](int, int64_t column, auto n) {
                 *to = swap ? Vec<T>{} : load(weight + i * p.out_channels + column, n);
                 for (int lane = 0; swap && lane < lesser(kLanes<T>, blocks_.width - column); ++lane) {
-                  (*to)[lane] = weight[(column + lane) * p.out_channels + i];
+                  (*to)[lane] = widen(weight[(column + lane) * p.out_channels + i]);
                 }
                 ++to;
               });
@@ -103,7 +111,7 @@ class Product {
     });
   }
 
-  void apply(const Map& map, const T* x, const T* bias, T* out) const {
+  void apply(const Map& map, const S* x, const S* bias, S* out) const {
     const int64_t row_vectors = blocks_.count * blocks_.vectors;
     const auto start = Buffer<Vec<T>>::zeros(row_vectors);
     if (bias)
@@ -111,7 +119,8 @@ class Product {
     parallel_for(map.tiles(), [&](int64_t tile) {
       const Buffer<Vec<T>> buffer(kTile * row_vectors);
       Vec<T>* const sums = buffer.data();
-      const int64_t slots = map.slots(tile), *starts = map.starts + tile * map.taps;
+      const int64_t slots = map.slots(tile);
+      const int64_t* starts = map.starts + tile * map.taps;
       for (int64_t v = 0; v < row_vectors; ++v) {
         const Vec<T> initial = start[v];
         for (int64_t slot = 0; slot < slots; ++slot) sums[slot * row_vectors + v] = initial;
@@ -121,10 +130,10 @@ class Product {
         add_tap(map.pairs + starts[tap], starts[tap + 1] - starts[tap], map.pairs + map.size(), x,
                 &packed_[tap * tap_size_], sums);
       }
-      const Writer writer(blocks_.width * sizeof(T) % kCacheLine ? 0
-                                                                 : map.targets * out_channels_ * sizeof(T));
+      const bool whole_lines = blocks_.width * sizeof(S) % kCacheLine == 0;
+      const Writer writer(whole_lines ? map.targets * out_channels_ * sizeof(S) : 0);
       for (int64_t slot = 0; slot < slots; ++slot) {
-        T* row = out + map.order[tile * kTile + slot] * out_channels_;
+        S* row = out + map.order[tile * kTile + slot] * out_channels_;
         for_row(sums + slot * row_vectors,
                 [&](Vec<T>& sum, int64_t column, auto n) PADDLE_EXT_LAMBDA { writer(row + column, sum, n); });
       }
@@ -141,11 +150,11 @@ class Product {
     }
   }
 
-  void add_tap(const Pair* pairs, int64_t count, const Pair* end_of_map, const T* x, const Vec<T>* matrix,
+  void add_tap(const Pair* pairs, int64_t count, const Pair* end_of_map, const S* x, const Vec<T>* matrix,
                Vec<T>* sums) const {
     if (blocks_.depthwise) {
       for (const Pair* pair = pairs; pair < pairs + count; ++pair) {
-        const T* row = x + pair->source * in_channels_;
+        const S* row = x + pair->source * in_channels_;
         const Vec<T>* weight = matrix;
         for_row(sums + pair->slot * blocks_.vectors,
                 [&](Vec<T>& sum, int64_t column, auto n)
@@ -157,13 +166,14 @@ class Product {
       for_strips<T, kMaxVectors>(blocks_.width, [&](auto strip) {
         constexpr int kVectors = decltype(strip)::kVectors;
         add_strip<kVectors>(pairs, count, end_of_map, x + block * blocks_.depth, matrix, sums);
-        matrix += blocks_.depth * kVectors, sums += kVectors;
+        matrix += blocks_.depth * kVectors;
+        sums += kVectors;
       });
     }
   }
 
   template <int kVectors>
-  [[gnu::noinline]] void add_strip(const Pair* pairs, int64_t count, const Pair* end_of_map, const T* x,
+  [[gnu::noinline]] void add_strip(const Pair* pairs, int64_t count, const Pair* end_of_map, const S* x,
                                    const Vec<T>* matrix, Vec<T>* sums) const {
     constexpr int kRows = kRowsFor<kVectors>;
     const int64_t in_channels = in_channels_, depth = blocks_.depth,
@@ -187,10 +197,12 @@ class Product {
 };
 
 // One tap's weight gradient over some pairs: the sum of the outer products of x's rows and the gradient's.
-template <class T>
+template <class S>
 class OuterProducts {
+  using T = Wide<S>;
+
  public:
-  explicit OuterProducts(const Problem<T>& p)
+  explicit OuterProducts(const Problem<S>& p)
       : blocks_(p.in_channels, p.out_channels, p.groups),
         in_channels_(p.in_channels),
         out_channels_(p.out_channels),
@@ -200,10 +212,11 @@ class OuterProducts {
         x_(kBatch * x_stride_),
         grad_(kBatch * kMaxVectors) {}
 
-  void add(const T* x_row, const T* grad_row) {
+  void add(const S* x_row, const S* grad_row) {
     prefetch(x_row, 0, in_channels_);
     prefetch(grad_row, 0, out_channels_);
-    x_rows_[count_] = x_row, grad_rows_[count_] = grad_row;
+    x_rows_[count_] = x_row;
+    grad_rows_[count_] = grad_row;
     if (++count_ == kBatch) flush();
   }
 
@@ -226,8 +239,10 @@ class OuterProducts {
     for (int64_t i = 0; blocks_.depthwise && i < count_; ++i) {
       Vec<T>* sum = sums_.data();
       for_vectors<T>(blocks_.width,
-                     [&, x = x_rows_[i], grad = grad_rows_[i]](int64_t at, auto n)
-                         PADDLE_EXT_LAMBDA { *sum = fma(load(x + at, n), load(grad + at, n), *sum), ++sum; });
+                     [&, x = x_rows_[i], grad = grad_rows_[i]](int64_t at, auto n) PADDLE_EXT_LAMBDA {
+                       *sum = fma(load(x + at, n), load(grad + at, n), *sum);
+                       ++sum;
+                     });
     }
     for (int64_t block = 0; !blocks_.depthwise && block < blocks_.count; ++block) {
       const int64_t depth = blocks_.depth;
@@ -246,7 +261,8 @@ class OuterProducts {
     const int64_t count = count_, stride = x_stride_, vectors = blocks_.vectors,
                   first_column = block * blocks_.width;
     const T* x = x_.data();
-    Vec<T>*grad = grad_.data(), *sums = &sums_[block * blocks_.depth * vectors + strip.first / kLanes<T>];
+    Vec<T>* grad = grad_.data();
+    Vec<T>* sums = &sums_[block * blocks_.depth * vectors + strip.first / kLanes<T>];
     for (int64_t i = 0; i < count; ++i) {
       strip.each([&, row = grad_rows_[i] + first_column](int v, int64_t column, auto n)
                      PADDLE_EXT_LAMBDA { grad[i * kVectors + v] = load(row + column, n); });
@@ -262,22 +278,22 @@ class OuterProducts {
   const Buffer<Vec<T>> sums_;
   const Buffer<T> x_;
   const Buffer<Vec<T>> grad_;
-  const T *x_rows_[kBatch], *grad_rows_[kBatch];
+  const S *x_rows_[kBatch], *grad_rows_[kBatch];
   int64_t count_ = 0;
 };
 
-template <class T>
-void weight_gradient(const Problem<T>& p, const T* out_grad, T* weight_grad) {
+template <class S>
+void weight_gradient(const Problem<S>& p, const S* out_grad, S* weight_grad) {
   const Map& map = p.map;
   const int64_t tap_size = p.in_channels / p.groups * p.out_channels, size = map.taps * tap_size;
   // Parts are small enough for their rows to stay in cache across the taps, and their sums take at most 64
   // MB.
   const int64_t parts = greater(1, std::min({map.tiles() / 8, int64_t{64}, (int64_t{1} << 23) / size}));
-  const Buffer<T> partials(parts * size);
+  const Buffer<Wide<S>> partials(parts * size);
   parallel_for(parts * map.taps, [&](int64_t task) {
     const int64_t part = task / map.taps, tap = task % map.taps;
     const bool transposed = p.kind == Kind::kTransposed;
-    OuterProducts<T> products(p);
+    OuterProducts<S> products(p);
     for (int64_t tile = map.tiles() * part / parts; tile < map.tiles() * (part + 1) / parts; ++tile) {
       for (int64_t i = map.starts[tile * map.taps + tap]; i < map.starts[tile * map.taps + tap + 1]; ++i) {
         const int64_t source = map.pairs[i].source, target = map.order[tile * kTile + map.pairs[i].slot];
@@ -290,8 +306,9 @@ void weight_gradient(const Problem<T>& p, const T* out_grad, T* weight_grad) {
   sum_partials(partials.data(), parts, size, weight_grad);
 }
 
-template <class T>
-void sum_rows(const T* matrix, int64_t rows, int64_t width, T* sums) {
+template <class S>
+void sum_rows(const S* matrix, int64_t rows, int64_t width, S* sums) {
+  using T = Wide<S>;
   constexpr int64_t kRun = 1024;
   const Buffer<T> partials(ceil_div(rows, kRun) * width);
   parallel_blocks(rows, kRun, [&](int64_t begin, int64_t end) {
@@ -310,21 +327,21 @@ void sum_rows(const T* matrix, int64_t rows, int64_t width, T* sums) {
 
 }  // namespace
 
-template <class T>
-void kernel(Target, const sparse_conv::Forward<T>& args) {
-  const Problem<T>& p = args.problem;
-  const Product<T> product(p, false, false);
+template <class S>
+void kernel(Target, const sparse_conv::Forward<S>& args) {
+  const Problem<S>& p = args.problem;
+  const Product<S> product(p, /*transposed=*/false, /*mirrored=*/false);
   if (p.kind == Kind::kTransposed) return product.apply(Reversed(p.map).map, p.x, args.bias, args.out);
   product.apply(p.map, p.x, args.bias, args.out);
 }
 
-template <class T>
-void kernel(Target, const sparse_conv::Backward<T>& args) {
-  const Problem<T>& p = args.problem;
+template <class S>
+void kernel(Target, const sparse_conv::Backward<S>& args) {
+  const Problem<S>& p = args.problem;
   if (args.bias_grad) sum_rows(args.out_grad, p.out_rows(), p.out_channels, args.bias_grad);
   if (args.weight_grad) weight_gradient(p, args.out_grad, args.weight_grad);
   if (!args.x_grad) return;
-  const Product<T> product(p, true, p.kind == Kind::kSubmanifold);
+  const Product<S> product(p, /*transposed=*/true, /*mirrored=*/p.kind == Kind::kSubmanifold);
   if (p.kind == Kind::kRegular)
     return product.apply(Reversed(p.map).map, args.out_grad, nullptr, args.x_grad);
   product.apply(p.map, args.out_grad, nullptr, args.x_grad);
@@ -332,5 +349,5 @@ void kernel(Target, const sparse_conv::Backward<T>& args) {
 
 }  // namespace paddle_ext::PADDLE_EXT_TARGET
 
-PADDLE_EXT_EXPORT_FLOATS(sparse_conv::Forward);
-PADDLE_EXT_EXPORT_FLOATS(sparse_conv::Backward);
+PADDLE_EXT_EXPORT_FLOATS_AND_HALVES(sparse_conv::Forward);
+PADDLE_EXT_EXPORT_FLOATS_AND_HALVES(sparse_conv::Backward);

@@ -2,7 +2,7 @@
 // needs only one cursor, which moves forward through the sorted sources as the targets go by.
 #include <algorithm>
 
-#include "core/kernel.h"
+#include "core/cpu/kernel.h"
 #include "sparse_conv/neighbour_map.h"
 
 namespace paddle_ext::PADDLE_EXT_TARGET {
@@ -40,9 +40,11 @@ void find_lines(const int64_t* keys, int64_t sources, const int64_t* windows, in
 Pair* take_tap(const int64_t* keys, const int64_t* windows, int64_t offset, Pair* candidates, int64_t count,
                Pair* next) {
   for (Pair* candidate = candidates; candidate < candidates + count; ++candidate) {
-    const Pair pair = *next = *candidate;
+    const Pair pair = *candidate;
     const bool hit = keys[pair.source] == windows[pair.slot] + offset;
-    next += hit, *candidate = {pair.source + hit, pair.slot};
+    *next = pair;
+    next += hit;  // The next pair overwrites a miss, which saves a branch.
+    *candidate = {pair.source + hit, pair.slot};
   }
   return next;
 }

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <numeric>
 
-#include "core/isa.h"
-#include "core/sort.h"
+#include "core/cpu/isa.h"
+#include "core/cpu/sort.h"
 
 namespace paddle_ext::sparse_conv {
 namespace {
@@ -24,16 +24,21 @@ struct AxisReach {
   int64_t collect(int64_t site, int64_t* reached) const {
     int64_t count = 0;
     for (int64_t k = taps - 1; k >= 0; --k) {
-      const int64_t exact =
-          transposed ? site * stride - padding + k * dilation : site + padding - k * dilation;
-      const int64_t other = transposed ? exact : shift >= 0 ? exact >> shift : exact / stride;
+      int64_t other = site * stride - padding + k * dilation;
+      bool on_lattice = true;
+      if (!transposed) {
+        const int64_t exact = site + padding - k * dilation;
+        other = shift >= 0 ? exact >> shift : exact / stride;
+        on_lattice = other * stride == exact;
+      }
       reached[count] = uint64_t(other) * scale;
-      count += within(other, limit) & (transposed | (other * stride == exact));
+      count += within(other, limit) & on_lattice;  // The next one overwrites a miss.
     }
     return count;
   }
 
-  int64_t taps, stride, padding, dilation, limit, scale, shift;
+  int64_t taps, stride, padding, dilation, limit, scale;
+  int64_t shift;  // log2(stride), or -1 if that is not whole.
   bool transposed;
 };
 
@@ -63,6 +68,7 @@ void Geometry::check() const {
   check_axes("padding", padding, 0, kMaxItems);
   check_axes("dilation", dilation, 1, kMaxItems);
   require(taps() <= kMaxTaps, "kernel_size ", kernel, " has more than ", kMaxTaps, " taps");
+  // Each throws if its grid is too large.
   Grid{coarse};
   padded_fine();
 }
@@ -98,7 +104,9 @@ Reached::Reached(const Geometry& g, const Index* indices, int64_t sites, bool tr
       int64_t widths = 0, last = -1;
       do {
         for (int64_t j = 0, n = width.collect(indices[3 * sites + i], w.data()); j < n; ++j) {
-          run[widths] = w[j], widths += w[j] != last, last = w[j];
+          run[widths] = w[j];
+          widths += w[j] != last;
+          last = w[j];
         }
       } while (++i < end && indices[2 * sites + i] == y && indices[sites + i] == z && indices[i] == sample);
       const int64_t depths = depth.collect(z, d.data()), heights = height.collect(y, h.data());
@@ -120,9 +128,12 @@ Reached::Reached(const Geometry& g, const Index* indices, int64_t sites, bool tr
   pieces.clear();
   radix_sort(keys, grid.cells - 1, [](int64_t key) { return key; });
   int64_t distinct = 0, last = -1;
-  for (int64_t *key = keys.data(), i = 0, size = keys.size(); i < size; ++i) {
+  int64_t* key = keys.data();
+  for (int64_t i = 0, size = keys.size(); i < size; ++i) {
     const int64_t current = key[i];
-    key[distinct] = current, distinct += current != last, last = current;
+    key[distinct] = current;
+    distinct += current != last;
+    last = current;
   }
   count = distinct;
   require(count <= kMaxItems, "there may be at most ", kMaxItems, " output sites, got ", count);
@@ -158,6 +169,7 @@ void Tiles::write(Pair* all_pairs, int64_t* all_starts, int32_t* order) const {
 void Map::check(int64_t count) const {
   constexpr const char* kDamaged = "the neighbour map does not fit the input's sites";
   require(starts[0] == 0 && size() == count && std::is_sorted(starts, starts + lists() + 1), kDamaged);
+  const auto listed = Buffer<char>::zeros(targets);
   parallel_blocks(tiles(), 16, [&](int64_t begin, int64_t end) {
     for (int64_t tile = begin; tile < end; ++tile) {
       const uint32_t source_limit = lesser(sources, kMaxItems), slot_limit = slots(tile),
@@ -172,8 +184,10 @@ void Map::check(int64_t count) const {
       for (int64_t slot = 0; slot < slot_limit; ++slot)
         all |= signs(order[tile * kTile + slot], target_limit);
       require(all >> 31 == 0, kDamaged);
+      for (int64_t slot = 0; slot < slot_limit; ++slot) listed[order[tile * kTile + slot]] = true;
     }
   });
+  require(!memchr(listed.data(), false, targets), kDamaged);
 }
 
 Reversed::Reversed(const Map& forward)
@@ -199,14 +213,18 @@ Reversed::Reversed(const Map& forward)
   starts_[0] = 0;
   for (int64_t tile = 0, list = 0; tile < tiles; ++tile) {
     for (int64_t tap = 0; tap < taps; ++tap, ++list) {
-      starts_[list + 1] = starts_[list] + std::exchange(next[tap * tiles + tile], starts_[list]);
+      int64_t& counter = next[tap * tiles + tile];
+      starts_[list + 1] = starts_[list] + counter;
+      counter = starts_[list];
     }
   }
   for_each_pair([to = pairs_.data()](int64_t& at, Pair pair, const int32_t* targets) {
     to[at++] = {targets[pair.slot], int32_t(uint32_t(pair.source) % kTile)};
   });
   std::iota(order_.data(), order_.data() + map.targets, 0);
-  map.pairs = pairs_.data(), map.starts = starts_.data(), map.order = order_.data();
+  map.pairs = pairs_.data();
+  map.starts = starts_.data();
+  map.order = order_.data();
 }
 
 void list_windows(const Map& map, int64_t* rows, int64_t* offsets) {

@@ -1,7 +1,10 @@
-// Which input row meets which output row under which tap of a convolution's kernel.
+// The neighbour map: which input row meets which output row, and where in a convolution's kernel.
+//
+// A site is a grid cell that holds a point. A tap is one position of the kernel. A pair is two sites that
+// meet under a tap: its source is read, and its target is summed into.
 #pragma once
 
-#include "core/grid.h"
+#include "core/cpu/grid.h"
 
 namespace paddle_ext::sparse_conv {
 
@@ -48,7 +51,7 @@ struct Map {
   int64_t lists() const { return tiles() * taps; }
   int64_t size() const { return starts[lists()]; }
   int64_t slots(int64_t tile) const { return lesser(kTile, targets - tile * kTile); }
-  // Throws unless every entry is in range, given that there are `count` pairs.
+  // Throws unless every entry is in range and every target is listed, given that there are `count` pairs.
   void check(int64_t count) const;
 };
 

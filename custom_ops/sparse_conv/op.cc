@@ -9,37 +9,70 @@ namespace {
 
 constexpr char kName[] = "sparse_conv";
 
-#define GEOMETRY_ATTRIBUTES                                                                               \
-  const Shape &fine, const Shape &coarse, const Shape &kernel, const Shape &stride, const Shape &padding, \
-      const Shape &dilation
-Names geometry_attributes(Names own = {}) {
-  Names all;
-  for (const char* name : {"fine_grid", "coarse_grid", "kernel_size", "stride", "padding", "dilation"}) {
-    all.push_back(std::string(name) + ": std::vector<int64_t>");
+enum Input { kX, kWeight, kBias };
+
+struct MapAttributes : Geometry {
+  template <class Visit>
+  void each(Visit visit) {
+    visit("fine_grid", fine);
+    visit("coarse_grid", coarse);
+    visit("kernel_size", kernel);
+    visit("stride", stride);
+    visit("padding", padding);
+    visit("dilation", dilation);
   }
-  all.insert(all.end(), own.begin(), own.end());
-  return all;
-}
+};
+
+struct ReachAttributes : MapAttributes {
+  bool transposed;
+
+  template <class Visit>
+  void each(Visit visit) {
+    MapAttributes::each(visit);
+    visit("transposed", transposed);
+  }
+};
+
+struct WindowsAttributes {
+  int64_t taps;
+
+  template <class Visit>
+  void each(Visit visit) {
+    visit("taps", taps);
+  }
+};
+
+struct Attributes {
+  std::string kind;
+  int64_t groups;
+  NeedsGrad needs_grad;
+
+  template <class Visit>
+  void each(Visit visit) {
+    visit("kind", kind);
+    visit("groups", groups);
+    visit("needs_grad", needs_grad);
+  }
+};
 
 int64_t site_count(const Tensor& indices) { return shape_like(indices, "indices", {4, kAny})[1]; }
 
-Tensors reach(const Tensor& indices, GEOMETRY_ATTRIBUTES, bool transposed) {
-  const Geometry geometry{fine, coarse, kernel, stride, padding, dilation};
+Tensors reach(const ReachAttributes& geometry, const Tensor& indices) {
   geometry.check();
-  const Grid grid(transposed ? fine : coarse);
+  const Grid grid(geometry.transposed ? geometry.fine : geometry.coarse);
   Tensors outputs;
   dispatch<int32_t, int64_t>(indices, "indices", [&](auto type) {
     using Index = decltype(type);
     require(*std::max_element(grid.sizes.begin(), grid.sizes.end()) - 1 <= std::numeric_limits<Index>::max(),
             "the output grid ", grid.sizes, " needs int64 indices");
-    const Reached reached(geometry, kCpu.data<Index>(indices, "indices"), site_count(indices), transposed);
+    const Reached reached(geometry, kCpu.data<Index>(indices, "indices"), site_count(indices),
+                          geometry.transposed);
     grid.coordinates(reached.keys.data(), reached.count, kCpu.output<Index>(outputs, {4, reached.count}));
   });
   return outputs;
 }
 
-Tensors neighbour_map(const Tensor& fine_sites, const Tensor& coarse_sites, GEOMETRY_ATTRIBUTES) {
-  const Geometry geometry{fine, coarse, kernel, stride, padding, dilation};
+Tensors neighbour_map(const MapAttributes& geometry, const Tensor& fine_sites, const Tensor& coarse_sites) {
   geometry.check();
   const bool same_type = fine_sites.dtype() == coarse_sites.dtype();
   const Tensor sources = same_type ? fine_sites : kCpu.indices(fine_sites, "indices");
@@ -70,102 +103,100 @@ Map checked_map(const Tensor& fine_sites, const Tensor& pairs, const Tensor& sta
   return map;
 }
 
-Tensors windows(const Tensor& fine_sites, const Tensor& pairs, const Tensor& starts, const Tensor& order,
-                int64_t taps) {
-  const Map map = checked_map(fine_sites, pairs, starts, order, taps);
+Tensors windows(const WindowsAttributes& attributes, const Tensor& fine_sites, const Tensor& pairs,
+                const Tensor& starts, const Tensor& order) {
+  const Map map = checked_map(fine_sites, pairs, starts, order, attributes.taps);
   Tensors outputs;
   int64_t* rows = kCpu.output<int64_t>(outputs, {map.size()});
   list_windows(map, rows, kCpu.output<int64_t>(outputs, {map.targets + 1}));
   return outputs;
 }
 
-#define CONV_INPUTS                                                                                          \
-  const Tensor &x, const Tensor &weight, [[maybe_unused]] const MaybeTensor &bias, const Tensor &fine_sites, \
-      const Tensor &pairs, const Tensor &starts, const Tensor &order
-Names conv_inputs(Names own = {}) {
-  own.insert(own.begin(), {"X", "Weight", Optional("Bias"), "FineSites", "Pairs", "Starts", "Order"});
-  return own;
-}
-
-template <class T>
-Problem<T> problem(CONV_INPUTS, const std::string& kind_name, int64_t groups) {
+template <class S>
+Problem<S> problem(const Attributes& attributes, const Tensor& x, const Tensor& weight,
+                   const Tensor& fine_sites, const Tensor& pairs, const Tensor& starts, const Tensor& order) {
   const Shape filter = shape_like(weight, "weight", Shape(5, kAny));
-  require(weight.numel() > 0 && groups > 0 && filter[4] % groups == 0, "weight of shape ", filter,
+  const int64_t groups = attributes.groups;
+  const int64_t out_channels = filter[4];
+  require(weight.numel() > 0 && groups > 0 && out_channels % groups == 0, "weight of shape ", filter,
           " does not fit groups = ", groups);
-  const Kind kind = choose<Kind>("kind", kind_name, {"regular", "submanifold", "transposed"});
+  const int64_t in_channels = filter[3] * groups;
+  const Kind kind = choose<Kind>("kind", attributes.kind, {"regular", "submanifold", "transposed"});
   const Map map = checked_map(fine_sites, pairs, starts, order, filter[0] * filter[1] * filter[2]);
   require(kind != Kind::kSubmanifold || map.sources == map.targets, "a submanifold map must keep its sites");
-  const Shape shape{kind == Kind::kTransposed ? map.targets : map.sources, filter[3] * groups};
+  const int64_t rows = kind == Kind::kTransposed ? map.targets : map.sources;
   return {map,
           kind,
-          shape[1],
-          filter[4],
+          in_channels,
+          out_channels,
           groups,
-          kCpu.data<T>(x, "x's values", shape),
-          kCpu.data<T>(weight, "weight")};
+          kCpu.data<S>(x, "x's values", {rows, in_channels}),
+          kCpu.data<S>(weight, "weight")};
 }
 
-Tensors forward(CONV_INPUTS, const std::string& kind, int64_t groups, int) {
+Tensors forward(const Attributes& attributes, const Tensor& x, const Tensor& weight, const MaybeTensor& bias,
+                const Tensor& fine_sites, const Tensor& pairs, const Tensor& starts, const Tensor& order) {
   Tensors outputs;
   dispatch_floats(x, "x", [&](auto type) {
-    using T = decltype(type);
-    const Problem<T> p = problem<T>(x, weight, bias, fine_sites, pairs, starts, order, kind, groups);
-    run(Forward<T>{p, kCpu.data<T>(bias, "bias", {p.out_channels}),
-                   kCpu.output<T>(outputs, {p.out_rows(), p.out_channels})});
+    using S = decltype(type);
+    const Problem<S> p = problem<S>(attributes, x, weight, fine_sites, pairs, starts, order);
+    run(Forward<S>{p, kCpu.data<S>(bias, "bias", {p.out_channels}),
+                   kCpu.output<S>(outputs, {p.out_rows(), p.out_channels})});
   });
   return outputs;
 }
 
-Tensors backward(CONV_INPUTS, const Tensor& out_grad, const std::string& kind, int64_t groups,
-                 int needs_grad) {
+Tensors backward(const Attributes& attributes, const Tensor& x, const Tensor& weight,
+                 const MaybeTensor& /*bias*/, const Tensor& fine_sites, const Tensor& pairs,
+                 const Tensor& starts, const Tensor& order, const Tensor& out_grad) {
   Tensors grads;
   dispatch_floats(x, "x", [&](auto type) {
-    using T = decltype(type);
-    const Problem<T> p = problem<T>(x, weight, bias, fine_sites, pairs, starts, order, kind, groups);
-    run(Backward<T>{p, kCpu.data<T>(out_grad, "the output's gradient", {p.out_rows(), p.out_channels}),
-                    kCpu.output<T>(grads, x.shape(), needs(needs_grad, 0)),
-                    kCpu.output<T>(grads, weight.shape(), needs(needs_grad, 1)),
-                    kCpu.output<T>(grads, {p.out_channels}, needs(needs_grad, 2))});
+    using S = decltype(type);
+    const Problem<S> p = problem<S>(attributes, x, weight, fine_sites, pairs, starts, order);
+    run(Backward<S>{p, kCpu.data<S>(out_grad, "the output's gradient", {p.out_rows(), p.out_channels}),
+                    kCpu.output<S>(grads, x.shape(), attributes.needs_grad[kX]),
+                    kCpu.output<S>(grads, weight.shape(), attributes.needs_grad[kWeight]),
+                    kCpu.output<S>(grads, {p.out_channels}, attributes.needs_grad[kBias])});
   });
   return grads;
 }
 
-const Registration registrations[] = {
-    Registration({"sparse_conv_reach",
-                  {"Sites"},
-                  {"Reached"},
-                  geometry_attributes({"transposed: bool"}),
-                  guarded<kName, reach>,
-                  [](const Shapes&, const VectorShapes&, const Attributes&) { return Shapes{{4, -1}}; },
-                  first_dtype}),
-    Registration(
-        {"sparse_conv_map",
-         {"FineSites", "CoarseSites"},
-         {"Pairs", "Starts", "Order"},
-         geometry_attributes(),
-         guarded<kName, neighbour_map>,
-         [](const Shapes&, const VectorShapes&, const Attributes&) { return Shapes{{-1, 2}, {-1}, {-1}}; },
-         fixed_dtypes<DType::INT32, DType::INT64, DType::INT32>}),
-    Registration(
-        {"sparse_conv_windows",
-         {"FineSites", "Pairs", "Starts", "Order"},
-         {"Rows", "Offsets"},
-         {"taps: int64_t"},
-         guarded<kName, windows>,
-         [](const Shapes&, const VectorShapes&, const Attributes&) { return Shapes{Shape{-1}, Shape{-1}}; },
-         fixed_dtypes<DType::INT64, DType::INT64>}),
-    {{kName,
-      conv_inputs(),
-      {"Out"},
-      {"kind: std::string", "groups: int64_t", "needs_grad: int"},
-      guarded<kName, forward>,
-      [](const Shapes& inputs, const VectorShapes&, const Attributes&) {
-        return Shapes{{-1, size_at(inputs[1], 4)}};
-      },
-      first_dtype},
-     {conv_inputs({Grad("Out")}),
-      {Grad("X"), Grad("Weight"), Grad(Optional("Bias"))},
-      guarded<kName, backward>}}};
+Shapes reach_shapes(const Shapes&) { return {{4, -1}}; }
+Shapes map_shapes(const Shapes&) { return {{-1, 2}, {-1}, {-1}}; }
+Shapes windows_shapes(const Shapes&) { return {Shape{-1}, Shape{-1}}; }
+Shapes shapes(const Shapes& inputs) { return {{-1, size_at(inputs[kWeight], 4)}}; }
+
+const Registration reach_op({"sparse_conv_reach",
+                             {"Sites"},
+                             {"Reached"},
+                             binding<kName, reach>(),
+                             infer<reach_shapes>,
+                             infer<first_dtype>});
+
+const Registration map_op({"sparse_conv_map",
+                           {"FineSites", "CoarseSites"},
+                           {"Pairs", "Starts", "Order"},
+                           binding<kName, neighbour_map>(),
+                           infer<map_shapes>,
+                           infer<fixed_dtypes<DType::INT32, DType::INT64, DType::INT32>>});
+
+const Registration windows_op({"sparse_conv_windows",
+                               {"FineSites", "Pairs", "Starts", "Order"},
+                               {"Rows", "Offsets"},
+                               binding<kName, windows>(),
+                               infer<windows_shapes>,
+                               infer<fixed_dtypes<DType::INT64, DType::INT64>>});
+
+const Registration sparse_conv_op({kName,
+                                   {"X", "Weight", Optional("Bias"), "FineSites", "Pairs", "Starts", "Order"},
+                                   {"Out"},
+                                   binding<kName, forward>(),
+                                   infer<shapes>,
+                                   infer<first_dtype>},
+                                  {{"X", "Weight", Optional("Bias"), "FineSites", "Pairs", "Starts", "Order",
+                                    Grad("Out")},
+                                   {Grad("X"), Grad("Weight"), Grad(Optional("Bias"))},
+                                   binding<kName, backward>()});
 
 }  // namespace
 }  // namespace paddle_ext::sparse_conv

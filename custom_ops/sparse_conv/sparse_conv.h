@@ -13,32 +13,32 @@ enum class Kind {
   kTransposed,   // The map's targets are the input's rows.
 };
 
-template <class T>
+template <class S>
 struct Problem {
   Map map;
   Kind kind;
   int64_t in_channels, out_channels, groups;
-  const T* x;
-  const T* weight;  // [taps, in_channels / groups, out_channels]
+  const S* x;
+  const S* weight;  // [taps, in_channels / groups, out_channels]
 
   int64_t out_rows() const { return kind == Kind::kTransposed ? map.sources : map.targets; }
 };
 
-template <class T>
+template <class S>
 struct Forward {
-  Problem<T> problem;
-  const T* bias;  // Null means zeros.
-  T* out;
+  Problem<S> problem;
+  const S* bias;  // Null means zeros.
+  S* out;
 };
 
 // A null gradient is not computed.
-template <class T>
+template <class S>
 struct Backward {
-  Problem<T> problem;
-  const T* out_grad;
-  T* x_grad;
-  T* weight_grad;
-  T* bias_grad;
+  Problem<S> problem;
+  const S* out_grad;
+  S* x_grad;
+  S* weight_grad;
+  S* bias_grad;
 };
 
 }  // namespace paddle_ext::sparse_conv

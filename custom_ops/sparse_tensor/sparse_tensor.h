@@ -2,7 +2,7 @@
 // concat.
 #pragma once
 
-#include "core/grid.h"
+#include "core/cpu/grid.h"
 
 namespace paddle_ext::sparse_tensor {
 
@@ -27,9 +27,9 @@ class Groups {
 
 // cells is [4, count]: the sample, then z, y, x. A point out of range, or not finite, gets a negative
 // coordinate.
-template <class T>
+template <class S>
 struct Cells {
-  const T* points;
+  const S* points;
   int64_t count, columns, sample;
   double size[3], low[3], high[3];
   int64_t* cells;
@@ -37,25 +37,25 @@ struct Cells {
 
 // out = gate > 0 ? values : 0. With gate = values this is ReLU, and with the upstream gradient as values its
 // gradient.
-template <class T>
+template <class S>
 struct Rectify {
-  const T* gate;
-  const T* values;
+  const S* gate;
+  const S* values;
   int64_t size;
-  T* out;
+  S* out;
 };
 
 // Output row g takes the rows members[offsets[g], offsets[g + 1]), which count through the first part and
 // then the second. Without members, it takes row g of both.
-template <class T>
+template <class S>
 struct Join {
   struct Part {
-    T* values;  // Null, in the backward direction, for a gradient that is not needed.
+    S* values;  // Null, in the backward direction, for a gradient that is not needed.
     int64_t rows, width, column;
   } parts[2];
   const int64_t* members;
   const int64_t* offsets;
-  T* joined;
+  S* joined;
   int64_t rows, width;
   bool backward;  // Copies `joined` out to the parts, instead of adding them into it.
 };

@@ -9,9 +9,13 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from .. import _backend, _checks
+from .. import _checks, _paddle
 from .._entry import named, traceable
-from .._records import Bags
+from .._errors import ArgumentValueError
+from .._ops import embedding_bag as op
+from .._ops import kernels
+from .._ops.embedding_bag import Bags
+from .._parallel import replication
 from . import _row_sparse
 
 MODES = ("sum", "mean", "sqrtn", "max", "min")
@@ -29,8 +33,10 @@ def checked_options(
 ) -> dict[str, Any]:
     """The fields of `Bags` that are not tensors."""
     if padding_idx is not None:
-        padding_idx = _checks.integer("padding_idx", padding_idx, *((-rows, rows - 1) if rows >= 0 else (0, MAX_ROWS)))
-        padding_idx += rows if padding_idx < 0 else 0
+        least, most = (-rows, rows - 1) if rows >= 0 else (0, MAX_ROWS)  # A graph may not know the rows.
+        padding_idx = _checks.integer("padding_idx", padding_idx, least, most)
+        if padding_idx < 0:
+            padding_idx += rows
     return {
         "mode": _checks.choice("mode", mode, MODES),
         "padding_idx": padding_idx,
@@ -49,13 +55,13 @@ def checked_bags(ids: Any, offsets: Any, weights: Any, dtype: str, options: dict
         _checks.shape("offsets", offsets, ["bags"])
         _checks.shape(name, ids, ["ids"], "offsets")
     elif ids.ndim < 2:
-        raise ValueError(f"{name} must have shape [..., bag] when there are no offsets, got {list(ids.shape)}")
+        raise ArgumentValueError(f"{name} must have shape [..., bag] when there are no offsets, got {list(ids.shape)}")
     if weights is not None:
         if options["mode"] in ("max", "min"):
-            raise ValueError(f"per_sample_weights cannot be used with mode {options['mode']!r}")
+            raise ArgumentValueError(f"per_sample_weights cannot be used with mode {options['mode']!r}")
         _checks.tensor("per_sample_weights", weights, [dtype, "float32"] if dtype in _checks.HALVES else [dtype])
         _checks.shape("per_sample_weights", weights, ids.shape, name)
-        weights = _checks.as_dtype(weights, _checks.wide_dtype(weights))
+        weights = _paddle.as_dtype(weights, _paddle.wide_dtype(weights))
     return Bags(ids, offsets, weights, **options)
 
 
@@ -103,13 +109,16 @@ def embedding_bag(
         weight.shape[0], mode, padding_idx, include_last_offset, scale_grad_by_freq, max_norm, norm_type
     )
     bags = checked_bags(x, offsets, per_sample_weights, dtype, options)
-    if max_norm is not None and _checks.is_eager(weight):
-        _row_sparse.refuse_drift("max_norm", weight)
+    if max_norm is not None and _paddle.is_eager(weight):
+        if replication.is_replicated(weight):
+            raise replication.drift_error("max_norm")
         if not weight.is_contiguous():
-            raise ValueError("max_norm rescales weight in place, so weight must be contiguous, got a strided view")
+            raise ArgumentValueError(
+                "max_norm rescales weight in place, so weight must be contiguous, got a strided view"
+            )
     if _checks.flag("sparse", sparse) and _row_sparse.can_take_rows(weight):
         return _row_sparse.look_up([weight], bags)
-    return _backend.of(weight, has_cuda_kernel=max_norm is None).embedding_bag(weight, bags)
+    return op.embedding_bag(weight, bags)
 
 
 class EmbeddingBag(paddle.nn.Layer):
@@ -142,8 +151,8 @@ class EmbeddingBag(paddle.nn.Layer):
         options = checked_options(rows, mode, padding_idx, include_last_offset, scale_grad_by_freq, max_norm, norm_type)
         self._options = {**options, "max_norm": max_norm, "sparse": _checks.flag("sparse", sparse)}
         self.weight = _checks.parameter(self, [rows, _checks.integer("embedding_dim", embedding_dim, 1)], weight_attr)
-        _backend.for_random_access(self.weight)
-        if padding_idx is not None and paddle.in_dynamic_mode() and self.weight._is_initialized():
+        kernels.prefer_huge_pages(self.weight)
+        if padding_idx is not None and paddle.in_dynamic_mode() and _paddle.is_initialized(self.weight):
             with paddle.no_grad():
                 self.weight[options["padding_idx"]] = 0
 
@@ -162,8 +171,8 @@ class EmbeddingBag(paddle.nn.Layer):
         _checks.shape("embeddings", table, ["rows", "dim"])
         options.setdefault("weight_attr", paddle.nn.initializer.Constant())
         layer = cls(*table.shape, **options)
-        if dtype != _checks.dtype_of(layer.weight):
-            _backend.for_random_access(layer.to(dtype=dtype).weight)
+        if dtype != _paddle.dtype_of(layer.weight):
+            kernels.prefer_huge_pages(layer.to(dtype=dtype).weight)
         layer.weight.set_value(table.detach().contiguous())
         layer.weight.trainable = not _checks.flag("freeze", freeze)
         return layer
@@ -172,10 +181,11 @@ class EmbeddingBag(paddle.nn.Layer):
         """See `embedding_bag`."""
         return embedding_bag(x, self.weight, offsets, per_sample_weights, **self._options)
 
+    @named("EmbeddingBag")
     def _self_synchronised_tables(self) -> list[Tensor]:
         """Asked by DataParallel."""
         if self._options["max_norm"] is not None:
-            raise ValueError(f"EmbeddingBag: {_row_sparse.drift_message('max_norm')}")
+            raise replication.drift_error("max_norm")
         return [self.weight] if self._options["sparse"] else []
 
     def extra_repr(self) -> str:

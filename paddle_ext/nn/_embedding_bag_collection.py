@@ -10,12 +10,16 @@ import paddle
 from paddle import Tensor
 from paddle.optimizer.lr import LRScheduler
 
-from .. import _backend, _checks, _distributed
-from .._composed.common import concat
-from .._composed.embedding_bag import check_bags, split_tables
-from .._entry import graph_breaking, in_graph, named
-from .._records import Bags, FusedStep
-from . import _row_sparse, _sharding
+from .. import _checks, _paddle
+from .._entry import graph_breaking, named
+from .._errors import ArgumentTypeError, ArgumentValueError
+from .._ops import embedding_bag as op
+from .._ops import kernels
+from .._ops.embedding_bag import Bags, FusedStep
+from .._paddle import own_buffers, own_parameters
+from .._paddle.stock import concat
+from .._parallel import exchange, replication, sharding
+from . import _row_sparse
 from ._embedding_bag import MAX_ROWS, checked_bags, checked_options
 
 _OPTIMIZERS = (None, "sgd", "adagrad", "rowwise_adagrad")
@@ -23,16 +27,16 @@ _OPTIMIZERS = (None, "sgd", "adagrad", "rowwise_adagrad")
 
 def _checked_shapes(tables: Any) -> list[tuple[int, int]]:
     if not isinstance(tables, Sequence) or not all(isinstance(t, Sequence) and len(t) == 2 for t in tables):
-        raise TypeError(f"tables must be a list of (rows, dim), got {tables!r:.80}")
+        raise ArgumentTypeError(f"tables must be a list of (rows, dim), got {tables!r:.80}")
     if not tables:
-        raise ValueError(f"tables must not be empty, got {tables!r}")
+        raise ArgumentValueError(f"tables must not be empty, got {tables!r}")
     return [
         (_checks.integer(f"tables[{t}]'s rows", rows, 1, MAX_ROWS), _checks.integer(f"tables[{t}]'s dim", dim, 1))
         for t, (rows, dim) in enumerate(tables)
     ]
 
 
-class EmbeddingBagCollection(paddle.nn.Layer):
+class EmbeddingBagCollection(_paddle.LayerWithState):
     """Looks up bags in many tables at once. `weights[t]` is table t.
 
     Without `optimizer`, the tables get row-sparse gradients. With it, each backward pass updates the touched rows
@@ -73,13 +77,13 @@ class EmbeddingBagCollection(paddle.nn.Layer):
         self._optimizer = _checks.choice("optimizer", optimizer, _OPTIMIZERS)
         self._learning_rate = learning_rate
         self._current_rate()
-        if _checks.flag("shard", shard) and paddle.distributed.ParallelEnv().world_size > _distributed.world_size():
-            raise ValueError("shard=True needs paddle.distributed.init_parallel_env() to be called first")
-        self._sharded = shard and _distributed.world_size() > 1
-        self._owners = _sharding.assign_owners(self._shapes, _distributed.world_size() if shard else 1)
+        if _checks.flag("shard", shard) and paddle.distributed.ParallelEnv().world_size > exchange.world_size():
+            raise ArgumentValueError("shard=True needs paddle.distributed.init_parallel_env() to be called first")
+        self._sharded = shard and exchange.world_size() > 1
+        self._owners = sharding.assign_owners(self._shapes, exchange.world_size() if shard else 1)
 
         for table, shape in enumerate(self._shapes):
-            if not self._sharded or self._owners[table] == _distributed.rank():
+            if not self._sharded or self._owners[table] == exchange.rank():
                 self._add_table(table, shape, weight_attr)
 
     @property
@@ -90,20 +94,23 @@ class EmbeddingBagCollection(paddle.nn.Layer):
             >>> [tuple(table.shape) for table in paddle_ext.nn.EmbeddingBagCollection([(100, 4), (50, 8)]).weights]
             [(100, 4), (50, 8)]
         """
-        return [self._parameters.get(f"weights.{table}") for table in range(len(self._shapes))]
+        return [own_parameters(self).get(f"weights.{table}") for table in range(len(self._shapes))]
 
     def _add_table(self, table: int, shape: tuple[int, int], weight_attr: Any) -> None:
-        attr = copy.copy(paddle.ParamAttr._to_attr(weight_attr))
+        attr = copy.copy(_paddle.to_param_attr(weight_attr))
         if attr and attr.name:
             attr.name += f".{table}"
         # Held directly, under a ParameterList's keys: paddle.summary overlooks a sublayer that is never called.
-        held = [self._parameters.setdefault(f"weights.{table}", _checks.parameter(self, shape, attr))]
+        weight = _checks.parameter(self, shape, attr)
+        own_parameters(self)[f"weights.{table}"] = weight
+        held = [weight]
         if self._optimizer in ("adagrad", "rowwise_adagrad"):
-            held.append(paddle.zeros(shape if self._optimizer == "adagrad" else shape[:1], _checks.wide_dtype(held[0])))
-            held[1].persistable = True
-            self._buffers[f"accumulators.{table}"] = held[1]
+            state = paddle.zeros(shape if self._optimizer == "adagrad" else shape[:1], _paddle.wide_dtype(weight))
+            state.persistable = True
+            own_buffers(self)[f"accumulators.{table}"] = state
+            held.append(state)
         for value in held:
-            _backend.for_random_access(value)
+            kernels.prefer_huge_pages(value)
             if self._sharded:
                 value.no_sync = True
 
@@ -112,44 +119,37 @@ class EmbeddingBagCollection(paddle.nn.Layer):
         return _checks.real("learning_rate", rate() if isinstance(rate, LRScheduler) else rate, 0, 1e30)
 
     def _fused_step(self) -> FusedStep:
-        return FusedStep(self._optimizer, self._current_rate(), list(self._buffers.values()))
-
-    def _apply(self, *args: Any, **kwargs: Any) -> None:
-        """`Layer.to` would cast the optimizer's state to a half type along with the tables."""
-        states = dict(self._buffers)
-        self._buffers.clear()
-        super()._apply(*args, **kwargs)
-        for (key, state), table in zip(states.items(), self._parameters.values()):
-            self._buffers[key] = state.to(table.place, _checks.wide_dtype(table))
-            self._buffers[key].persistable, self._buffers[key].no_sync = True, self._sharded
+        return FusedStep(self._optimizer, self._current_rate(), list(own_buffers(self).values()))
 
     def _checked(self, ids: Tensor, offsets: Tensor, weights: Tensor | None, dtype: str) -> Bags:
         if offsets is None:
-            raise TypeError("offsets must be a Tensor, got None")
+            raise ArgumentTypeError("offsets must be a Tensor, got None")
         bags, tables = checked_bags(ids, offsets, weights, dtype, self._options, "ids"), len(self._shapes)
         assert bags.offsets is not None
         entries = bags.offsets.shape[0]
         if entries == 0 or (entries > 0 and (entries - 1) % tables):
-            raise ValueError(f"offsets must have {tables} × batch + 1 entries, one run for each table, got {entries}")
+            raise ArgumentValueError(
+                f"offsets must have {tables} × batch + 1 entries, one run for each table, got {entries}"
+            )
         if self._sharded:
-            check_bags(bags, [rows for rows, _ in self._shapes])
+            op.check_bags(bags, [rows for rows, _ in self._shapes])
         return bags
 
     @graph_breaking("EmbeddingBagCollection")
     def forward(self, ids: Tensor, offsets: Tensor, per_sample_weights: Tensor | None = None) -> Tensor:
         """`ids` and `offsets` (tables × batch + 1 entries) run table after table. Returns `[batch, Σ dim]`."""
-        tables = list(self._parameters.values())
-        dtype = _checks.dtype_of(tables[0]) if tables else self._dtype
+        tables = list(own_parameters(self).values())
+        dtype = _paddle.dtype_of(tables[0]) if tables else _paddle.parameter_dtype(self)
         trains = paddle.is_grad_enabled() and (self.training or not self._optimizer)
         fused = self._fused_step if self._optimizer else None
         if not paddle.in_dynamic_mode():
-            return self._capture(in_graph(tables), self._checked(ids, offsets, per_sample_weights, dtype))
+            return self._capture(_paddle.in_graph(tables), self._checked(ids, offsets, per_sample_weights, dtype))
         if not self._sharded:
             return _row_sparse.look_up(tables, self._checked(ids, offsets, per_sample_weights, dtype), trains, fused)
 
-        bags = _sharding.agree_on_batch(lambda: self._checked(ids, offsets, per_sample_weights, dtype))
+        bags = sharding.agree_on_batch(lambda: self._checked(ids, offsets, per_sample_weights, dtype))
         dims = [dim for _, dim in self._shapes]
-        lookup = _sharding.ShardedLookup(
+        lookup = sharding.ShardedLookup(
             bags, dims, self._owners, dtype, lambda joined: _row_sparse.Lookup(tables, joined, trains, fused)
         )
         # Every rank must join the backward exchange, even one whose tables are frozen or that holds none.
@@ -158,24 +158,26 @@ class EmbeddingBagCollection(paddle.nn.Layer):
 
     def _capture(self, tables: list[Tensor], bags: Bags) -> Tensor:
         if self._sharded:
-            raise ValueError("shard=True cannot be captured in a graph: load the merged state into an unsharded layer")
+            raise ArgumentValueError(
+                "shard=True cannot be captured in a graph: load the merged state into an unsharded layer"
+            )
         if self._optimizer and self.training:
-            raise ValueError(
+            raise ArgumentValueError(
                 f"optimizer={self._optimizer!r} cannot update tables inside a full graph. "
                 "Call eval() before exporting; to train, use to_static without full_graph."
             )
         outs = [
-            _backend.of(table, has_cuda_kernel=True).embedding_bag(table.detach() if self._optimizer else table, part)
-            for table, part in zip(tables, split_tables(bags, len(tables)))
+            op.embedding_bag(table.detach() if self._optimizer else table, part)
+            for table, part in zip(tables, op.split_tables(bags, len(tables)))
         ]
         return concat(outs, 1)
 
+    @named("EmbeddingBagCollection")
     def _self_synchronised_tables(self) -> list[Tensor]:
         """Asked by DataParallel."""
         if self._optimizer and not self._sharded:
-            cause = f"optimizer={self._optimizer!r} without shard=True"
-            raise ValueError(f"EmbeddingBagCollection: {_row_sparse.drift_message(cause)}")
-        return [] if self._sharded else list(self._parameters.values())
+            raise replication.drift_error(f"optimizer={self._optimizer!r} without shard=True")
+        return [] if self._sharded else list(own_parameters(self).values())
 
     def extra_repr(self) -> str:
         return f"{self._shapes}, mode={self._options['mode']}, optimizer={self._optimizer}"

@@ -5,8 +5,10 @@ from __future__ import annotations
 import paddle
 from paddle import Tensor
 
-from .. import _backend, _checks, _composed
+from .. import _checks, _paddle
 from .._entry import named, traceable
+from .._errors import ArgumentValueError
+from .._ops import kl_div as op
 
 _REDUCTIONS = ("mean", "sum", "none", "batchmean")
 
@@ -23,8 +25,8 @@ def _pair(input: Tensor, label: Tensor, label_grad: bool) -> tuple[Tensor, Tenso
     if not _checks.flag("label_grad", label_grad) and not label.stop_gradient:
         label = label.detach()
     if "float64" in (input_dtype, label_dtype):
-        return _checks.as_dtype(input, "float64"), _checks.as_dtype(label, "float64")
-    return input if input_dtype == label_dtype else _checks.as_dtype(input, "float32"), label
+        return _paddle.as_dtype(input, "float64"), _paddle.as_dtype(label, "float64")
+    return input if input_dtype == label_dtype else _paddle.as_dtype(input, "float32"), label
 
 
 @traceable("kl_div")
@@ -53,19 +55,19 @@ def kl_div(
     # Before Paddle 3, the fourth argument was the name.
     logarithmic = not isinstance(log_target, str) and _checks.flag("log_target", log_target)
     input, label = _pair(input, label, label_grad)
-    backend = _backend.of(input, has_cuda_kernel=True) if _checks.is_eager(input) else _composed
-    return backend.kl_div(input, label, _reduction(reduction), logarithmic)
+    return op.kl_div(input, label, _reduction(reduction), logarithmic)
 
 
 def _boolean_mask(mask: Tensor) -> Tensor:
     dtype = _checks.tensor(
         "mask", mask, ("bool", "uint8", "int8", "int16", *_checks.INDICES, *_checks.FLOATS_AND_HALVES)
     )
-    if dtype != "bool" and _checks.is_eager(mask):
+    if dtype != "bool" and _paddle.is_eager(mask):
         values = mask.astype("float64").numpy()
-        for value in values[(values != 0) & (values != 1)][:1]:
-            raise ValueError(f"mask must hold only 0 and 1, got {value:g}")
-    return _checks.as_dtype(mask.detach(), "bool")
+        others = values[(values != 0) & (values != 1)]
+        if others.size:
+            raise ArgumentValueError(f"mask must hold only 0 and 1, got {others[0]:g}")
+    return _paddle.as_dtype(mask.detach(), "bool")
 
 
 @traceable("kl_div_with_logits")
@@ -96,12 +98,12 @@ def kl_div_with_logits(
     """
     input, label = _pair(input, label, label_grad)
     if input.ndim == 0:
-        raise ValueError("input must have an axis of classes, got shape []")
+        raise ArgumentValueError("input must have an axis of classes, got shape []")
     if mask is not None:
         mask = _boolean_mask(mask)
         _checks.shape("mask", mask, input.shape[:-1], "the rows of input")
-    options = _reduction(reduction, _REDUCTIONS[:3]), _checks.real("temperature", temperature, 1e-30, 1e30)
-    return _backend.of(input, has_cuda_kernel=True).kl_div_with_logits(input, label, mask, *options)
+    reduction = _reduction(reduction, ("mean", "sum", "none"))
+    return op.kl_div_with_logits(input, label, mask, reduction, _checks.real("temperature", temperature, 1e-30, 1e30))
 
 
 class KLDivLoss(paddle.nn.Layer):

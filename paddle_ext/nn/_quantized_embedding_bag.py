@@ -8,9 +8,11 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from .. import _backend, _checks
-from .._composed.embedding_bag import renormed
+from .. import _checks
 from .._entry import named, traceable
+from .._errors import ArgumentTypeError, ArgumentValueError
+from .._ops import embedding_bag as op
+from .._ops import kernels
 from ._embedding_bag import MAX_ROWS, EmbeddingBag, checked_bags, checked_options
 
 _CHUNK_ELEMENTS = 1 << 20
@@ -33,7 +35,7 @@ def _look_up(
 ) -> Tensor:
     _checks.tensor("weight", table, ["uint8"])
     bags = checked_bags(x, offsets, weights, "float32", options)
-    return _backend.of(table).quantized_embedding_bag(table, bags, bits, dim)
+    return op.quantized_embedding_bag(table, bags, bits, dim)
 
 
 class QuantizedEmbeddingBag(paddle.nn.Layer):
@@ -66,7 +68,7 @@ class QuantizedEmbeddingBag(paddle.nn.Layer):
         self._bits = _checks.choice("bits", bits, (8, 4))
         self._options = checked_options(rows, mode, padding_idx, include_last_offset)
         self.register_buffer("weight", paddle.zeros([rows, (self._dim * bits + 7) // 8 + 8], "uint8"))
-        _backend.for_random_access(self.weight)
+        kernels.prefer_huge_pages(self.weight)
 
     @classmethod
     @named("QuantizedEmbeddingBag.from_float")
@@ -81,7 +83,7 @@ class QuantizedEmbeddingBag(paddle.nn.Layer):
             [[0.0, 7.0, 15.0]]
         """
         if not isinstance(layer, EmbeddingBag):
-            raise TypeError(f"layer must be an EmbeddingBag, got {type(layer).__name__}")
+            raise ArgumentTypeError(f"layer must be an EmbeddingBag, got {type(layer).__name__}")
         table, options = layer.weight.detach(), layer._options
         rows, dim = table.shape
         kept = {key: options[key] for key in ("mode", "padding_idx", "include_last_offset")}
@@ -90,10 +92,19 @@ class QuantizedEmbeddingBag(paddle.nn.Layer):
         for first in range(0, rows, chunk):
             part = table[first : first + chunk].astype("float64")
             if options["max_norm"] is not None:
-                part = renormed(part, options["max_norm"], options["norm_type"])
+                each_row = op.Bags(
+                    paddle.arange(len(part)).unsqueeze(1),
+                    max_norm=float(options["max_norm"]),
+                    norm_type=options["norm_type"],
+                )
+                part = op.embedding_bag(part.clone(), each_row)
             values = part.numpy()
-            for row, column in np.argwhere(~(np.abs(values) <= np.finfo(np.float32).max))[:1]:
-                raise ValueError(f"layer.weight[{first + row}, {column}] = {values[row, column]} cannot be quantised")
+            fits = np.abs(values) <= np.finfo(np.float32).max
+            if not fits.all():
+                row, column = np.argwhere(~fits)[0]
+                raise ArgumentValueError(
+                    f"layer.weight[{first + row}, {column}] = {values[row, column]} cannot be quantised"
+                )
             packed[first : first + chunk] = _quantize(values, bits)
         quantized.weight.set_value(packed)
         return quantized

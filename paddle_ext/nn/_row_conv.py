@@ -8,8 +8,10 @@ from typing import Any
 import paddle
 from paddle import Tensor
 
-from .. import _backend, _checks
+from .. import _checks, _paddle
 from .._entry import graph_breaking, named, traceable
+from .._errors import ArgumentValueError
+from .._ops import row_conv as op
 
 _ACTIVATIONS = (None, "relu", "tanh", "sigmoid", "silu")
 
@@ -18,17 +20,17 @@ def _convolve(x: Tensor, weight: Tensor, lengths: Any, act: str | None, streamin
     _checks.tensor("weight", weight, [_checks.tensor("x", x, _checks.FLOATS_AND_HALVES)])
     shape = list(x.shape)
     if len(shape) not in (2, 3):
-        raise ValueError(f"x must have shape [batch, time, channels] or [frames, channels], got {shape}")
+        raise ArgumentValueError(f"x must have shape [batch, time, channels] or [frames, channels], got {shape}")
     _checks.shape("weight", weight, ["taps", shape[-1]], f"x of shape {shape}")
     if weight.shape[0] == 0:
-        raise ValueError(f"weight must have at least one row, got shape {list(weight.shape)}")
+        raise ArgumentValueError(f"weight must have at least one row, got shape {list(weight.shape)}")
     if lengths is not None:
         lengths = _checks.index_tensor("lengths", lengths)
         _checks.shape("lengths", lengths, [shape[0] if len(shape) == 3 else "sequences"])
         if lengths.shape[0] == 0 and shape[0] > 0:  # A kernel could not tell it from no lengths.
-            raise ValueError(f"lengths must sum to the {shape[0]} rows of x, got []")
+            raise ArgumentValueError(f"lengths must sum to the {shape[0]} rows of x, got []")
     _checks.choice("act", act, _ACTIVATIONS)
-    return _backend.of(x, has_cuda_kernel=True).row_conv(x, weight, lengths, act, streaming)
+    return op.row_conv(x, weight, lengths, act, streaming)
 
 
 @traceable("row_conv")
@@ -104,14 +106,14 @@ class RowConv(paddle.nn.Layer):
             >>> list(paddle_ext.nn.RowConv(8, 2).initial_state(3).shape)
             [3, 0, 8]
         """
-        size = batch if _checks.is_tensor(batch) and not _checks.is_eager(batch) else _checks.integer("batch", batch, 0)
+        size = batch if _paddle.is_tensor(batch) and not _paddle.is_eager(batch) else _checks.integer("batch", batch, 0)
         return paddle.zeros([size, 0, self._channels], self.weight.dtype)
 
     def _check_frames(self, name: str, frames: Tensor, batch: int | str = "batch") -> None:
-        _checks.tensor(name, frames, [_checks.dtype_of(self.weight)])
+        _checks.tensor(name, frames, [_paddle.dtype_of(self.weight)])
         _checks.shape(name, frames, [batch, "frames", self._channels])
         if name == "state" and frames.shape[1] > self._context:
-            raise ValueError(f"state may hold at most {self._context} frames, got shape {list(frames.shape)}")
+            raise ArgumentValueError(f"state may hold at most {self._context} frames, got shape {list(frames.shape)}")
 
     @graph_breaking("RowConv.step")
     def step(self, chunk: Tensor, state: Tensor | None = None) -> tuple[Tensor, Tensor]:
@@ -127,9 +129,8 @@ class RowConv(paddle.nn.Layer):
         self._check_frames("chunk", chunk)
         if state is not None:
             self._check_frames("state", state, chunk.shape[0])
-        recent_frames = _backend.of(chunk).recent_frames
-        out = _convolve(recent_frames(state, chunk, None), self.weight, None, self._act, streaming=True)
-        return out, recent_frames(state, chunk, self._context)
+        out = _convolve(op.recent_frames(state, chunk, None), self.weight, None, self._act, streaming=True)
+        return out, op.recent_frames(state, chunk, self._context)
 
     @graph_breaking("RowConv.flush")
     def flush(self, state: Tensor) -> Tensor:

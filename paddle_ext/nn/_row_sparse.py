@@ -5,80 +5,40 @@ An op cannot output SelectedRows, but a PyLayer can, so this path is eager only.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Protocol
 
 import paddle
 from paddle import Tensor
 
-from .. import _backend, _checks, _distributed
-from .._entry import refuse_second_backward, refuse_second_derivative
-from .._records import Bags, FusedStep, RowGradient
+from .. import _paddle
+from .._ops import embedding_bag as op
+from .._ops.embedding_bag import Bags, FusedStep, RowGradient
+from .._parallel import replication
 
-# Attributes set on parameters: that we gave it a row-sparse gradient, and the id of its DataParallel group.
-_ROW_SPARSE, _GROUP = "_paddle_ext_row_sparse", "_paddle_ext_group"
+# Set on each parameter that we have given a row-sparse gradient.
+_ROW_SPARSE = "_paddle_ext_row_sparse"
 
 
 def has_row_sparse_gradient(parameter: Tensor) -> bool:
     if not getattr(parameter, _ROW_SPARSE, False) or parameter.stop_gradient:
         return False
-    gradient = parameter._grad_ivar()
+    gradient = _paddle.gradient_of(parameter)
     return gradient is not None and gradient.is_selected_rows()
 
 
 def can_take_rows(table: Tensor) -> bool:
     """Paddle misshapes a row-sparse gradient that flows on through another op, and its reducer crashes on one."""
-    if not (_checks.is_eager(table) and paddle.is_grad_enabled() and table.is_leaf and not table.stop_gradient):
+    if not (_paddle.is_eager(table) and paddle.is_grad_enabled() and table.is_leaf and not table.stop_gradient):
         return False
-    return not hasattr(table, _GROUP) or getattr(table, "no_sync", False)
+    return not replication.is_left_to_the_reducer(table)
 
 
-def drift_message(cause: str) -> str:
-    return f"{cause} cannot be used under DataParallel: each rank would change other rows, and the replicas drift apart"
+class Pass(Protocol):
+    def forward(self) -> Tensor: ...
 
-
-def refuse_drift(cause: str, table: Tensor) -> None:
-    if hasattr(table, _GROUP):
-        raise ValueError(drift_message(cause))
-
-
-def replicate(parameters: Iterable[Tensor], tables: Iterable[Tensor], group: Any) -> None:
-    """Takes `tables` away from DataParallel's reducer. Their rows are exchanged in backward instead."""
-
-    def average_if_dense(gradient: Tensor) -> Tensor | None:
-        """Another op used the table too. Averaging leaves our part, already equal on all ranks, as it is."""
-        if not gradient._is_initialized() or gradient.is_selected_rows():
-            return None
-        share = gradient / group.nranks
-        paddle.distributed.all_reduce(share, group=group)
-        return share
-
-    for parameter in parameters:
-        if not getattr(parameter, "no_sync", False):
-            setattr(parameter, _GROUP, group.id)
-    for table in tables:
-        if not getattr(table, "no_sync", False) and not table.stop_gradient:
-            table.no_sync = True
-            table.register_hook(average_if_dense)
-
-
-def _average_over_ranks(table: Tensor, gradient: RowGradient | None) -> RowGradient | None:
-    group, wide = paddle.distributed.get_group(getattr(table, _GROUP)), _checks.wide_dtype(table)
-    own_rows, own_values = gradient or (paddle.empty([0], "int64"), paddle.empty([0], wide))
-    rows, values = (
-        paddle.concat(_distributed.exchange([own] * group.nranks, group))
-        for own in (own_rows, _checks.as_dtype(own_values, wide).flatten())
-    )
-    if rows.shape[0] == 0:
-        return None
-    # Summing repeated rows is the gradient of a lookup in which each row is a bag.
-    backend, bags = _backend.of(table), Bags(rows.unsqueeze(1))
-    out, saved = backend.look_up_tables([table], bags, True)
-    upstream = values.reshape(out.shape).astype(out.dtype)
-    merged: list[RowGradient | None] = backend.row_gradients(
-        [table], bags, saved, upstream, 1 / group.nranks, True, False
-    )[0]
-    return merged[0]
+    def backward(self, out_grad: Tensor, scale: float, for_weights: bool) -> tuple[list[Tensor | None], Tensor | None]:
+        """The tables' gradients times `scale`, and the per-sample weights'."""
 
 
 class Lookup:
@@ -87,54 +47,59 @@ class Lookup:
     def __init__(self, tables: list[Tensor], bags: Bags, trains: bool, fused: Callable[[], FusedStep] | None) -> None:
         self.tables, self.bags, self.fused = tables, bags, fused
         self.trains = trains and not all(table.stop_gradient for table in tables)
-        self.backend = _backend.of(tables[0])
 
     def _versions(self) -> list[int]:
-        return [value.inplace_version for value in self.bags[:3] if value is not None]
+        return [
+            value.inplace_version
+            for value in (self.bags.ids, self.bags.offsets, self.bags.weights)
+            if value is not None
+        ]
 
     def forward(self) -> Tensor:
         self.versions = self._versions()
-        out, self.saved = self.backend.look_up_tables(self.tables, self.bags, self.trains)
+        out, self.saved = op.look_up_tables(self.tables, self.bags, self.trains)
         return out
 
     def backward(self, out_grad: Tensor, scale: float, for_weights: bool) -> tuple[list[Tensor | None], Tensor | None]:
-        """The tables' gradients and the per-sample weights'."""
-        refuse_second_derivative("embedding_bag")
+        _paddle.refuse_second_derivative("embedding_bag")
         if self._versions() != self.versions:
             raise RuntimeError("embedding_bag: the ids, offsets or weights were changed in place before backward")
-        arguments = (self.tables, self.bags, self.saved, out_grad, scale)
         if self.trains and self.fused:
-            return [None] * len(self.tables), self.backend.update_tables(*arguments, self.fused(), for_weights)
-        gradients, weights_grad = self.backend.row_gradients(*arguments, self.trains, for_weights)
+            return [None] * len(self.tables), self.saved.update(out_grad, scale, self.fused(), for_weights=for_weights)
+        gradients, weights_grad = self.saved.row_gradients(
+            out_grad, scale, for_tables=self.trains, for_weights=for_weights
+        )
         return [self._deliver(*pair) for pair in zip(self.tables, gradients)], weights_grad
 
     def _deliver(self, table: Tensor, gradient: RowGradient | None) -> Tensor | None:
         if table.stop_gradient:
             return None
-        if hasattr(table, _GROUP):
-            gradient = _average_over_ranks(table, gradient)
+        if replication.is_replicated(table):
+            gradient = replication.average_over_ranks(table, gradient)
         if gradient is None:  # SelectedRows with no rows would kill SGD.
             return None
         setattr(table, _ROW_SPARSE, True)
-        return self.backend.selected_rows(gradient, table.shape[0])
+        return op.selected_rows(gradient, table.shape[0])
 
 
 class _Differentiable(paddle.autograd.PyLayer):
     @staticmethod
-    def forward(ctx: Any, lookup: Any, weights: Tensor | None, *tables: Tensor) -> Tensor:
+    def forward(ctx: Any, lookup: Pass, weights: Tensor | None, *tables: Tensor) -> Tensor:
         ctx.lookup, ctx.for_weights = lookup, weights is not None
         return lookup.forward()
 
     @staticmethod
     def backward(ctx: Any, out_grad: Tensor) -> Any:
         table_grads, weights_grad = ctx.lookup.backward(out_grad, 1.0, ctx.for_weights)
-        return (*[weights_grad] * ctx.for_weights, *table_grads)
+        if ctx.for_weights:
+            return (weights_grad, *table_grads)
+        return tuple(table_grads)
 
 
-def attach(lookup: Any, weights: Tensor | None, tables: list[Tensor]) -> Tensor:
-    """Runs anything that has `Lookup`'s forward and backward under autograd."""
+def attach(lookup: Pass, weights: Tensor | None, tables: list[Tensor]) -> Tensor:
+    """Runs a lookup under autograd."""
     out = _Differentiable.apply(lookup, None if weights is None or weights.stop_gradient else weights, *tables)
-    return refuse_second_backward("embedding_bag with sparse=True, or a collection", out, lookup)
+    return _paddle.refuse_second_backward("embedding_bag with sparse=True, or a collection", out, lookup)
 
 
 def look_up(

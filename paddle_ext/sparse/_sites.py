@@ -16,9 +16,12 @@ from typing import Any
 import paddle
 from paddle import Tensor
 
-from .. import _backend, _checks
-from .._composed.common import append, size, sum_by
-from .._records import Bags, Geometry, Groups
+from .. import _checks, _paddle
+from .._errors import ArgumentTypeError, ArgumentValueError
+from .._ops import embedding_bag, sparse_conv, sparse_tensor
+from .._ops.sparse_conv import Geometry, NeighbourMap
+from .._ops.sparse_tensor import Groups
+from .._paddle.stock import append, size, sum_by
 
 _memcmp = ctypes.CDLL(None).memcmp
 _memcmp.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t]
@@ -38,7 +41,7 @@ def _hold(x: Tensor, sites: Sites, values: Tensor | None = None) -> Tensor:
 
 
 def _buffer_key(indices: Tensor, grid: tuple[int, ...]) -> Any:
-    return indices.data_ptr() if indices.shape[1] else 0, indices.shape[1], _checks.dtype_of(indices), grid
+    return indices.data_ptr() if indices.shape[1] else 0, indices.shape[1], _paddle.dtype_of(indices), grid
 
 
 def same_indices(a: Tensor, b: Tensor) -> bool:
@@ -47,9 +50,8 @@ def same_indices(a: Tensor, b: Tensor) -> bool:
     if a.shape[1] == 0:
         return True
     if a.dtype == b.dtype and all(t.place.is_cpu_place() and t.is_contiguous() for t in (a, b)):
-        return a.data_ptr() == b.data_ptr() or not _memcmp(
-            a.data_ptr(), b.data_ptr(), math.prod(a.shape) * a.element_size()
-        )
+        length = math.prod(a.shape) * a.element_size()
+        return a.data_ptr() == b.data_ptr() or _memcmp(a.data_ptr(), b.data_ptr(), length) == 0
     return bool(paddle.equal_all(a.astype("int64"), b.astype("int64")))
 
 
@@ -57,10 +59,12 @@ class Sites:
     """Distinct sites inside a grid. `indices` is what users see; `own` is an equal tensor that they cannot reach."""
 
     def __init__(self, own: Tensor, grid: Sequence[int], indices: Tensor | None = None) -> None:
-        self.own, self.grid, self.eager = own, tuple(grid), _checks.is_eager(own)
-        self.indices = own if not self.eager else own.clone() if indices is None else indices
+        self.own, self.grid, self.eager = own, tuple(grid), _paddle.is_eager(own)
+        if indices is None:
+            indices = own.clone() if self.eager else own
+        self.indices = indices
         self._reached: dict[tuple[Geometry, bool], Sites] = {}
-        self._maps: dict[Geometry, tuple[weakref.ref[Sites], Any]] = {}
+        self._maps: dict[Geometry, tuple[weakref.ref[Sites], NeighbourMap]] = {}
         if self.eager:
             _by_buffer[_buffer_key(self.indices, self.grid)] = self
 
@@ -73,29 +77,29 @@ class Sites:
     def reach(self, geometry: Geometry, transposed: bool) -> Sites:
         known = self._reached.get((geometry, transposed))
         if known is None or not known.intact():
-            sites = _backend.of(self.own).reach(self.own, geometry, transposed)
+            sites = sparse_conv.reach(self.own, geometry, transposed)
             known = self._reached[geometry, transposed] = Sites(sites, geometry.fine if transposed else geometry.coarse)
         return known
 
-    def map_to(self, coarse: Sites, geometry: Geometry) -> Any:
+    def map_to(self, coarse: Sites, geometry: Geometry) -> NeighbourMap:
         """The neighbour map between these sites, on the fine grid, and `coarse`."""
         known = self._maps.get(geometry)
         if known is None or known[0]() is not coarse:
-            known = weakref.ref(coarse), _backend.of(self.own).neighbour_map(self.own, coarse.own, geometry)
+            known = weakref.ref(coarse), sparse_conv.neighbour_map(self.own, coarse.own, geometry)
             self._maps[geometry] = known
         return known[1]
 
 
 def checked_grid(name: str, grid: Sequence[int]) -> tuple[int, ...]:
     if math.prod(max(1, extent) for extent in grid) > 2**62:
-        raise ValueError(f"{name} {list(grid)} has more than 2^62 cells")
+        raise ArgumentValueError(f"{name} {list(grid)} has more than 2^62 cells")
     return tuple(grid)
 
 
 def reduce_rows(values: Tensor, rows: Tensor, offsets: Tensor | None, mode: str = "sum") -> Tensor:
     """Reduces each run of `rows` of a matrix, skipping −1. Pools and merges are all bags of rows."""
-    bags = Bags(rows, offsets, mode=mode, padding_idx=-1, include_last_offset=True)
-    return _backend.of(values).embedding_bag(values, bags)
+    bags = embedding_bag.Bags(rows, offsets, mode=mode, padding_idx=-1, include_last_offset=True)
+    return embedding_bag.embedding_bag(values, bags)
 
 
 def as_matrix(values: Tensor) -> Tensor:
@@ -104,7 +108,7 @@ def as_matrix(values: Tensor) -> Tensor:
 
 def sum_groups(values: Tensor, groups: Groups) -> Tensor:
     """Takes values of any shape and dtype, as Paddle's constructor does."""
-    dtype = _checks.dtype_of(values)
+    dtype = _paddle.dtype_of(values)
     if dtype in _checks.FLOATS_AND_HALVES:
         sums = reduce_rows(as_matrix(values), groups.members, groups.offsets)
         return sums if values.ndim == 2 else sums.reshape([size(sums), *values.shape[1:]])
@@ -116,29 +120,23 @@ def sum_groups(values: Tensor, groups: Groups) -> Tensor:
 
 def find_sites(indices: Tensor, grid: tuple[int, ...]) -> tuple[Sites, Callable[[Tensor], Tensor]]:
     """The distinct sites, in order of first occurrence, and what sums rows of values to match them."""
-    eager = _checks.is_eager(indices)
+    eager = _paddle.is_eager(indices)
     if eager:
         indices = indices.contiguous()
         known = _by_buffer.get(_buffer_key(indices, grid))
         if known is not None and known.intact():
             return known, lambda values: values
-    groups = _backend.of(indices).group_sites(indices, checked_grid("shape", grid))
+    groups = sparse_tensor.group_sites(indices, checked_grid("shape", grid))
     if eager and groups.sites.shape == indices.shape:
         return Sites(groups.sites, grid, indices.detach()), lambda values: values
     return Sites(groups.sites, grid), lambda values: sum_groups(values, groups)
 
 
-def is_coo(x: Any) -> bool:
-    if _checks.is_eager(x):
-        return bool(x.is_sparse_coo())
-    return hasattr(x, "is_sparse_coo_tensor_type") and x.is_sparse_coo_tensor_type()
-
-
 def split(name: str, x: Any) -> tuple[Sites, Tensor, Callable[[Tensor], Tensor]]:
     """The distinct sites, the values as stored, and what sums rows of values to match the sites."""
-    if not is_coo(x):
-        kind = "a dense or CSR Tensor" if _checks.is_tensor(x) else type(x).__name__
-        raise TypeError(f"{name} must be a SparseCooTensor, got {kind}")
+    if not _paddle.is_coo(x):
+        kind = "a dense or CSR Tensor" if _paddle.is_tensor(x) else type(x).__name__
+        raise ArgumentTypeError(f"{name} must be a SparseCooTensor, got {kind}")
     if (held := _held.get(id(x))) and held[1] is not None:
         return held[0], held[1], lambda values: values
     indices, values = x.indices(), x.values()
@@ -154,28 +152,28 @@ def unpack(name: str, x: Any, channels: int | None = None) -> tuple[Sites, Tenso
     sites, values, merge = split(name, x)
     _checks.tensor(name, values, _checks.FLOATS)
     if len(sites.grid) != 4 or values.ndim != 2:
-        raise ValueError(
+        raise ArgumentValueError(
             f"{name} must be [N, D, H, W, C] with 4 sparse axes, got shape {list(x.shape)} with {len(sites.grid)}"
         )
     if channels is not None and values.shape[1] != channels:
-        raise ValueError(f"{name} must have {channels} channels to match the weight, got shape {list(x.shape)}")
+        raise ArgumentValueError(f"{name} must have {channels} channels to match the weight, got shape {list(x.shape)}")
     return sites, merge(values)
 
 
 def _construct(sites: Sites, values: Tensor) -> Tensor:
-    return paddle._C_ops.sparse_sparse_coo_tensor(values, sites.indices, [*sites.grid, *values.shape[1:]])
+    return _paddle.make_coo(sites.indices, values, [*sites.grid, *values.shape[1:]])
 
 
 def _on_own_sites(sites: Sites, grad: Tensor) -> Tensor:
     """A stock op may give the gradient other sites, or make it dense."""
     own = sites.own
     if not grad.is_sparse_coo():
-        return _construct(sites, paddle.gather_nd(grad, own.T)) if grad._is_initialized() else grad
+        return _construct(sites, paddle.gather_nd(grad, own.T)) if _paddle.is_initialized(grad) else grad
     if same_indices(grad.indices(), own):
         return grad
     # Listing our sites first makes them the first groups.
     values = grad.values()
-    groups = _backend.of(own).group_sites(paddle.concat([own, grad.indices().astype(own.dtype)], 1), sites.grid)
+    groups = sparse_tensor.group_sites(paddle.concat([own, grad.indices().astype(own.dtype)], 1), sites.grid)
     zeros = paddle.zeros([own.shape[1], *values.shape[1:]], values.dtype)
     return _construct(sites, sum_groups(paddle.concat([zeros, values]), groups)[: own.shape[1]].contiguous())
 
@@ -186,5 +184,5 @@ def pack(sites: Sites, values: Tensor) -> Tensor:
     # The backward pass of stock's constructor is slow, and wrong for int32 indices on large grids.
     out = _construct(sites, values.detach())
     if paddle.is_grad_enabled() and not values.stop_gradient:
-        out = _backend.of(values).link_to_values(out, values, functools.partial(_on_own_sites, sites))
+        out = sparse_tensor.link_to_values(out, values, functools.partial(_on_own_sites, sites))
     return _hold(out, sites)

@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 import paddle
 from paddle import Tensor
-from paddle.sparse.binary import add as stock_add
 
-from .. import _backend, _checks
-from .._composed.common import size
+from .. import _checks, _paddle
 from .._entry import graph_breaking
+from .._errors import ArgumentTypeError, ArgumentValueError
+from .._ops import sparse_tensor as op
+from .._paddle.stock import size, sparse_add
 from . import _sites
 from ._sites import Sites
 
@@ -23,11 +24,11 @@ _DTYPES = (*_checks.FLOATS, *_checks.INDICES, "float16", "uint8", "int16", "comp
 def _checked_shape(shape: Any, indices: Tensor, values: Tensor) -> tuple[int, ...]:
     """The sparse axes' sizes."""
     axes = indices.shape[0]
-    if shape is None and _checks.is_eager(indices):
+    if shape is None and _paddle.is_eager(indices):
         return tuple(max(0, int(extent) + 1) for extent in indices.numpy().max(1, initial=-1))
     sizes = [_checks.integer("each size in shape", extent, 0) for extent in _checks.sequence("shape", shape)]
     if len(sizes) < axes or sizes[axes:] != list(values.shape[1:]):
-        raise ValueError(
+        raise ArgumentValueError(
             f"shape must be {axes} sparse sizes and then the values' {list(values.shape[1:])}, got {sizes}"
         )
     return tuple(sizes[:axes])
@@ -52,18 +53,18 @@ def sparse_coo_tensor(
     """
     detached = _checks.flag("stop_gradient", stop_gradient)
     indices = _checks.index_tensor("indices", indices)
-    if not _checks.is_tensor(values):
+    if not _paddle.is_tensor(values):
         if not isinstance(values, (list, tuple, np.ndarray)):
-            raise TypeError(f"values must be a Tensor, an array or a list, got {values!r}")
+            raise ArgumentTypeError(f"values must be a Tensor, an array or a list, got {values!r}")
         values = paddle.to_tensor(values, dtype)
     values = values if dtype is None else values.astype(dtype)
     _checks.tensor("values", values, _DTYPES)
-    if _checks.is_eager(values):
-        target = values.place if place is None else paddle.base.framework._get_paddle_place(place)
-        indices, values = (t if t.place._equals(target) else t._copy_to(target, True) for t in (indices, values))
+    if _paddle.is_eager(values):
+        target = values.place if place is None else place
+        indices, values = _paddle.moved_to(indices, target), _paddle.moved_to(values, target)
     _checks.shape("indices", indices, ["axes", "points"])
     if not 1 <= indices.shape[0] <= 10 - values.ndim:
-        raise ValueError(
+        raise ArgumentValueError(
             f"indices of shape {list(indices.shape)} must give the tensor a sparse axis, and at most 9 axes"
         )
     _checks.shape("values", values, [indices.shape[1], *values.shape[1:]], "indices")
@@ -91,15 +92,15 @@ def with_values(x: Tensor, values: Tensor) -> Tensor:
 
 def _join(first: tuple[Sites, Tensor], second: tuple[Sites, Tensor], concat: bool) -> tuple[Sites, Tensor]:
     (sites, x), (other, y) = first, second
-    backend, groups = _backend.of(x), None
+    groups = None
     if not sites.matches(other):
-        dtype = max(_checks.dtype_of(sites.own), _checks.dtype_of(other.own))  # int64, if either is.
-        both = paddle.concat([_checks.as_dtype(part.own, dtype) for part in (sites, other)], 1)
-        groups = backend.group_sites(both, sites.grid, "union")
+        dtype = max(_paddle.dtype_of(sites.own), _paddle.dtype_of(other.own))  # int64, if either is.
+        both = paddle.concat([_paddle.as_dtype(part.own, dtype) for part in (sites, other)], 1)
+        groups = op.group_sites(both, sites.grid, "union")
         sites = Sites(groups.sites, sites.grid)
-    if _checks.dtype_of(x) not in _checks.FLOATS:
+    if _paddle.dtype_of(x) not in _checks.FLOATS:
         return sites, x + y if groups is None else _sites.sum_groups(paddle.concat([x, y]), groups)
-    joined = backend.join(_sites.as_matrix(x), _sites.as_matrix(y), groups, concat)
+    joined = op.join(_sites.as_matrix(x), _sites.as_matrix(y), groups, concat)
     return sites, joined if x.ndim == 2 else joined.reshape([size(joined), *x.shape[1:]])
 
 
@@ -115,15 +116,17 @@ def add(x: Tensor, y: Tensor, name: str | None = None) -> Tensor:
         >>> paddle_ext.sparse.add(x, y).values().tolist()
         [2.0, 11.0]
     """
-    if _checks.is_eager(x) and _checks.is_eager(y) and x.dtype == y.dtype:
+    if _paddle.is_eager(x) and _paddle.is_eager(y) and x.dtype == y.dtype:
         both_csr = x.is_sparse_csr() and y.is_sparse_csr() and x.shape == y.shape
         if both_csr or (
             x.is_sparse_coo() and y.is_dense() and list(y.shape) == list(x.values().shape[1:]) == [x.shape[-1]]
         ):
-            return stock_add(x, y)
+            return sparse_add(x, y)
     (x_sites, x_values, x_merge), (y_sites, y_values, y_merge) = _sites.split("x", x), _sites.split("y", y)
     if list(x.shape) != list(y.shape) or x_sites.grid != y_sites.grid:
-        raise ValueError(f"x and y must have the same shape and sparse axes, got {list(x.shape)} and {list(y.shape)}")
+        raise ArgumentValueError(
+            f"x and y must have the same shape and sparse axes, got {list(x.shape)} and {list(y.shape)}"
+        )
     _checks.tensor("y", y_values, [_checks.tensor("x", x_values, [d for d in _DTYPES if d not in _checks.HALVES])])
     return _sites.pack(*_join((x_sites, x_merge(x_values)), (y_sites, y_merge(y_values)), concat=False))
 
@@ -141,14 +144,16 @@ def concat(tensors: Sequence[Tensor]) -> Tensor:
         [[0.0, 2.0], [1.0, 0.0]]
     """
     if not isinstance(tensors, (list, tuple)):
-        raise TypeError(f"tensors must be a list of SparseCooTensors, got {type(tensors).__name__}")
+        raise ArgumentTypeError(f"tensors must be a list of SparseCooTensors, got {type(tensors).__name__}")
     if not tensors:
-        raise ValueError(f"tensors must not be empty, got {tensors!r}")
+        raise ArgumentValueError(f"tensors must not be empty, got {tensors!r}")
     joined = _sites.unpack("tensors[0]", tensors[0])
     for place, tensor in enumerate(tensors[1:], 1):
         sites, values = _sites.unpack(f"tensors[{place}]", tensor)
-        _checks.tensor(f"tensors[{place}]", values, [_checks.dtype_of(joined[1])])
+        _checks.tensor(f"tensors[{place}]", values, [_paddle.dtype_of(joined[1])])
         if sites.grid != joined[0].grid:
-            raise ValueError(f"tensors[{place}] must have the grid {list(joined[0].grid)}, got {list(sites.grid)}")
+            raise ArgumentValueError(
+                f"tensors[{place}] must have the grid {list(joined[0].grid)}, got {list(sites.grid)}"
+            )
         joined = _join(joined, (sites, values), concat=True)
     return _sites.pack(*joined)

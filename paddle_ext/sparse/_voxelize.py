@@ -9,16 +9,18 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from .. import _backend, _checks
-from .._composed.common import concat
+from .. import _checks, _paddle
 from .._entry import graph_breaking
+from .._errors import ArgumentIndexError, ArgumentValueError
+from .._ops import sparse_tensor as op
+from .._paddle.stock import concat
 from . import _sites
 
 
 def _numbers(name: str, value: Any, count: int, least: float) -> list[float]:
     values = _checks.sequence(name, value)
     if len(values) != count:
-        raise ValueError(f"{name} must be {count} numbers, got {value!r}")
+        raise ArgumentValueError(f"{name} must be {count} numbers, got {value!r}")
     return [_checks.real(f"each number in {name}", number, least, 1e100) for number in values]
 
 
@@ -29,10 +31,10 @@ def _batch(name: str, given: Any) -> list[Tensor]:
         paddle.to_tensor(part) if isinstance(part, np.ndarray) else part for part in (given if listed else [given])
     ]
     if not parts:
-        raise ValueError(f"{name} must not be an empty list")
+        raise ArgumentValueError(f"{name} must not be an empty list")
     for place, part in enumerate(parts):
         label = f"{name}[{place}]" if listed else name
-        _checks.tensor(label, part, [_checks.dtype_of(parts[0])] if place else _checks.FLOATS)
+        _checks.tensor(label, part, [_paddle.dtype_of(parts[0])] if place else _checks.FLOATS)
         _checks.shape(label, part, ["points", parts[0].shape[1] if place else "columns"])
     return parts
 
@@ -66,23 +68,24 @@ def voxelize(
     """
     clouds = _batch("points", points)
     if 0 <= clouds[0].shape[1] < 3:
-        raise ValueError(f"points must have columns x, y and z, got shape {list(clouds[0].shape)}")
+        raise ArgumentValueError(f"points must have columns x, y and z, got shape {list(clouds[0].shape)}")
     sizes = _numbers("voxel_size", [voxel_size] * 3 if isinstance(voxel_size, (int, float)) else voxel_size, 3, 1e-100)
     bounds = _numbers("point_range", point_range, 6, -1e100)
     extents = [round((high - low) / size) for low, high, size in zip(bounds, bounds[3:], sizes)]
     if min(extents) < 1:
-        raise ValueError(f"point_range {bounds} must span at least one voxel of voxel_size {sizes} along each axis")
+        raise ArgumentValueError(
+            f"point_range {bounds} must span at least one voxel of voxel_size {sizes} along each axis"
+        )
     grid = _sites.checked_grid("the grid of point_range and voxel_size", [len(clouds), *reversed(extents)])
     _checks.choice("reduce", reduce, ("mean", "max", "sum"))
 
     parts = clouds if features is None else _batch("features", features)
     counts, given = [cloud.shape[0] for cloud in clouds], [part.shape[0] for part in parts]
     if given != counts and given != [sum(counts)] and min(counts + given) >= 0:
-        raise ValueError(f"features must have a row for each point, {counts}, got {given}")
+        raise ArgumentValueError(f"features must have a row for each point, {counts}, got {given}")
 
-    backend = _backend.of(clouds[0])
-    cells = concat([backend.cells(cloud, sample, sizes, bounds) for sample, cloud in enumerate(clouds)], 1)
-    groups = backend.group_sites(cells, grid, "sorted", drop_outside=True)
+    cells = concat([op.cells(cloud, sample, sizes, bounds) for sample, cloud in enumerate(clouds)], 1)
+    groups = op.group_sites(cells, grid, "sorted", drop_outside=True)
     values = _sites.reduce_rows(concat(parts), groups.members, groups.offsets, reduce)
     return _sites.pack(_sites.Sites(groups.sites, grid), values), groups.group_of
 
@@ -100,8 +103,10 @@ def devoxelize(x: Tensor, rows: Tensor) -> Tensor:
     _, values = _sites.unpack("x", x)
     rows = _checks.index_tensor("rows", rows)
     _checks.shape("rows", rows, ["points"])
-    if _checks.is_eager(rows):
+    if _paddle.is_eager(rows):
         given = rows.numpy()
-        for place in np.flatnonzero((given < -1) | (given >= values.shape[0]))[:1]:
-            raise IndexError(f"rows[{place}] = {given[place]} is outside [-1, {values.shape[0]})")
+        bad = (given < -1) | (given >= values.shape[0])
+        if bad.any():
+            place = bad.argmax()
+            raise ArgumentIndexError(f"rows[{place}] = {given[place]} is outside [-1, {values.shape[0]})")
     return _sites.reduce_rows(values, rows.unsqueeze(1), None)

@@ -11,7 +11,9 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from .._checks import HALVES, dtype_of
+from .._checks import HALVES
+from .._errors import ArgumentValueError
+from .._paddle import dtype_of, gradient_of, height_of
 
 # By dtype: check_output's tolerance, check_grad's, and the step of the differences.
 _OUTPUT_TOLERANCE = {"float64": 1e-9, "float32": 1e-5, "float16": 2e-3, "bfloat16": 2e-2}
@@ -21,7 +23,7 @@ _STEP = {"float64": 1e-6, "float32": 5e-3, "float16": 5e-2}
 
 def _to_array(value: Tensor) -> np.ndarray:
     if value.is_selected_rows():
-        dense = np.zeros([value.value().get_selected_rows().height(), *value.shape[1:]])
+        dense = np.zeros([height_of(value), *value.shape[1:]])
         np.add.at(dense, value.rows(), value.numpy())
         return dense
     return np.asarray((value.astype("float32") if dtype_of(value) in HALVES else value).numpy())
@@ -134,7 +136,7 @@ class OpTest(unittest.TestCase):
         checked, chosen = _names(inputs_to_check), _names(output_names)
         for names, known, kind in ((checked, self.inputs, "inputs"), (chosen, self.outputs, "outputs")):
             if not names or not set(names) <= set(known):
-                raise ValueError(f"check_grad: {names} must be some of the {kind} {list(known)}")
+                raise ArgumentValueError(f"check_grad: {names} must be some of the {kind} {list(known)}")
         tensors = self._tensors(self.inputs, checked)
         results = self._call(tensors)
         generator = np.random.default_rng(0)
@@ -143,7 +145,9 @@ class OpTest(unittest.TestCase):
         if given is None:
             given = [generator.standard_normal(results[name].shape) for name in chosen]
         if len(given) != len(chosen):
-            raise ValueError(f"check_grad: user_defined_grad_outputs has {len(given)} arrays for the outputs {chosen}")
+            raise ArgumentValueError(
+                f"check_grad: user_defined_grad_outputs has {len(given)} arrays for the outputs {chosen}"
+            )
         seeds = [paddle.to_tensor(r).astype(results[n].dtype).reshape(results[n].shape) for n, r in zip(chosen, given)]
         live = [(results[name], seed) for name, seed in zip(chosen, seeds) if not results[name].stop_gradient]
         if live:
@@ -152,7 +156,7 @@ class OpTest(unittest.TestCase):
         factors = {name: _to_array(seed).astype(np.float64) for name, seed in zip(chosen, seeds)}
         arrays = self._widest_inputs()
         for name in checked:
-            numeric, gradient = self._differences(arrays, name, factors), tensors[name]._grad_ivar()
+            numeric, gradient = self._differences(arrays, name, factors), gradient_of(tensors[name])
             analytic = np.zeros_like(numeric) if gradient is None else _to_array(gradient)
             if analytic.shape != numeric.shape:
                 raise AssertionError(

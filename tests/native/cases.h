@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "core/isa.h"
+#include "core/cpu/isa.h"
 #include "embedding_bag/embedding_bag.h"
 #include "kl_div/kl_div.h"
 #include "row_conv/row_conv.h"
@@ -17,7 +17,8 @@ namespace paddle_ext::testing {
 struct Random {
   uint64_t state = 1;
   int64_t below(int64_t limit) {
-    return (state = state * 6364136223846793005 + 1442695040888963407) / 65536 % limit;
+    state = state * 6364136223846793005 + 1442695040888963407;
+    return state / 65536 % limit;
   }
 
   template <class S>
@@ -99,8 +100,11 @@ class Cases : public Machine {
     };
     const auto record_all = [&](const std::string& name, const auto& forward, const auto& backward,
                                 int64_t items) {
-      reduced ? record(name + " total", forward.loss.total, 1)
-              : record(name + " losses", forward.loss.each, items);
+      if (reduced) {
+        record(name + " total", forward.loss.total, 1);
+      } else {
+        record(name + " losses", forward.loss.each, items);
+      }
       record(name + " input_grad", backward.input_grad, size);
       record(name + " label_grad", backward.label_grad, size);
     };
@@ -119,8 +123,9 @@ class Cases : public Machine {
     for (int64_t i = 0; variant && i < size; ++i) {
       mask[i / classes] = i / classes % 3 != 2;
       if (i / classes % 2) label[i] = narrow<Y>(widen(input[i]) + widen(label[i]) / 8);
-      if (i % classes % 7 == 3)
-        input[i] = narrow<X>(-kInfinity<float>), label[i] = narrow<Y>(-kInfinity<float>);
+      if (i % classes % 7 != 3) continue;
+      input[i] = narrow<X>(-kInfinity<float>);
+      label[i] = narrow<Y>(-kInfinity<float>);
     }
     const LogitsProblem<X, Y> q{this->put(input),
                                 this->put(label),
@@ -186,7 +191,12 @@ class Cases : public Machine {
     if constexpr (sizeof(S) == 2) kl_div<float, S>(5, 1028, true, true);
   }
 
-  void all_ragged() { ragged<float>(), ragged<double>(), ragged<Float16>(), ragged<BFloat16>(); }
+  void all_ragged() {
+    ragged<float>();
+    ragged<double>();
+    ragged<Float16>();
+    ragged<BFloat16>();
+  }
 
   template <class S>
   S* draw(int64_t size, double low = -2, double high = 2) {

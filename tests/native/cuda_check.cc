@@ -1,19 +1,26 @@
 // Compares every CUDA kernel with the CPU one, and two runs with each other. Built by nvcc it runs on a GPU
-// and also measures bandwidth; built by a host compiler it runs on cuda_emulation.cc.
+// and also measures bandwidth; built by a host compiler it runs on the emulator.
 #include <chrono>
 #include <cmath>
 #include <cstdio>
 #include <functional>
 
 #include "cases.h"
-#include "core/cuda.h"
-#include "core/threads.h"
+#include "core/cpu/threads.h"
+#include "core/cuda/runtime.h"
 
 #ifdef __CUDACC__
 #include <cuda_runtime.h>
+#else
+#include "emulator.h"
 #endif
 
 namespace paddle_ext::testing {
+
+// In warp_calls.cu.
+bool mma_multiplies();
+bool reductions_sum();
+
 namespace {
 
 double seconds_each(const std::function<void()>& work) {
@@ -81,9 +88,12 @@ void compare(const Script& script, double copy_rate = 0) {
   Cases<Host> cpu;
   Cases<Gpu> first, second;
   second.copy_rate = copy_rate;
-  script(cpu), script(first), script(second);
+  script(cpu);
+  script(first);
+  script(second);
   for (size_t i = 0; i < cpu.results.size(); ++i) {
-    const std::vector<double>&once = first.results[i].values, &again = second.results[i].values;
+    const std::vector<double>& once = first.results[i].values;
+    const std::vector<double>& again = second.results[i].values;
     const std::string name = cpu.results[i].name + ", result " + std::to_string(i);
     expect(agrees(first.results[i], cpu.results[i]), name + " differs from the CPU's");
     expect(once.empty() || memcmp(once.data(), again.data(), once.size() * sizeof(double)) == 0,
@@ -125,10 +135,15 @@ int main() {
   using namespace paddle_ext::testing;
 #ifdef __CUDACC__
   cudaDeviceProp device;
-  if (cudaGetDeviceProperties(&device, 0) != cudaSuccess) return std::puts("no GPU found"), 1;
+  if (cudaGetDeviceProperties(&device, 0) != cudaSuccess) {
+    std::puts("no GPU found");
+    return 1;
+  }
   std::puts(device.name);
 #endif
   paddle_ext::set_num_threads(2);
+  expect(mma_multiplies(), "mma gives the matrix product");
+  expect(reductions_sum(), "reductions give the sums");
   compare([](auto& cases) { cases.all_ragged(); });
   for (int mode : {0, 3}) {
     expect(!bad_id_message<Gpu>(mode).empty() && bad_id_message<Gpu>(mode) == bad_id_message<Host>(mode),
@@ -136,6 +151,9 @@ int main() {
   }
 #ifdef __CUDACC__
   measure_bandwidth();
+#else
+  const std::string faults = emulator::take_faults();
+  expect(faults.empty(), faults);
 #endif
   std::printf("cuda: %d passed, %d failed\n", passed, failed);
   return failed > 0;

@@ -4,7 +4,7 @@
 #include <cmath>
 #include <cstdio>
 
-#include "core/math.h"
+#include "core/cpu/math.h"
 
 namespace paddle_ext {
 
@@ -24,9 +24,9 @@ void measure(const char* name, uint64_t count, uint64_t step, const Ours& ours, 
       const Vec<T> y = ours(x);
       for (int lane = 0; lane < kLanes<T>; ++lane) {
         const Exact exact = reference(Exact(x[lane]));
-        if (y[lane] == T(exact) ? !std::isfinite(y[lane]) || exact == 0
-                                : std::isnan(y[lane]) && std::isnan(exact))
-          continue;
+        const bool both_nan = std::isnan(y[lane]) && std::isnan(exact);
+        const bool same_edge = y[lane] == T(exact) && (!std::isfinite(y[lane]) || exact == 0);
+        if (both_nan || same_edge) continue;
         const Exact unit =
             std::ldexp(Exact{1}, greater(std::ilogb(exact), Limits::min_exponent - 1) - Limits::digits + 1);
         const double error = std::abs(y[lane] - exact) / unit;
@@ -40,8 +40,8 @@ void measure(const char* name, uint64_t count, uint64_t step, const Ours& ours, 
 }
 
 void kernel(Target, const MeasureError& args) {
-  const auto our_exp = [](auto x) { return exp(x); };
-  const auto our_log = [](auto x) { return log(x); };
+  const auto our_exp = [](auto x) { return Math::exp(x); };
+  const auto our_log = [](auto x) { return Math::log(x); };
   const auto exact_exp = [](auto x) { return std::exp(x); };
   const auto exact_log = [](auto x) { return std::log(x); };
   const uint64_t floats = (uint64_t{1} << 32) / args.step, doubles = 1 << 22, stride = 0x9e3779b97f4a7c15;

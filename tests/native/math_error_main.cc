@@ -1,8 +1,8 @@
 // Usage: math_error ISA STEP
 #include <string>
 
-#include "core/isa.h"
-#include "core/threads.h"
+#include "core/cpu/isa.h"
+#include "core/cpu/threads.h"
 #include "math_error.h"
 
 int main(int count, char** arguments) {

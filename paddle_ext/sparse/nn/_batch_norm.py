@@ -7,15 +7,16 @@ from typing import Any
 
 import paddle
 from paddle import Tensor
-from paddle.nn.layer.norm import _BatchNormBase
-from paddle.sparse.nn.layer.norm import BatchNorm as StockBatchNorm
 
-from ... import _backend, _checks, _distributed
-from ..._entry import graph_breaking, named, refuse_second_backward, refuse_second_derivative
+from ... import _checks, _paddle
+from ..._entry import graph_breaking, named
+from ..._errors import ArgumentTypeError, ArgumentValueError
+from ..._ops import batch_norm as op
+from ..._parallel import exchange
 from .. import _sites
 
 
-class BatchNorm(StockBatchNorm):
+class BatchNorm(_paddle.StockSparseBatchNorm):
     """Normalises each channel over the stored points. Checkpoints are interchangeable with stock Paddle's.
 
     Args:
@@ -59,24 +60,26 @@ class BatchNorm(StockBatchNorm):
         """Takes a SparseCooTensor whose only dense axis is the channels."""
         sites, values, merge = _sites.split("input", input)
         dtype = _checks.tensor("input", values, _checks.FLOATS)
-        if values.ndim != 2 or values.shape[1] != self._num_features:
-            raise ValueError(
-                f"input must have one dense axis of {self._num_features} channels, got shape {list(input.shape)}"
+        state = _paddle.norm_state(self)
+        if values.ndim != 2 or values.shape[1] != state.channels:
+            raise ArgumentValueError(
+                f"input must have one dense axis of {state.channels} channels, got shape {list(input.shape)}"
             )
-        for name in ("weight", "bias", "_mean", "_variance"):
-            if (parameter := getattr(self, name)) is not None:
+        held = {"weight": state.weight, "bias": state.bias, "_mean": state.mean, "_variance": state.variance}
+        for name, parameter in held.items():
+            if parameter is not None:
                 _checks.tensor(name, parameter, [dtype])
-        measures = self.training if self._use_global_stats is None else not self._use_global_stats
-        out, mean, variance = self._normalise(merge(values), measures)
+        measures = self.training if state.use_global_stats is None else not state.use_global_stats
+        out, next_mean, next_variance = self._normalise(merge(values), state, measures)
         if measures and self.training:
             with paddle.no_grad():
-                paddle.assign(mean, self._mean)
-                paddle.assign(variance, self._variance)
+                paddle.assign(next_mean, state.mean)
+                paddle.assign(next_variance, state.variance)
         return _sites.pack(sites, out)
 
-    def _normalise(self, values: Tensor, measures: bool) -> tuple[Tensor, Tensor, Tensor]:
-        parameters = (self.weight, self.bias, self._mean, self._variance)
-        return _backend.of(values).batch_norm(values, *parameters, self._epsilon, self._momentum, measures)
+    def _normalise(self, values: Tensor, state: _paddle.NormState, measures: bool) -> op.Normalised:
+        parameters = (state.weight, state.bias, state.mean, state.variance)
+        return op.batch_norm(values, *parameters, state.epsilon, state.momentum, measures)
 
 
 @dataclass
@@ -99,13 +102,13 @@ class _ThroughJointStatistics(paddle.autograd.PyLayer):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> Any:
-        refuse_second_derivative("SyncBatchNorm")
-        (x, weight), (mean, variance, epsilon, count) = ctx.saved_tensor(), vars(ctx.joint).values()
-        sums = _distributed.all_gather(paddle.stack(grads).astype("float64")).sum(0)
-        slope, shift = (-sums * weight.astype("float64") / ((variance + epsilon).sqrt() * max(1, count))).astype(
-            x.dtype
-        )
-        x_grad = _backend.of(x).batch_norm(x, slope, shift, mean, variance, epsilon)[0]
+        _paddle.refuse_second_derivative("SyncBatchNorm")
+        x, weight = ctx.saved_tensor()
+        joint: _Joint = ctx.joint
+        sums = exchange.all_gather(paddle.stack(grads).astype("float64")).sum(0)
+        divisor = (joint.variance + joint.epsilon).sqrt() * max(1, joint.count)
+        slope, shift = (-sums * weight.astype("float64") / divisor).astype(x.dtype)
+        x_grad = op.batch_norm(x, slope, shift, joint.mean, joint.variance, joint.epsilon).out
         return x_grad, *(None if frozen else grad for frozen, grad in zip(ctx.frozen, grads))
 
 
@@ -133,18 +136,16 @@ class SyncBatchNorm(BatchNorm):
     ) -> None:
         super().__init__(num_features, momentum, epsilon, weight_attr, bias_attr, name=name)
 
-    def _normalise(self, values: Tensor, measures: bool) -> tuple[Tensor, Tensor, Tensor]:
-        if not measures or _distributed.world_size() == 1:
-            return super()._normalise(values, measures)
-        if not _checks.is_eager(values):
-            raise ValueError(
+    def _normalise(self, values: Tensor, state: _paddle.NormState, measures: bool) -> op.Normalised:
+        if not measures or exchange.world_size() == 1:
+            return super()._normalise(values, state, measures)
+        if not _paddle.is_eager(values):
+            raise ArgumentValueError(
                 "SyncBatchNorm cannot train across ranks inside a full graph: call eval() before exporting"
             )
-        backend, channels = _backend.of(values), self._num_features
-        local = paddle.concat(
-            [paddle.full([1, channels], values.shape[0], "float64"), backend.batch_norm_moments(values)]
-        )
-        counts, means, variances = _distributed.all_gather(local).unbind(1)
+        channels = state.channels
+        local = paddle.concat([paddle.full([1, channels], values.shape[0], "float64"), op.moments(values)])
+        counts, means, variances = exchange.all_gather(local).unbind(1)
         count = int(counts[:, 0].sum())
         mean = (counts * means).sum(0) / max(1, count)
         variance = (counts * (variances + (means - mean).square())).sum(0) / max(1, count)
@@ -152,16 +153,16 @@ class SyncBatchNorm(BatchNorm):
         weight = paddle.ones([channels], values.dtype) if self.weight is None else self.weight
         bias = paddle.zeros([channels], values.dtype) if self.bias is None else self.bias
         if not values.stop_gradient:
-            joint = _Joint(mean, variance, self._epsilon, count)
+            joint = _Joint(mean, variance, state.epsilon, count)
             weight, bias = _ThroughJointStatistics.apply(values, weight, bias, joint)
-            refuse_second_backward("SyncBatchNorm", weight, joint)
-        out = backend.batch_norm(values, weight, bias, mean, variance, self._epsilon)[0]
-        kept = paddle.full([], self._momentum if count else 1, "float64")
+            _paddle.refuse_second_backward("SyncBatchNorm", weight, joint)
+        out = op.batch_norm(values, weight, bias, mean, variance, state.epsilon).out
+        kept = paddle.full([], state.momentum if count else 1, "float64")
         next_mean, next_variance = (
             (kept * old.astype("float64") + (1 - kept) * new).astype(old.dtype)
-            for old, new in ((self._mean, mean), (self._variance, variance))
+            for old, new in ((state.mean, mean), (state.variance, variance))
         )
-        return out, next_mean, next_variance
+        return op.Normalised(out, next_mean, next_variance)
 
     @classmethod
     def convert_sync_batchnorm(cls, layer: paddle.nn.Layer) -> paddle.nn.Layer:
@@ -173,14 +174,14 @@ class SyncBatchNorm(BatchNorm):
             'SyncBatchNorm'
         """
         if not isinstance(layer, paddle.nn.Layer):
-            raise TypeError(f"convert_sync_batchnorm: layer must be a Layer, got {type(layer).__name__}")
-        if isinstance(layer, StockBatchNorm):
-            converted = cls(layer._num_features, layer._momentum, layer._epsilon, False, False)
-            for name in ("weight", "bias", "_mean", "_variance", "_use_global_stats", "training"):
-                setattr(converted, name, getattr(layer, name))
+            raise ArgumentTypeError(f"convert_sync_batchnorm: layer must be a Layer, got {type(layer).__name__}")
+        if isinstance(layer, _paddle.StockSparseBatchNorm):
+            state = _paddle.norm_state(layer)
+            converted = cls(state.channels, state.momentum, state.epsilon, weight_attr=False, bias_attr=False)
+            _paddle.share_norm_state(converted, layer)
             return converted
         # Paddle's dense SyncBatchNorm has no CPU kernel, so there a dense layer keeps working as it is.
-        if isinstance(layer, _BatchNormBase) and paddle.get_device() != "cpu":
+        if _paddle.is_dense_batch_norm(layer) and paddle.get_device() != "cpu":
             return paddle.nn.SyncBatchNorm.convert_sync_batchnorm(layer)
         for name, child in layer.named_children():
             layer.add_sublayer(name, cls.convert_sync_batchnorm(child))

@@ -8,8 +8,10 @@ from typing import Any
 import paddle
 from paddle import Tensor
 
-from ... import _backend, _checks
+from ... import _checks, _paddle
 from ..._entry import graph_breaking, named
+from ..._errors import ArgumentValueError
+from ..._ops.sparse_conv import Kind, NeighbourMap
 from .. import _sites
 from ._window import Window
 
@@ -18,7 +20,7 @@ def _checked_groups(groups: Any, **channels: int) -> int:
     count = _checks.integer("groups", groups, 1)
     for name, size in channels.items():
         if size % count:
-            raise ValueError(f"groups must divide {name}, got groups = {groups} and {name} = {size}")
+            raise ArgumentValueError(f"groups must divide {name}, got groups = {groups} and {name} = {size}")
     return count
 
 
@@ -33,20 +35,19 @@ class _Convolution:
         _checks.shape("weight", weight, ["kD", "kH", "kW", "in_channels / groups", "out_channels"])
         *kernel, depth, channels = weight.shape
         if min(weight.shape) < 1:
-            raise ValueError(f"weight must not be empty, got shape {list(weight.shape)}")
+            raise ArgumentValueError(f"weight must not be empty, got shape {list(weight.shape)}")
         self.groups = _checked_groups(groups, out_channels=channels)
         self.window = Window(kernel, *window)
         self.sites, self.values = _sites.unpack("x", x, depth * self.groups)
-        dtypes = [_checks.dtype_of(self.values)]
+        dtypes = [_paddle.dtype_of(self.values)]
         _checks.tensor("weight", weight, dtypes)
         if bias is not None:
             _checks.tensor("bias", bias, dtypes)
             _checks.shape("bias", bias, [channels], "weight")
         self.weight, self.bias = weight, bias
 
-    def onto(self, sites: _sites.Sites, neighbours: Any, kind: str) -> Tensor:
-        convolve = _backend.of(self.values).sparse_conv
-        return _sites.pack(sites, convolve(self.values, self.weight, self.bias, neighbours, kind, self.groups))
+    def onto(self, sites: _sites.Sites, neighbours: NeighbourMap, kind: Kind) -> Tensor:
+        return _sites.pack(sites, neighbours.convolve(self.values, self.weight, self.bias, kind, self.groups))
 
 
 @graph_breaking("conv3d")
@@ -147,7 +148,7 @@ def conv3d_transpose(
         geometry = call.window.from_fine(fine.grid)
         if geometry.coarse != coarse.grid:
             grids = f"{list(fine.grid)}, which convolves to {list(geometry.coarse)}"
-            raise ValueError(f"like has the grid {grids} and not to x's {list(coarse.grid)}")
+            raise ArgumentValueError(f"like has the grid {grids} and not to x's {list(coarse.grid)}")
     return call.onto(fine, fine.map_to(coarse, geometry), "transposed")
 
 

@@ -7,9 +7,10 @@ from typing import Any
 import paddle
 from paddle import Tensor
 
-from ... import _backend, _checks
-from ..._composed.common import keep, size
+from ... import _checks
 from ..._entry import graph_breaking, named
+from ..._ops import sparse_tensor
+from ..._paddle.stock import keep, size
 from .. import _sites
 from ._window import Window
 
@@ -40,7 +41,7 @@ def max_pool3d(
     sites, values = _sites.unpack("x", x)
     geometry = window.from_fine(sites.grid, _checks.flag("ceil_mode", ceil_mode))
     coarse = sites.reach(geometry, transposed=False)
-    rows, offsets = _backend.of(values).windows(sites.map_to(coarse, geometry), geometry)
+    rows, offsets = sites.map_to(coarse, geometry).windows()
     return _sites.pack(coarse, _sites.reduce_rows(values, rows, offsets, "max"))
 
 
@@ -84,7 +85,7 @@ def _pool_samples(x: Tensor, mode: str) -> Tensor:
     batch = _checks.integer("x's batch size", sites.grid[0], 0, 2**30)
     # One extra row for each sample gives the empty ones a group too.
     samples = paddle.concat([sites.own[0], paddle.arange(batch, dtype=sites.own.dtype)])
-    groups = _backend.of(values).group_sites(samples.unsqueeze(0), [batch], "sorted")
+    groups = sparse_tensor.group_sites(samples.unsqueeze(0), [batch], "sorted")
     pooled = _sites.reduce_rows(values, keep(groups.members < size(values), groups.members, -1), groups.offsets, mode)
     return pooled if sites.eager else pooled.reshape([batch, values.shape[1]])
 

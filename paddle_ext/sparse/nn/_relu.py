@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import paddle
 from paddle import Tensor
-from paddle.sparse.nn.functional.activation import relu as stock_relu
 
-from ... import _backend, _checks
+from ... import _checks, _paddle
 from ..._entry import graph_breaking
+from ..._ops import sparse_tensor as op
+from ..._paddle.stock import sparse_relu
 from .. import _sites
 
 
@@ -20,11 +21,11 @@ def relu(x: Tensor, name: str | None = None) -> Tensor:
         >>> paddle_ext.sparse.nn.functional.relu(x).values().tolist()
         [0.0, 2.0]
     """
-    if _checks.is_eager(x) and x.is_sparse_csr():
-        return stock_relu(x)
+    if _paddle.is_eager(x) and x.is_sparse_csr():
+        return sparse_relu(x)
     sites, values, merge = _sites.split("x", x)
     _checks.tensor("x", values, _checks.FLOATS)
-    return _sites.pack(sites, _backend.of(values).relu(merge(values)))
+    return _sites.pack(sites, op.relu(merge(values)))
 
 
 class ReLU(paddle.nn.Layer):

@@ -1,0 +1,53 @@
+// A stable, threaded radix sort.
+#pragma once
+
+#include <utility>
+
+#include "core/cpu/memory.h"
+#include "core/cpu/threads.h"
+
+namespace paddle_ext {
+
+// Sorts by key(item), which lies in [0, largest].
+template <class Item, class Key>
+void radix_sort(Buffer<Item>& items, uint64_t largest, const Key& key) {
+  const int64_t count = items.size();
+  if (count < 2 || largest == 0) return;
+  const int bits = 64 - __builtin_clzll(largest);
+  const int passes = ceil_div(bits, count < 1024 ? 8 : 11), digit_bits = ceil_div(bits, passes);
+  const int64_t digits = int64_t{1} << digit_bits;
+  const int64_t grain = greater(kTaskElements, ceil_div(count, 64)), blocks = ceil_div(count, grain);
+  Buffer<Item> sorted(count);
+  const Buffer<int64_t> slots(blocks * digits);
+  for (int shift = 0; shift < bits; shift += digit_bits) {
+    // Calls visit(item, slot), where each block of items has a slot for each digit.
+    const auto for_each_item = [&](auto visit) {
+      parallel_blocks(count, grain, [&, shift](int64_t begin, int64_t end) {
+        const Item* from = items.data();
+        const uint64_t mask = digits - 1;
+        int64_t* __restrict own_slots = slots.data() + begin / grain * digits;
+        for (int64_t i = begin; i < end; ++i)
+          visit(from[i], own_slots[uint64_t(key(from[i])) >> shift & mask]);
+      });
+    };
+    memset(slots.data(), 0, slots.size() * sizeof(int64_t));
+    for_each_item([](const Item&, int64_t& slot) { ++slot; });
+    // Each slot's count becomes the place of its first item.
+    int64_t next = 0;
+    for (int64_t digit = 0; digit < digits; ++digit) {
+      for (int64_t at = digit; at < slots.size(); at += digits) {
+        const int64_t size = slots[at];
+        slots[at] = next;
+        next += size;
+      }
+    }
+    for_each_item([to = sorted.data()](const Item& item, int64_t& slot) {
+      // Too many runs grow at once for the processor to foresee them.
+      __builtin_prefetch(reinterpret_cast<void*>(uintptr_t(to + slot) + kCacheLine), 1);
+      to[slot++] = item;
+    });
+    std::swap(items, sorted);
+  }
+}
+
+}  // namespace paddle_ext

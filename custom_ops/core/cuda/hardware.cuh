@@ -1,0 +1,69 @@
+// All that a kernel asks of the GPU beyond arithmetic. tests/emulator has a file of this name that does the
+// same on the host.
+#pragma once
+
+#include <cuda_fp16.h>
+
+#include "core/cuda/runtime.h"
+
+#define PADDLE_EXT_DEVICE_UNROLL _Pragma("unroll")
+
+namespace paddle_ext::cuda {
+
+// Waits for the block's threads.
+__device__ inline void barrier() { __syncthreads(); }
+
+// The block's shared memory: one uninitialised T for each type T.
+template <class T>
+__device__ T& shared() {
+  __shared__ T storage;
+  return storage;
+}
+
+// The value that `lane` passed. All of the warp's lanes must make the call together.
+template <class T>
+__device__ T shuffle(T value, int lane) {
+  static_assert(sizeof(T) % sizeof(uint32_t) == 0);
+  uint32_t words[sizeof(T) / sizeof(uint32_t)];
+  memcpy(words, &value, sizeof value);
+  PADDLE_EXT_DEVICE_UNROLL
+  for (uint32_t& word : words) word = __shfl_sync(~0u, word, lane);
+  memcpy(&value, words, sizeof value);
+  return value;
+}
+
+// c[16 x 8] += a[16 x k] @ b[k x 8] on tensor cores, by a whole warp. k is eight words of S, and float stands
+// for TF32. With g = lane / 4 and q = lane % 4, a lane holds:
+//   a[0], a[1]: word q of a's rows g and g + 8.      a[2], a[3]: word q + 4 of those rows.
+//   b[0], b[1]: words q and q + 4 of b's column g.
+//   c[0], c[1]: columns 2q and 2q + 1 of c's row g.  c[2], c[3]: those of row g + 8.
+template <class S>
+__device__ void mma(float (&c)[4], const uint32_t (&a)[4], const uint32_t (&b)[2]) {
+#define PADDLE_EXT_MMA(shape, type)                                                   \
+  asm volatile("mma.sync.aligned." shape ".row.col.f32." type "." type                \
+               ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+               : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                       \
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
+  if constexpr (std::is_same_v<S, Float16>) PADDLE_EXT_MMA("m16n8k16", "f16");
+  if constexpr (std::is_same_v<S, BFloat16>) PADDLE_EXT_MMA("m16n8k16", "bf16");
+  if constexpr (std::is_same_v<S, float>) PADDLE_EXT_MMA("m16n8k8", "tf32");
+#undef PADDLE_EXT_MMA
+}
+
+// The only atomic: an integer minimum does not depend on the order of its callers.
+__device__ inline void lower_to(uint32_t* target, uint32_t value) { atomicMin(target, value); }
+
+// One instruction each, where widen and narrow take several.
+__device__ inline float from_half(Float16 x) { return __half2float(__ushort_as_half(x.bits)); }
+__device__ inline Float16 to_half(float x) { return {__half_as_ushort(__float2half_rn(x))}; }
+
+void check_launch();
+
+template <class... Parameters>
+void start(void (*kernel)(Parameters...), unsigned blocks, unsigned threads, void* stream,
+           Parameters... arguments) {
+  kernel<<<blocks, threads, 0, cudaStream_t(stream)>>>(arguments...);
+  check_launch();
+}
+
+}  // namespace paddle_ext::cuda

@@ -1,0 +1,173 @@
+// What every binding of embedding_bag starts with: one call's tensors, checked, as the kernels' arguments.
+#pragma once
+
+#include <algorithm>
+
+#include "bridge/op.h"
+#include "embedding_bag/embedding_bag.h"
+
+namespace paddle_ext::embedding_bag {
+
+enum Input { kTable, kSampleWeights, kIds, kOffsets };
+
+// The ops share these, and add their own after them.
+struct BagAttributes {
+  std::string mode;
+  int64_t padding_idx;
+  bool include_last_offset, scale_grad_by_freq;
+  NeedsGrad needs_grad;
+
+  template <class Visit>
+  void each(Visit visit) {
+    visit("mode", mode);
+    visit("padding_idx", padding_idx);
+    visit("include_last_offset", include_last_offset);
+    visit("scale_grad_by_freq", scale_grad_by_freq);
+    visit("needs_grad", needs_grad);
+  }
+};
+
+// One call's ids and offsets, checked, as int64 with the last offset.
+class Batch {
+ public:
+  Batch(const Device& on, const BagAttributes& attributes, int64_t tables, const MaybeTensor& weights,
+        const Tensor& x, const MaybeTensor& offsets)
+      : device(on), attributes_(attributes), ids_(on.indices(x, "x")), weights_(weights) {
+    const int64_t size = ids_.numel();
+    require(size <= kMaxItems, "x may hold at most ", kMaxItems, " ids, got ", size);
+    // Paddle hands over an empty optional input as an absent one.
+    const bool flat = offsets || ids_.dims().size() == 1;
+    const Tensor complete = flat ? given_offsets(offsets ? *offsets : kCpu.empty({0}, DType::INT64),
+                                                 attributes.include_last_offset)
+                                 : regular_offsets();
+    const int64_t count = complete.numel() - 1;
+    require(tables > 0 && count % tables == 0, "offsets must have ", tables, " * batch + 1 entries, got ",
+            count + 1);
+    if (flat || tables > 1) bag_shape_ = {count / tables};
+    offsets_ = device.indices(complete, "offsets");
+    bags = {device.data<int64_t>(ids_, "x"),
+            device.data<int64_t>(offsets_, "offsets"),
+            tables,
+            count / tables,
+            size,
+            attributes.padding_idx,
+            choose<Mode>("mode", attributes.mode, {"sum", "mean", "sqrtn", "max", "min"})};
+    require(!present(weights) || !bags.picks_winners(), "per_sample_weights cannot be used with mode '",
+            attributes.mode, "'");
+  }
+
+  template <class S>
+  Problem<S> problem(const std::vector<Table<S>>& tables) const {
+    return {bags, tables.data(), device.data<Wide<S>>(weights_, "per_sample_weights", ids_.shape()),
+            tables.back().column + tables.back().dim};
+  }
+
+  Shape out_shape(int64_t width) const {
+    Shape shape = bag_shape_;
+    shape.push_back(width);
+    return shape;
+  }
+
+  // Appends the output and the winners.
+  template <class S>
+  void look_up(const Problem<S>& p, Tensors& outputs) const {
+    const bool keep_winners = attributes_.needs_grad[kTable] && bags.picks_winners();
+    const Shape shape = out_shape(p.width);
+    run_kernel<S>(Forward<S>{p, device.output<Value<S>>(outputs, shape),
+                             device.output<int32_t>(outputs, shape, keep_winners)});
+  }
+
+  template <class S>
+  void append_weights_grad(const Problem<S>& p, const Tensor& out_grad, Tensors& grads) const {
+    const WeightsBackward<S> args{
+        p, device.data<Value<S>>(out_grad, "the output's gradient", out_shape(p.width)),
+        device.output<Wide<S>>(grads, ids_.shape(), attributes_.needs_grad[kSampleWeights])};
+    if (!args.weights_grad) return;
+    require(p.weights, "per_sample_weights must have shape ", ids_.shape(), " to get a gradient, got none");
+    run_kernel<S>(args);
+  }
+
+  template <class S>
+  Upstream<S> upstream(const Problem<S>& p, const Tensor& out_grad, const Tensor& winners,
+                       double scale) const {
+    const Shape shape = out_shape(p.width);
+    return {p, device.data<S>(out_grad, "the output's gradient", shape),
+            bags.picks_winners() ? device.data<int32_t>(winners, "winners", shape) : nullptr,
+            attributes_.scale_grad_by_freq, scale};
+  }
+
+  const Device device;
+  Bags bags;
+
+ private:
+  // Quantised tables have no CUDA kernels.
+  template <class S, class Args>
+  void run_kernel(const Args& args) const {
+    if constexpr (std::is_same_v<S, Value<S>>) {
+      run(device, args);
+    } else {
+      run(args);
+    }
+  }
+
+  static int64_t* new_offsets(Tensors& holder, int64_t count) {
+    require(count <= kMaxItems, "there may be at most ", kMaxItems, " bags, got ", count);
+    return kCpu.output<int64_t>(holder, {count + 1});
+  }
+
+  Tensor regular_offsets() {
+    bag_shape_ = ids_.shape();
+    require(bag_shape_.size() > 1, "x must have shape [..., bag] when there are no offsets, got ",
+            bag_shape_);
+    const int64_t length = bag_shape_.back();
+    bag_shape_.pop_back();
+    int64_t count = 1;
+    for (int64_t size : bag_shape_) count = checked_product(count, size);
+    Tensors complete;
+    int64_t* offsets = new_offsets(complete, count);
+    for (int64_t bag = 0; bag <= count; ++bag) offsets[bag] = bag * length;
+    return complete[0];
+  }
+
+  Tensor given_offsets(const Tensor& tensor, bool include_last) const {
+    const int64_t size = shape_like(ids_, "x", {kAny})[0], given = shape_like(tensor, "offsets", {kAny})[0];
+    require(given > 0 || (size == 0 && !include_last), "offsets is empty, with ", size, " ids",
+            include_last ? " and include_last_offset" : "");
+    const int64_t count = include_last ? given - 1 : given;
+    Tensors complete;
+    int64_t* offsets = new_offsets(complete, count);
+    offsets[count] = size;
+    std::copy_n(kCpu.data<int64_t>(kCpu.indices(tensor, "offsets"), "offsets"), given, offsets);
+    require(offsets[0] == 0, "offsets[0] must be 0, got ", offsets[0]);
+    if (const int64_t i = std::is_sorted_until(offsets, offsets + given) - offsets; i < given) {
+      fail(Error::kValue, "offsets must not decrease, but offsets[", i, "] = ", offsets[i], " follows ",
+           offsets[i - 1]);
+    }
+    if (const int64_t i = std::upper_bound(offsets, offsets + given, size) - offsets; i < given) {
+      fail(Error::kValue, "offsets[", i, "] = ", offsets[i], " is past the ", size, " ids");
+    }
+    require(offsets[count] == size, "the last of offsets is ", offsets[count], ", which leaves ",
+            size - offsets[count], " of ", size, " ids in no bag");
+    return complete[0];
+  }
+
+  const BagAttributes& attributes_;
+  Tensor ids_, offsets_;
+  MaybeTensor weights_;
+  Shape bag_shape_;
+};
+
+template <class S>
+std::vector<Table<S>> tables_of(const Device& device, const Tensors& weights) {
+  std::vector<Table<S>> tables;
+  int64_t column = 0;
+  for (const Tensor& weight : weights) {
+    const Shape shape = shape_like(weight, "weight", {kAny, kAny});
+    require(shape[0] <= kMaxRows, "weight may have at most ", kMaxRows, " rows, got ", shape[0]);
+    tables.push_back({device.data<S>(weight, "weight"), shape[0], shape[1], column});
+    column += shape[1];
+  }
+  return tables;
+}
+
+}  // namespace paddle_ext::embedding_bag

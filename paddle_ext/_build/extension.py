@@ -1,0 +1,125 @@
+"""Builds the op library through `paddle.utils.cpp_extension`, for setup.py and for a rebuild at import."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import logging
+import os
+import platform
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import paddle
+from paddle.utils.cpp_extension import BuildExtension, CppExtension
+from setuptools import Distribution, Extension
+from setuptools.command.build_ext import build_ext
+from setuptools.errors import CCompilerError
+
+from .._paddle.version import VERSION_FLAG
+from . import toolchain
+from .toolchain import BuildError, Unit
+
+
+@dataclass(frozen=True)
+class Gpu:
+    """What CUDA kernels add to a build."""
+
+    units: Sequence[Unit]
+    binding_flags: Sequence[str]
+    link_flags: Sequence[str]
+    bridge: Path = toolchain.SOURCES / "bridge" / "gpu.cc"
+
+
+def cuda_gpu() -> Gpu:
+    home = toolchain.cuda_home()
+    # CUDA 13 moved Thrust, which Paddle includes, into cccl.
+    includes = [f"-isystem{home / 'include'}", f"-isystem{home / 'include' / 'cccl'}"]
+    return Gpu(toolchain.cuda_units(), includes, [f"-L{home / 'lib64'}", "-lcudart_static", "-ldl", "-lrt"])
+
+
+def extension(gpu: Gpu | None) -> Extension:
+    """Its sources are the bindings. The kernels need flags of their own, so they come in as objects."""
+    sources = [source for source in toolchain.binding_sources() if source != Gpu.bridge]
+    sources.append(gpu.bridge if gpu else Gpu.bridge)
+    described: Extension = CppExtension([str(source) for source in sources])
+    described.name = "paddle_ext._build.ops"
+    described.extra_compile_args = [
+        # Paddle's -w would hide our warnings too; as system headers, its own stay quiet.
+        *(flag for flag in described.extra_compile_args if flag != "-w"),
+        *(f"-isystem{directory}" for directory in described.include_dirs),
+        *toolchain.cxx_flags(),
+        *(["-DPADDLE_EXT_CUDA", *gpu.binding_flags] if gpu else []),
+        f"-ffile-prefix-map={Path(paddle.__file__).parent}=paddle",
+        VERSION_FLAG,
+        "-DPADDLE_NO_PYTHON",
+        "-O1",
+    ]
+    described.include_dirs = []
+    described.runtime_library_dirs = []  # Paddle is loaded first, and its folder is not the user's.
+    # Private symbols cannot be swapped with another library's. Binding at once (-z now) turns a missing
+    # Paddle symbol into an error at load, where it would otherwise kill the process at the first call.
+    exports = toolchain.SOURCES / "bridge" / "exports.map"
+    described.extra_link_args += ["-pthread", "-Wl,-z,now", f"-Wl,--version-script={exports}"]
+    described.extra_link_args += gpu.link_flags if gpu else []
+    return described
+
+
+class _BuildBindings(BuildExtension):
+    """Paddle checks the compiler's ABI, compiles the bindings and links."""
+
+    def run(self) -> None:
+        build_ext.run(self)  # Paddle's would go on to write a Python stub for the library.
+
+    def build_extensions(self) -> None:
+        # Python's own flags would put this machine's paths into the library.
+        compiler = toolchain.default_compiler()
+        for role in self.compiler.executables:
+            if role.startswith(("compiler", "linker")):
+                self.compiler.set_executable(role, [*compiler, "-shared"] if "linker_so" in role else compiler)
+        super().build_extensions()
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    """Hides Paddle's and setuptools' progress. The compiler's own messages still reach standard error."""
+    disabled = logging.root.manager.disable
+    logging.disable(logging.INFO)
+    try:
+        with contextlib.redirect_stdout(io.StringIO()):
+            yield
+    finally:
+        logging.disable(disabled)
+
+
+def link_library(described: Extension, target: Path) -> None:
+    """`target` appears whole or not at all.
+
+    Paddle carries on after a compile error. Here it starts in an empty folder, so the link then fails for lack of
+    that object, where it might have found a stale one.
+    """
+    with tempfile.TemporaryDirectory() as directory:
+        command = _BuildBindings(Distribution({"ext_modules": [described]}))
+        command.build_lib = command.build_temp = directory
+        command.ensure_finalized()
+        try:
+            with _quiet():
+                command.run()
+        except (CCompilerError, subprocess.CalledProcessError) as error:
+            raise BuildError("the bindings did not compile or link; the compiler's messages are above") from error
+        target.parent.mkdir(parents=True, exist_ok=True)
+        staged = target.with_suffix(f".{os.getpid()}.tmp")
+        shutil.copy(command.get_ext_fullpath(described.name), staged)
+        staged.replace(target)
+
+
+def build_library(target: Path, objects: Path, gpu: Gpu | None) -> None:
+    """Leaves the kernels' object files in the folder `objects`, for the next build."""
+    units = [*(gpu.units if gpu else []), *toolchain.kernel_units(toolchain.cxx_command(), platform.machine())]
+    described = extension(gpu)
+    described.extra_objects = toolchain.compile_units(units, objects)
+    link_library(described, target)

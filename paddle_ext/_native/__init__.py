@@ -1,1 +1,0 @@
-"""Builds, loads and calls the C++ op library."""

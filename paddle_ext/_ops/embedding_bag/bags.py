@@ -1,0 +1,110 @@
+"""What embedding_bag takes and gives, whichever back end runs it."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple, Protocol
+
+import numpy as np
+from paddle import Tensor
+
+from ..._errors import ArgumentIndexError, ArgumentValueError
+from ..._paddle.stock import scalar, size
+
+
+class Bags(NamedTuple):
+    ids: Tensor
+    offsets: Tensor | None = None
+    weights: Tensor | None = None
+    mode: str = "sum"
+    padding_idx: int | None = None
+    include_last_offset: bool = False
+    scale_grad_by_freq: bool = False
+    max_norm: float = math.inf
+    norm_type: float = 2.0
+
+
+class RowGradient(NamedTuple):
+    """A table's touched rows, each once and in ascending order, and their gradients."""
+
+    rows: Tensor
+    values: Tensor
+
+
+class FusedStep(NamedTuple):
+    optimizer: str
+    learning_rate: float
+    accumulators: list[Tensor]
+
+
+class TableLookup(Protocol):
+    """A forward pass through some tables, kept by the back end that ran it."""
+
+    def row_gradients(
+        self, out_grad: Tensor, scale: float, *, for_tables: bool, for_weights: bool
+    ) -> tuple[list[RowGradient | None], Tensor | None]:
+        """Each table's gradient times `scale`, or None if no row was touched, and the per-sample weights' gradient."""
+
+    def update(self, out_grad: Tensor, scale: float, step: FusedStep, *, for_weights: bool) -> Tensor | None:
+        """Updates the tables that are not frozen, and returns the per-sample weights' gradient."""
+
+
+def _check_offsets(offsets: np.ndarray, ids: int, include_last: bool) -> None:
+    if not offsets.size:
+        if ids or include_last:
+            raise ArgumentValueError(
+                f"offsets is empty, with {ids} ids{' and include_last_offset' if include_last else ''}"
+            )
+        return
+    if offsets[0] != 0:
+        raise ArgumentValueError(f"offsets[0] must be 0, got {offsets[0]}")
+    decreases = offsets[1:] < offsets[:-1]
+    if decreases.any():
+        place = decreases.argmax() + 1
+        raise ArgumentValueError(
+            f"offsets must not decrease, but offsets[{place}] = {offsets[place]} follows {offsets[place - 1]}"
+        )
+    if offsets[-1] > ids:
+        place = (offsets > ids).argmax()
+        raise ArgumentValueError(f"offsets[{place}] = {offsets[place]} is past the {ids} ids")
+    if include_last and offsets[-1] != ids:
+        raise ArgumentValueError(
+            f"the last of offsets is {offsets[-1]}, which leaves {ids - offsets[-1]} of {ids} ids in no bag"
+        )
+
+
+def check_bags(bags: Bags, table_rows: list[int]) -> None:
+    """Raises what the kernel would."""
+    ids, several = bags.ids.numpy().ravel(), len(table_rows) > 1
+    bounds = [0, ids.size]
+    if bags.offsets is not None:
+        offsets = bags.offsets.numpy()
+        _check_offsets(offsets, ids.size, bags.include_last_offset)
+        if several:
+            bounds = offsets[np.arange(len(table_rows) + 1) * (offsets.size // len(table_rows))].tolist()
+    for table, (rows, begin, end) in enumerate(zip(table_rows, bounds, bounds[1:])):
+        own = ids[begin:end]
+        bad = ((own < 0) | (own >= rows)) & (own != bags.padding_idx)
+        if bad.any():
+            place = begin + bad.argmax()
+            name, which = ("ids", f" of table {table}") if several else ("x", "")
+            raise ArgumentIndexError(
+                f"{name} holds the id {ids[place]} at position {place}, outside [0, {rows}){which}"
+            )
+
+
+def split_tables(bags: Bags, tables: int) -> list[Bags]:
+    """A collection's bags, table by table. Together the parts' own checks cover all of the offsets."""
+    if tables == 1 or bags.offsets is None:
+        return [bags]
+    offsets = bags.offsets.astype("int64")
+    batch = (size(offsets) - 1) // tables
+    parts = []
+    for table in range(tables):
+        last = table == tables - 1
+        own = offsets[table * batch :] if last else offsets[table * batch : (table + 1) * batch + 1]
+        begin = own[0] if table else scalar(0)
+        span = slice(begin, None if last else own[-1])
+        weights = None if bags.weights is None else bags.weights[span]
+        parts.append(bags._replace(ids=bags.ids[span], offsets=own - begin, weights=weights))
+    return parts

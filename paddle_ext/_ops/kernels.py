@@ -1,0 +1,84 @@
+"""Where the kernels can run, and how to call one."""
+
+from __future__ import annotations
+
+import math
+import os
+import re
+import struct
+from collections.abc import Sequence
+from typing import Any
+
+import paddle
+from paddle import Tensor
+
+from .. import _checks, _paddle
+from .._build.library import load
+from .._errors import ArgumentIndexError, ArgumentTypeError, ArgumentValueError, OutOfMemoryError
+
+_requested = os.environ.get("PADDLE_EXT_BACKEND") or "native"
+library = load() if _checks.choice("PADDLE_EXT_BACKEND", _requested, ("native", "composed")) == "native" else None
+
+# Paddle wraps a kernel's message as "(InvalidArgument) op: message (at file:line)".
+_KERNEL_MESSAGE = re.compile(r"\(\w+\) [\w ]+: (.*?) \(at custom_ops/", re.DOTALL)
+_REFUSALS = {
+    ValueError: ArgumentValueError,
+    TypeError: ArgumentTypeError,
+    IndexError: ArgumentIndexError,
+    MemoryError: OutOfMemoryError,
+}
+
+
+def can_run(tensor: Tensor, *, has_cuda_kernel: bool = False) -> bool:
+    """Whether an op has a kernel for this tensor's device."""
+    if library is None:
+        return False
+    device = _paddle.device_type(tensor)
+    return device == "cpu" or (has_cuda_kernel and device == library.gpu_type)
+
+
+def call(op: str, *inputs: Tensor | Sequence[Tensor] | None, **attributes: Any) -> list[Tensor]:
+    """Runs a registered op. Its attributes have the names that its op.cc gives them."""
+    assert library is not None
+    names = library.attribute_names[op]
+    assert len(names) == len(attributes), f"{op} takes {names}"
+    try:
+        return _paddle.run_custom_op(f"paddle_ext_{op}", *inputs, *[attributes[name] for name in names])
+    except tuple(_REFUSALS) as error:
+        if message := _KERNEL_MESSAGE.search(str(error)):
+            raise _REFUSALS[type(error)](message[1]) from None
+        raise
+
+
+def bits(*flags: bool) -> int:
+    return sum(flag << place for place, flag in enumerate(flags))
+
+
+def needs_grad(*inputs: Tensor | None) -> int:
+    """A bit for each of an op's first inputs."""
+    if paddle.in_dynamic_mode() and not paddle.is_grad_enabled():
+        return 0
+    return bits(*[value is not None and not value.stop_gradient for value in inputs])
+
+
+def real(value: float) -> int:
+    """Captured graphs have no double attribute, so a real number travels as its bits."""
+    return int(struct.unpack("q", struct.pack("d", value))[0])
+
+
+def optional(value: Tensor | None, like: Tensor) -> Tensor | None:
+    """A captured graph cannot differentiate an op that lacks a differentiable input, so it gets an empty one."""
+    return paddle.empty([0], _paddle.wide_dtype(like)) if value is None and not _paddle.is_eager(like) else value
+
+
+def constants(values: list[Tensor]) -> list[Tensor]:
+    """Paddle marks every output as differentiable, integers too."""
+    for value in values:
+        value.stop_gradient = True
+    return values
+
+
+def prefer_huge_pages(table: Tensor) -> None:
+    """For a table that one of our layers owns. Huge pages shorten each lookup's page walk."""
+    if library and _paddle.is_eager(table) and _paddle.is_initialized(table) and table.place.is_cpu_place():
+        library.functions.paddle_ext_prefer_huge_pages(table.data_ptr(), math.prod(table.shape) * table.element_size())

@@ -1,0 +1,87 @@
+"""Both KL losses. The twins replace infinite entries before any arithmetic, or the gradient would meet 0 · inf."""
+
+from __future__ import annotations
+
+import math
+
+import paddle
+from paddle import Tensor
+
+from .._paddle import as_dtype, dtype_of, is_eager
+from .._paddle.stock import keep, scalar, size, widen
+from . import kernels
+
+
+def kl_div(input: Tensor, label: Tensor, reduction: str, log_target: bool) -> Tensor:
+    # This replaces a stock function, so it must not tie a captured model to our library.
+    if not (is_eager(input) and kernels.can_run(input, has_cuda_kernel=True)):
+        return _kl_div_twin(input, label, reduction, log_target)
+    needs_grad = kernels.needs_grad(input, label)
+    return kernels.call("kl_div", input, label, reduction=reduction, log_target=log_target, needs_grad=needs_grad)[0]
+
+
+def kl_div_with_logits(input: Tensor, label: Tensor, mask: Tensor | None, reduction: str, temperature: float) -> Tensor:
+    if not kernels.can_run(input, has_cuda_kernel=True):
+        return _logits_twin(input, label, mask, reduction, temperature)
+    loss, summaries = kernels.call(
+        "kl_div_with_logits",
+        input,
+        label,
+        mask,
+        reduction=reduction,
+        temperature=kernels.real(temperature),
+        needs_grad=kernels.needs_grad(input, label),
+    )
+    summaries.stop_gradient = True
+    return loss
+
+
+def _plus_infinity(condition: Tensor, loss: Tensor) -> Tensor:
+    return loss + keep(~condition, paddle.zeros_like(loss), math.inf)
+
+
+def _kl_div_twin(input: Tensor, label: Tensor, reduction: str, log_target: bool) -> Tensor:
+    log_q, target = widen(input), widen(label)
+    present = ~(target <= (-math.inf if log_target else 0))
+    target = keep(present, target, 1)
+    p, log_p = (target.exp(), target) if log_target else (target, target.log())
+    infinite = (log_q == -math.inf) & (p == 0)  # Where p has underflowed, the product would be NaN.
+    loss = _plus_infinity(infinite & present, keep(present, p * (log_p - keep(present & ~infinite, log_q))))
+    if reduction == "none":
+        return as_dtype(loss, dtype_of(input))
+    if reduction == "batchmean" and loss.ndim > 0:
+        return loss.sum() / scalar(size(loss), loss.dtype)
+    return loss.mean() if reduction == "mean" else loss.sum()
+
+
+def _softmax(logits: Tensor, temperature: float) -> tuple[Tensor, Tensor, Tensor]:
+    """Where the probability is not exactly 0, the probability, and its logarithm (finite everywhere)."""
+    top = logits.detach().max(-1, keepdim=True)
+    shifted = (logits - keep(top > -math.inf, top)) / scalar(temperature, logits.dtype)
+    present = shifted != -math.inf
+    shifted = keep(present, shifted)
+    weights = keep(present, shifted.exp())
+    total = weights.sum(-1, keepdim=True)
+    total = keep(total != 0, total, 1)
+    return present, weights / total, shifted - total.log()
+
+
+def _logits_twin(input: Tensor, label: Tensor, mask: Tensor | None, reduction: str, temperature: float) -> Tensor:
+    student, teacher = widen(input), widen(label)
+    if mask is not None:
+        student, teacher = keep(mask.unsqueeze(-1), student), keep(mask.unsqueeze(-1), teacher, -math.inf)
+    if input.shape[-1] == 0:
+        loss = student.sum(-1) + teacher.sum(-1)
+    else:
+        (in_q, q, log_q), (in_p, p, log_p) = _softmax(student, temperature), _softmax(teacher, temperature)
+        # Σ p (e^d − 1 − d) equals the divergence and has no negative terms, so nothing cancels.
+        d = log_q - log_p
+        near = in_p & in_q & (d.abs() < 1)
+        terms = paddle.where(near, p * (keep(near, d).expm1() - d), q - p - p * d)
+        loss = _plus_infinity((in_p & ~in_q).any(-1), keep(in_p.any(-1), terms.sum(-1)))
+    if reduction == "none":
+        return as_dtype(loss, dtype_of(input))
+    if reduction == "sum":
+        return loss.sum()
+    kept = paddle.ones_like(loss) if mask is None else mask.astype(loss.dtype)
+    return loss.sum() / kept.detach().sum().clip(min=1)

@@ -1,0 +1,145 @@
+"""Sparse convolution. Its twin is a gather, a matrix product and a scatter for each tap.
+
+A site is a grid cell that holds a point, and a tap is one position of the kernel. A convolution goes from a fine grid
+to a coarse one, and a transposed one goes back.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple, Protocol
+
+import paddle
+from paddle import Tensor
+
+from .._paddle.stock import append, distinct, keep, positions, size, stable_order, sum_by
+from . import kernels
+from .grid import cell_count, column, keys_of, strides_of, with_sentinel
+
+Kind = Literal["regular", "submanifold", "transposed"]
+
+
+class Geometry(NamedTuple):
+    """Along each axis, coarse site o meets fine site o·stride − padding + k·dilation under tap k."""
+
+    fine: tuple[int, ...]
+    coarse: tuple[int, ...]
+    kernel: tuple[int, ...]
+    stride: tuple[int, ...]
+    padding: tuple[int, ...]
+    dilation: tuple[int, ...]
+
+
+class NeighbourMap(Protocol):
+    """Which fine site meets which coarse site under each tap. Only the back end that made a map can read it."""
+
+    def convolve(self, x: Tensor, weight: Tensor, bias: Tensor | None, kind: Kind, groups: int) -> Tensor: ...
+
+    def windows(self) -> tuple[Tensor, Tensor]:
+        """Rows and offsets, with the last offset, of the fine sites in each sorted coarse site's window."""
+
+
+def reach(indices: Tensor, geometry: Geometry, transposed: bool) -> Tensor:
+    """The sorted sites of the other grid that these sites reach."""
+    if not kernels.can_run(indices):
+        return _reach_twin(indices, geometry, transposed)
+    reached = kernels.call("sparse_conv_reach", indices, **_attributes(geometry), transposed=transposed)
+    return kernels.constants(reached)[0]
+
+
+def neighbour_map(fine: Tensor, coarse: Tensor, geometry: Geometry) -> NeighbourMap:
+    if not kernels.can_run(fine):
+        return _neighbour_map_twin(fine, coarse, geometry)
+    parts = kernels.constants(kernels.call("sparse_conv_map", fine, coarse, **_attributes(geometry)))
+    return _KernelMap([fine, *parts], math.prod(geometry.kernel))
+
+
+def _attributes(geometry: Geometry) -> dict[str, list[int]]:
+    return {
+        "fine_grid": list(geometry.fine),
+        "coarse_grid": list(geometry.coarse),
+        "kernel_size": list(geometry.kernel),
+        "stride": list(geometry.stride),
+        "padding": list(geometry.padding),
+        "dilation": list(geometry.dilation),
+    }
+
+
+@dataclass
+class _KernelMap:
+    tensors: list[Tensor]  # The fine sites, then the pairs, starts and order of neighbour_map.h.
+    taps: int
+
+    def convolve(self, x: Tensor, weight: Tensor, bias: Tensor | None, kind: Kind, groups: int) -> Tensor:
+        inputs = (x, weight, kernels.optional(bias, x), *self.tensors)
+        needs_grad = kernels.needs_grad(x, weight, bias)
+        return kernels.call("sparse_conv", *inputs, kind=kind, groups=groups, needs_grad=needs_grad)[0]
+
+    def windows(self) -> tuple[Tensor, Tensor]:
+        rows, offsets = kernels.constants(kernels.call("sparse_conv_windows", *self.tensors, taps=self.taps))
+        return rows, offsets
+
+
+@dataclass
+class _TwinMap:
+    """Every tap has a last pair, which joins the two sentinel rows."""
+
+    pairs_by_tap: list[tuple[Tensor, Tensor]]  # Fine rows and coarse rows.
+    fine_rows: Any
+    coarse_rows: Any
+
+    def convolve(self, x: Tensor, weight: Tensor, bias: Tensor | None, kind: Kind, groups: int) -> Tensor:
+        transposed = kind == "transposed"
+        depth, channels = weight.shape[3:]
+        rows = (self.fine_rows if transposed else self.coarse_rows) + 1
+        matrices = weight.reshape([-1, depth, groups, channels // groups]).transpose([0, 2, 1, 3])
+        padded, out = append(x, 0), None
+        for (fine, coarse), matrix in zip(self.pairs_by_tap, paddle.unbind(matrices)):
+            sources, targets = (coarse, fine) if transposed else (fine, coarse)
+            by_group = paddle.gather(padded, sources).reshape([-1, groups, depth]).transpose([1, 0, 2])
+            products = paddle.matmul(by_group, matrix).transpose([1, 0, 2]).reshape([-1, channels])
+            out = sum_by(targets, products, rows) if out is None else paddle.index_add(out, targets, 0, products)
+        assert out is not None
+        return (out if bias is None else out + bias)[:-1]
+
+    def windows(self) -> tuple[Tensor, Tensor]:
+        sources, targets = (paddle.concat(list(side)) for side in zip(*self.pairs_by_tap))
+        order = stable_order(targets)
+        offsets = paddle.searchsorted(paddle.gather(targets, order), positions(self.coarse_rows + 1))
+        return paddle.gather(sources, order)[: -len(self.pairs_by_tap)], offsets
+
+
+def _keys_by_tap(indices: Tensor, geometry: Geometry, to_fine: bool) -> Iterator[Tensor]:
+    """For each tap, the key on the other grid that each site meets, and then the sentinel's."""
+    sites, stride = with_sentinel(indices), column([1, *geometry.stride])
+    for tap in itertools.product(*map(range, geometry.kernel)):
+        shift = column([0, *(k * d - p for k, d, p in zip(tap, geometry.dilation, geometry.padding))])
+        if to_fine:
+            yield keys_of(sites * stride + shift, geometry.fine)
+        else:
+            exact = sites - shift
+            yield keys_of(keep((exact >= 0) & (exact % stride == 0), exact // stride, -1), geometry.coarse)
+
+
+def _reach_twin(indices: Tensor, geometry: Geometry, transposed: bool) -> Tensor:
+    grid = geometry.fine if transposed else geometry.coarse
+    keys, _ = distinct(paddle.concat([distinct(keys)[0] for keys in _keys_by_tap(indices, geometry, transposed)]))
+    sites = keys.unsqueeze(0) // column(strides_of(grid)) % column([max(1, extent) for extent in grid])
+    return sites[:, :-1].astype(indices.dtype)
+
+
+def _neighbour_map_twin(fine: Tensor, coarse: Tensor, geometry: Geometry) -> _TwinMap:
+    keys = keys_of(with_sentinel(fine), geometry.fine)
+    order = paddle.argsort(keys)
+    ordered, outside = paddle.gather(keys, order), column([cell_count(geometry.fine)])[0]
+    is_sentinel = positions(size(coarse, 1) + 1) == size(coarse, 1)
+    taps = []
+    for wanted in _keys_by_tap(coarse, geometry, to_fine=True):
+        places = paddle.searchsorted(ordered, wanted)
+        found = (paddle.gather(ordered, places) == wanted) & (wanted != outside)
+        targets = paddle.nonzero(found | is_sentinel).flatten()
+        taps.append((paddle.gather(order, paddle.gather(places, targets)), targets))
+    return _TwinMap(taps, size(fine, 1), size(coarse, 1))

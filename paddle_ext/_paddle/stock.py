@@ -1,0 +1,79 @@
+"""Stock ops, wrapped so that they work eagerly and in a graph, and scale: `paddle.unique` is quadratic on the CPU.
+
+Many stock ops fail on empty tensors. Callers therefore append a sentinel item, and slice it off at the end.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import paddle
+from paddle import Tensor
+from paddle.sparse.binary import add
+from paddle.sparse.nn.functional.activation import relu
+
+from .tensors import as_dtype, dtype_of, is_eager, wide_dtype
+
+# Paddle's own, whatever `patch(sparse=True)` has put in their public places.
+sparse_add, sparse_relu = add, relu
+
+
+def widen(x: Tensor) -> Tensor:
+    return as_dtype(x, wide_dtype(x))
+
+
+def size(x: Tensor, axis: int = 0) -> Any:
+    """An int, or a scalar tensor where a graph does not know the size yet."""
+    return x.shape[axis] if x.shape[axis] >= 0 else paddle.shape(x)[axis].astype("int64")
+
+
+def scalar(value: Any, dtype: Any = "int64") -> Tensor:
+    """A size or a number as a tensor of shape []."""
+    return paddle.full([], value, dtype) if isinstance(value, (int, float)) else value.astype(dtype)
+
+
+def positions(count: Any) -> Tensor:
+    return paddle.arange(0, count, dtype="int64")
+
+
+def concat(parts: Sequence[Tensor], axis: int = 0) -> Tensor:
+    """The CPU predictor gives narrow floats to oneDNN, whose concat crashes on an empty part. float64 avoids it."""
+    dtype = dtype_of(parts[0])
+    if len(parts) == 1:
+        return parts[0]
+    if is_eager(parts[0]) or dtype not in ("float32", "bfloat16") or paddle.get_device() != "cpu":
+        return paddle.concat(list(parts), axis)
+    return paddle.concat([part.astype("float64") for part in parts], axis).astype(dtype)
+
+
+def append(x: Tensor, value: Any, count: int = 1) -> Tensor:
+    return concat([x, scalar(value, x.dtype).expand([count, *x.shape[1:]])])
+
+
+def keep(condition: Tensor, x: Tensor, otherwise: float = 0) -> Tensor:
+    """Unlike a product with a mask, this drops NaN, in the gradient too."""
+    return paddle.where(condition, x, paddle.full_like(x, otherwise))
+
+
+def nonzero(x: Tensor) -> Tensor:
+    """On the CPU, Paddle's == and != take floats within 1e-8 of each other for equal."""
+    return ~(x.abs() <= 0)
+
+
+def distinct(keys: Tensor) -> tuple[Tensor, Tensor]:
+    """The distinct keys in ascending order, and each key's place among them."""
+    ordered = paddle.unique_consecutive(paddle.sort(keys))
+    return ordered, paddle.searchsorted(ordered, keys)
+
+
+def stable_order(ranks: Tensor) -> Tensor:
+    """The argsort of small integers that keeps ties in order."""
+    return paddle.argsort(ranks * size(ranks) + positions(size(ranks)))
+
+
+def sum_by(places: Tensor, values: Tensor, count: Any) -> Tensor:
+    """out[places[i]] += values[i], into `count` rows of zeros."""
+    zeros = paddle.zeros([count, *values.shape[1:]], values.dtype)
+    zeros.stop_gradient = values.stop_gradient  # Paddle 2.6's backward needs a target with a gradient.
+    return paddle.index_add(zeros, places, 0, values)

@@ -1,0 +1,105 @@
+"""Telling Paddle's kinds of tensor apart, and making those that its public API cannot."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import paddle
+from paddle import Tensor
+from paddle.base import core
+from paddle.base.data_feeder import convert_dtype
+from paddle.base.framework import _get_paddle_place
+
+_GRAPH_VALUES = (paddle.static.Variable, getattr(paddle.pir, "Value", paddle.static.Variable))
+_dtype_names: dict[tuple[type, int], str] = {}
+
+
+def is_eager(value: object) -> bool:
+    return isinstance(value, core.eager.Tensor)
+
+
+def is_tensor(value: object) -> bool:
+    return isinstance(value, (Tensor, *_GRAPH_VALUES))
+
+
+def is_coo(value: Any) -> bool:
+    if is_eager(value):
+        return bool(value.is_sparse_coo())
+    return hasattr(value, "is_sparse_coo_tensor_type") and value.is_sparse_coo_tensor_type()
+
+
+def is_initialized(value: Tensor) -> bool:
+    """Whether an eager tensor has memory. A parameter under `LazyGuard` has none yet."""
+    return bool(value._is_initialized())
+
+
+def dtype_of(value: Tensor) -> str:
+    dtype = value.dtype
+    key = (type(dtype), int(dtype))
+    if key not in _dtype_names:
+        _dtype_names[key] = convert_dtype(dtype).replace("uint16", "bfloat16")
+    return _dtype_names[key]
+
+
+def wide_dtype(value: Tensor) -> str:
+    """What a tensor's arithmetic is done in."""
+    return "float64" if dtype_of(value) == "float64" else "float32"
+
+
+def as_dtype(value: Tensor, dtype: str) -> Tensor:
+    return value if dtype_of(value) == dtype else value.astype(dtype)
+
+
+def device_type(value: Tensor) -> str:
+    """ "cpu", "gpu", a plug-in's name, or "other". A graph's values have no device yet, so the current one decides."""
+    if not is_eager(value):
+        return str(paddle.get_device().partition(":")[0])
+    place = value.place
+    if value.is_dist():
+        return "other"
+    if place.is_cpu_place():
+        return "cpu"
+    if place.is_gpu_place():
+        return "gpu"
+    return place.custom_device_type() if place.is_custom_place() else "other"
+
+
+def moved_to(value: Tensor, place: Any) -> Tensor:
+    """`place` is a Place or its name."""
+    target = _get_paddle_place(place)
+    return value if value.place._equals(target) else value._copy_to(target, True)
+
+
+def replace_contents(target: Tensor, source: Tensor) -> None:
+    """Makes `target` hold what `source` does, of whatever kind, and keep its own place in autograd."""
+    source._share_underline_tensor_to(target)
+
+
+def gradient_of(value: Tensor) -> Tensor | None:
+    """`value.grad`, without the warning about tensors that are not leaves."""
+    return value._grad_ivar()
+
+
+def make_coo(indices: Tensor, values: Tensor, shape: Sequence[int]) -> Tensor:
+    """Unlike the public constructor, this checks nothing, copies nothing and takes zero points."""
+    return paddle._C_ops.sparse_sparse_coo_tensor(values, indices, shape)
+
+
+def blank_selected_rows(like: Tensor) -> Tensor:
+    """SelectedRows is Paddle's row-sparse gradient: some of a table's row numbers, and a row of values for each."""
+    return core.eager.Tensor(like.dtype, [], "", core.VarDesc.VarType.SELECTED_ROWS, False)
+
+
+def selected_rows(rows: Tensor, values: Tensor, height: int) -> Tensor:
+    target = blank_selected_rows(values)
+    selected = target.value().get_selected_rows()
+    selected.set_rows(rows.tolist())
+    selected.set_height(height)
+    selected.get_tensor()._share_data_with(values.value().get_tensor())
+    return target
+
+
+def height_of(selected: Tensor) -> int:
+    """The rows of the table that some SelectedRows belong to."""
+    return int(selected.value().get_selected_rows().height())

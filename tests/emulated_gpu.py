@@ -1,0 +1,70 @@
+"""The emulated GPU as a Paddle device. Running this file builds it; `EMULATED_GPU=1 pytest` then tests on it."""
+
+import ctypes
+import functools
+import os
+from typing import NamedTuple
+
+from native import standalone
+
+DIRECTORY = standalone.BUILD / "emulated_gpu"
+PLUGIN, OPS = DIRECTORY / "plugin" / "libemulator.so", DIRECTORY / "ops.so"
+DEVICE = "emulated:0"
+
+
+def build():
+    from paddle_ext._build import extension, toolchain
+
+    binding_command = toolchain.cxx_command(*extension.extension(None).extra_compile_args)
+    units = [*standalone.emulator_units(), toolchain.Unit(standalone.EMULATOR / "plugin.cc", binding_command)]
+    PLUGIN.parent.mkdir(parents=True, exist_ok=True)
+    standalone.link(PLUGIN, units, [*standalone.CXX, "-shared"])
+    kernels, link_flags = standalone.emulated_kernel_units(), [str(PLUGIN), *standalone.UBSAN]
+    extension.build_library(
+        OPS, standalone.OBJECTS, extension.Gpu(kernels, [], link_flags, standalone.EMULATOR / "gpu.cc")
+    )
+
+
+def start():
+    """Call it before anything imports Paddle."""
+    os.environ["CUSTOM_DEVICE_ROOT"] = str(PLUGIN.parent)
+    # A plug-in has no kernels for views. Without Paddle's pool, the emulator knows where each tensor begins and ends.
+    os.environ.update(FLAGS_use_stride_kernel="0", FLAGS_use_system_allocator="1")
+    os.environ["PADDLE_EXT_BACKEND"] = "composed"  # So that importing leaves the ops' names to the other library.
+    from paddle_ext import _runtime
+    from paddle_ext._build.library import Library
+    from paddle_ext._ops import kernels
+
+    kernels.library = Library(OPS)
+    _runtime._apply_environment()
+
+
+class Counts(NamedTuple):
+    launches: int
+    waits: int
+
+
+class _Counts(ctypes.Structure):
+    _fields_ = [(name, ctypes.c_int64) for name in Counts._fields]
+
+
+@functools.cache
+def _emulator():
+    emulator = ctypes.CDLL(str(PLUGIN))
+    emulator.emulator_take_faults.restype = ctypes.c_char_p
+    emulator.emulator_take_counts.restype = _Counts
+    return emulator
+
+
+def take_faults():
+    return _emulator().emulator_take_faults().decode().splitlines()
+
+
+def take_counts():
+    """Launches, and times that the host waited for the device, since the last call."""
+    counts = _emulator().emulator_take_counts()
+    return Counts(counts.launches, counts.waits)
+
+
+if __name__ == "__main__":
+    build()

@@ -1,0 +1,80 @@
+"""The layout's rules, and the ops' schemas, which users' exported models depend on."""
+
+import ast
+import json
+import re
+
+import pytest
+from helpers import ROOT
+
+from paddle_ext._ops import kernels
+
+PACKAGE = ROOT / "paddle_ext"
+MODULES = {path.relative_to(PACKAGE).as_posix(): ast.parse(path.read_text()) for path in PACKAGE.rglob("*.py")}
+OPS = sorted(path.parent.name for path in (ROOT / "custom_ops").glob("*/op.cc") if path.parent.name != "bridge")
+PUBLIC_MODULES = {
+    "paddle",
+    "paddle.distributed",
+    "paddle.nn.functional",
+    "paddle.optimizer.lr",
+    "paddle.sparse.nn",
+    "paddle.utils.cpp_extension",
+}
+
+
+@pytest.mark.parametrize("release", sorted((ROOT / "tests" / "stored").iterdir()), ids=lambda path: path.name)
+def test_every_op_of_a_release_keeps_its_schema(release, device):
+    released = json.loads((release / "schemas.json").read_text())
+    assert released and {name: kernels.library.schemas.get(name) for name in released} == released
+
+
+def imports(tree):
+    """Dotted names, each with what is imported from it. A relative one starts with its dots."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from ((alias.name, "") for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from (("." * node.level + (node.module or ""), alias.name) for alias in node.names)
+
+
+def defined_names(tree):
+    for node in ast.walk(tree):
+        if isinstance(node, (ast.FunctionDef, ast.ClassDef)):
+            yield node.name
+        elif isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store):
+            yield node.attr
+
+
+def test_private_paddle_names_and_version_branches_stay_in_one_package():
+    others = {name: tree for name, tree in MODULES.items() if not name.startswith("_paddle/")}
+    ours = {"_replace"}.union(*map(defined_names, others.values()))
+    for name, tree in others.items():
+        attributes = {node.attr for node in ast.walk(tree) if isinstance(node, ast.Attribute)}
+        assert {attribute for attribute in attributes if re.match("_[^_]", attribute)} <= ours, name
+        assert {module for module, _ in imports(tree) if module.split(".")[0] == "paddle"} <= PUBLIC_MODULES, name
+        assert not re.search(r"\bPADDLE_VERSION\b|paddle\.base", ast.unparse(tree)), name
+
+
+def test_only_an_op_knows_its_back_ends():
+    for name, tree in MODULES.items():
+        if not name.startswith("_ops/"):
+            assert not re.search(r"kernels\.(call|can_run)\b|\btwin\b\.|_twin\(", ast.unparse(tree)), name
+            assert not [module for module, item in imports(tree) if "twin" in module + item], name
+
+
+@pytest.mark.parametrize("op", OPS)
+def test_an_op_has_one_name_and_stands_alone(op):
+    others = set(OPS) - {op}
+    trees = [tree for name, tree in MODULES.items() if re.match(rf"_ops/{op}[./]", name)]
+    assert trees
+    for tree in trees:
+        assert others.isdisjoint(part for module, item in imports(tree) for part in [*module.split("."), item])
+    for source in (ROOT / "custom_ops" / op).iterdir():
+        assert others.isdisjoint(re.findall(r'#include "(\w+)/', source.read_text())), source
+
+
+def test_checks_raise_our_own_errors():
+    """OpTest is the exception: its errors are those of a test, and of no op."""
+    for name, tree in MODULES.items():
+        if not name.startswith("testing/"):
+            assert not re.search(r"raise (Value|Type|Index|Memory)Error", ast.unparse(tree)), name
