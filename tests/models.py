@@ -1,5 +1,6 @@
 """Small models that between them hold every exportable op. `python tests/models.py DIRECTORY` stores them."""
 
+import json
 import sys
 from pathlib import Path
 
@@ -8,6 +9,7 @@ import paddle
 from paddle.static import InputSpec
 
 from paddle_ext import nn, sparse
+from paddle_ext._ops import kernels
 
 
 class UNet(paddle.nn.Layer):
@@ -80,7 +82,8 @@ def run(model, inputs):
 
 
 def store(directory):
-    """For each model: a checkpoint after a training step, an export, and inputs with their outputs."""
+    """The ops' schemas, and for each model a checkpoint after a step, an export, and inputs with their outputs."""
+    Path(directory, "schemas.json").write_text(json.dumps(kernels.library.schemas, indent=1, sort_keys=True))
     rng = np.random.default_rng(0)
     for name, build in MODELS.items():
         model, prefix = build(), str(Path(directory) / name)

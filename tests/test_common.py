@@ -160,6 +160,11 @@ def test_strided_inputs_and_gradients(sample):
     close_in_norm(forward_and_backward(sample, arrays, call), forward_and_backward(sample, arrays), 0)
 
 
+def wanted_in_a_graph(sample):
+    """On a plug-in device, Paddle cannot differentiate a graph of stock ops such as concat, which the twins use."""
+    return sample.differentiable if sample.cuda or paddle.get_device() == "cpu" else ()
+
+
 def then_a_stock_op(call, inputs, is_sparse):
     """No closure, in which tracing cannot resume after an eager call."""
     out = call(**inputs)
@@ -172,7 +177,8 @@ def test_default_to_static_trains(sample, device):
     is_sparse = sample.call(**{name: tensor(a) for name, a in arrays.items()}).is_sparse()
 
     def run(function):
-        return forward_and_backward(sample, arrays, lambda **inputs: function(sample.call, inputs, is_sparse))
+        wanted = wanted_in_a_graph(sample) if sample.captured else None
+        return forward_and_backward(sample, arrays, lambda **x: function(sample.call, x, is_sparse), wanted=wanted)
 
     OpcodeExecutorCache().clear()  # After 20 traces of one function, Paddle gives up on it.
     with recording(PartialProgramLayer, "sot_call") as graphs, recording(kernels, "call") as ops:
@@ -207,7 +213,7 @@ def test_full_graph_with_dynamic_sizes(sample, backend):
     ]
     static = paddle.jit.to_static(call, [specs], full_graph=True)
     # Nor can it differentiate past a sparse tensor once the graph has an in-place op, as BatchNorm's update is.
-    wanted = () if str(sample) in ("with_values-plain", "BatchNorm-train") else sample.differentiable
+    wanted = () if str(sample) in ("with_values-plain", "BatchNorm-train") else wanted_in_a_graph(sample)
     actual = forward_and_backward(sample, arrays, lambda **inputs: static(list(inputs.values())), wanted=wanted)
     close_in_norm(actual, forward_and_backward(sample, arrays, wanted=wanted), 1e-5)
 

@@ -68,7 +68,9 @@ def encoder():
             self.norms = [layer for layer in self.sublayers() if isinstance(layer, nn.BatchNorm)]
 
         def forward(self, features, coordinates):
-            x = paddle.sparse.sparse_coo_tensor(coordinates.transpose((1, 0)), features, [*GRID, 4], stop_gradient=False)
+            x = paddle.sparse.sparse_coo_tensor(
+                coordinates.transpose((1, 0)), features, [*GRID, 4], stop_gradient=False
+            )
             return self.body(x).to_dense().transpose([0, 4, 1, 2, 3])
 
     return Encoder()
