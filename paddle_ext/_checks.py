@@ -12,7 +12,7 @@ import paddle
 from paddle import Tensor
 
 from ._errors import ArgumentTypeError, ArgumentValueError, OutOfMemoryError
-from ._paddle import dtype_of, is_eager, is_tensor
+from ._paddle import dtype_of, is_eager, is_initialized, is_tensor
 
 FLOATS = ("float32", "float64")
 HALVES = ("float16", "bfloat16")
@@ -43,7 +43,19 @@ def shape(name: str, value: Tensor, pattern: Sequence[int | str], source: str = 
     raise ArgumentValueError(f"{name} must have shape [{', '.join(map(str, pattern))}]{reason}, got {actual}")
 
 
+def plain(value: Any) -> Any:
+    """NumPy's numbers and arrays, and dense tensors, as Python's numbers and lists, at any depth."""
+    if type(value) in (list, tuple):
+        return type(value)(map(plain, value))
+    is_array = isinstance(value, (np.ndarray, np.generic)) or (
+        is_eager(value) and value.is_dense() and is_initialized(value)
+    )
+    return value.tolist() if is_array else value
+
+
 def choice(name: str, value: Any, choices: Sequence[Any]) -> Any:
+    if type(value) is not str:
+        value = plain(value)
     if not any(isinstance(value, type(option)) and value == option for option in choices):
         raise ArgumentValueError(f"{name} must be one of {', '.join(map(repr, choices))}, got {value!r}")
     return value
@@ -73,12 +85,10 @@ def flag(name: str, value: Any) -> bool:
 
 def sequence(name: str, value: Any) -> list[Any]:
     """The items of a list, a tuple, or a flat array or tensor."""
-    if is_eager(value):
-        tensor(name, value, INDICES + FLOATS)
-    items = value.tolist() if is_eager(value) or isinstance(value, np.ndarray) else value
+    items = plain(value)
     if not isinstance(items, Sequence):
         raise ArgumentTypeError(f"{name} must be a list of numbers, got {value!r}")
-    return [item.item() if is_eager(item) and not item.is_sparse() and item.size == 1 else item for item in items]
+    return list(items)
 
 
 def index_tensor(name: str, value: Any) -> Tensor:

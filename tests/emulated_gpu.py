@@ -30,6 +30,8 @@ def start():
     os.environ["CUSTOM_DEVICE_ROOT"] = str(PLUGIN.parent)
     # A plug-in has no kernels for views. Without Paddle's pool, the emulator knows where each tensor begins and ends.
     os.environ.update(FLAGS_use_stride_kernel="0", FLAGS_use_system_allocator="1")
+    # A graph takes our outputs to be on its device, but here the stock ops before ours leave their results on the CPU.
+    os.environ.update(FLAGS_pir_apply_inplace_pass="0")
     os.environ["PADDLE_EXT_BACKEND"] = "composed"  # So that importing leaves the ops' names to the other library.
     from paddle_ext import _runtime
     from paddle_ext._build.library import Library

@@ -1,4 +1,5 @@
-"""`make package-check`: installs the package in every way, beside every supported Paddle, and trains a step of each op.
+"""`make package-check`: installs the package in every way, beside every supported Paddle, trains a step of each op, and
+runs a loop of varying shapes.
 
 Arguments choose checks by name. Environments go in a temporary folder, or in PACKAGE_CHECK_DIR to keep them.
 """
@@ -48,6 +49,14 @@ class Checks:
             python, "-m", "paddle_ext", cwd=self.directory, XDG_CACHE_HOME=str(self.directory / "cache"), **environment
         )
         assert f" {backend}\n" in output and output.count(" ok\n") == 6, output
+        cache = str(self.directory / "cache")
+        run(
+            python,
+            self.checkout / "tests" / "varying_shapes.py",
+            cwd=self.directory,
+            XDG_CACHE_HOME=cache,
+            **environment,
+        )
         return output
 
     def wheel_path(self):

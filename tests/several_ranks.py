@@ -1,11 +1,13 @@
-"""Run by testexchange.py on several gloo ranks. Each check compares with one process on the joined batch."""
+"""Run by test_distributed.py on several gloo ranks. Each check compares with one process on the joined batch."""
 
 import copy
+import itertools
 import sys
 
 import numpy as np
 import paddle
 import paddle.distributed as dist
+import programs
 import pytest
 from helpers import array, close, cloud, coo, tensor
 
@@ -39,8 +41,6 @@ def compare(parallel, single):
 def train(model, batches_by_step, loss):
     parallel = paddle.DataParallel(model)
     single = copy.deepcopy(model)
-    for parameter in single.parameters():
-        vars(parameter).pop("_paddle_ext_group", None)
     optimizers = [paddle.optimizer.SGD(0.1, parameters=each.parameters()) for each in (model, single)]
     for batches in batches_by_step:
         loss(parallel, batches[dist.get_rank()]).backward()
@@ -127,6 +127,82 @@ def sharding():
         compare(layer, single)
 
 
+class Either(paddle.nn.Layer):
+    """Calls the tables that it is told to, in that order."""
+
+    def __init__(self):
+        super().__init__()
+        self.tables = paddle.nn.LayerList([nn.EmbeddingBag(7, 2, "sum", sparse=True) for _ in range(2)])
+
+    def forward(self, chosen, x):
+        for table in chosen:
+            x = (
+                (x + self.tables[table](tensor([[table, 3, len(chosen) + 4]]))).sin()
+                if table >= 0
+                else x @ self.tables[0].weight[:2]
+            )
+        return x * 2
+
+
+def tables_used_differently():
+    ranks, model = dist.get_world_size(), Either()
+    plans = [[(0, 1), (1, 0)], [(0,), (1,)], [(), (1, 1)], [(0,), (-1,)], [(0, 0), ()]]
+    steps = [[plan[rank % 2] for rank in range(ranks)] for plan in plans]
+    for each in (model, model, copy.deepcopy(model)):  # Wrapped again, and as a copy.
+        with paddle.no_grad():
+            each.tables[0].weight += dist.get_rank()
+        train(each, steps, lambda called, chosen: called(chosen, tensor([[1.0, 2.0]], grad=True)).sum())
+        for table in each.tables:
+            assert not np.ptp(array(exchange.all_gather(table.weight.detach())), axis=0).any()
+
+
+def random_programs():
+    for seed in range(25):
+        programs.check(seed, dist.get_rank(), dist.get_world_size())
+
+
+class Headed(paddle.nn.Layer):
+    def __init__(self, shapes, shard):
+        super().__init__()
+        self.tables = nn.EmbeddingBagCollection(shapes, shard=shard)
+        self.head = paddle.nn.Linear(sum(dim for _, dim in shapes), 2)
+
+    def forward(self, ids, offsets, weights):
+        return self.head(self.tables(ids, offsets, weights))
+
+
+def sharded_clipping():
+    for shapes, by_function in itertools.product((SHAPES, SHAPES[:1]), (False, True)):
+        paddle.seed(0)
+        single, model = Headed(shapes, False), Headed(shapes, True)
+        model.set_state_dict(single.state_dict())
+        parallel = paddle.DataParallel(model)
+        clip = None if by_function else paddle.nn.ClipGradByGlobalNorm(0.3)
+        optimizers = [paddle.optimizer.SGD(0.5, each.parameters(), grad_clip=clip) for each in (model, single)]
+        for seed in range(5):
+            batches = bags(seed, len(shapes), empty=seed == 1)
+            squares(parallel, batches[dist.get_rank()]).backward()
+            (sum(squares(single, batch) for batch in batches) / len(batches)).backward()
+            if by_function:
+                close(*(paddle.nn.utils.clip_grad_norm_(each.parameters(), 0.3) for each in (model, single)))
+            for optimizer in optimizers:
+                optimizer.step()
+                optimizer.clear_grad()
+        compare(model, single)
+        assert not np.ptp(array(exchange.all_gather(model.head.weight.detach())), axis=0).any()
+
+
+def sharded_seeds_and_order():
+    paddle.seed(0)
+    ranks = dist.get_world_size()
+    layers = [nn.EmbeddingBagCollection([(7, 2)] * ranks, shard=True) for _ in range(2)]
+    (own,) = layers[0].parameters()
+    assert len(np.unique(array(exchange.all_gather(own.detach())))) == 14 * ranks
+    assert not np.ptp(array(exchange.all_gather(paddle.rand([3]))), axis=0).any()
+    with pytest.raises(ValueError, match="in one order"):
+        layers[dist.get_rank() % 2](*map(tensor, bags(0, ranks)[dist.get_rank()]))
+
+
 def join(batches, tables):
     """The joined batch, and the rank that each id came from."""
     ids, lengths, weights, ranks = [], [], [], []
@@ -143,7 +219,15 @@ def join(batches, tables):
 
 def main():
     dist.init_parallel_env()
-    for check in (data_parallel, sync_batch_norm, sharding):
+    for check in (
+        data_parallel,
+        tables_used_differently,
+        random_programs,
+        sync_batch_norm,
+        sharding,
+        sharded_clipping,
+        sharded_seeds_and_order,
+    ):
         paddle.seed(dist.get_rank())
         check()
         sys.stdout.write(f"{check.__name__} passed\n")

@@ -46,6 +46,10 @@ def exercise_every_op():
         tensor([2, 0, 3]), [0, 1, 3]
     ).sum().backward()
     kernels.call("batch_norm_moments", frames[0])
+    table, options = frames[0].detach().clone(), {"mode": "sum", "padding_idx": -1, "include_last_offset": False}
+    options |= {"scale_grad_by_freq": False, "needs_grad": 0, "scale": 0, "learning_rate": 0, "frozen": []}
+    inputs = [table], None, tensor([[1]]), None, tensor([0], "int32"), table[:1].clone(), [table]
+    kernels.call("embedding_bag_update", *inputs, optimizer="sgd", **options)
 
 
 def as_arrays(value):

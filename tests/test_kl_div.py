@@ -5,6 +5,7 @@ import pytest
 from helpers import array, bits, close, tensor
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from paddle.jit.sot.utils import min_graph_size_guard
 from paddle.nn.functional.loss import kl_div as stock_kl_div
 
 from paddle_ext import nn
@@ -102,6 +103,34 @@ def test_classes_without_probability(backend, rng, masked, in_both):
     out, input_grad, label_grad = with_gradients(kl_div_with_logits, input, label, temperature=0.5)
     close(out, oracles.kl_div_with_logits(input, label, 0.5))
     assert np.isfinite(input_grad).all() and np.isfinite(label_grad).all() and not label_grad[:, :4500].any()
+
+
+def test_a_finite_logit_that_overflows_under_the_temperature_is_not_a_mask(backend):
+    student, teacher = [[0, 1, float(np.finfo("float32").min)]], [[1.0, 0, -200]]
+    out, input_grad, _ = with_gradients(kl_div_with_logits, student, teacher, temperature=0.5)
+    close([out, *input_grad[0]], [2 * np.tanh(1), -2 * np.tanh(1), 2 * np.tanh(1), 0])
+
+
+@pytest.mark.parametrize("log_target", [False, True])
+@pytest.mark.parametrize("reduction", ["mean", "batchmean", "sum"])
+def test_a_graph_is_about_as_small_as_stock_paddles(reduction, log_target):
+    """So default to_static runs the same small losses eagerly, where a label that is not detached gets no gradient."""
+
+    def loss(student, teacher):
+        return paddle.nn.functional.kl_div(student, teacher, reduction, log_target)
+
+    student, teacher = tensor([[-1.0, -2.0]], grad=True), tensor([[0.5, 0.25]], grad=True)
+    with min_graph_size_guard(10):
+        paddle.jit.to_static(loss)(student, teacher).backward()
+    assert teacher.grad is None and student.grad is not None
+
+
+@pytest.mark.parametrize(("label", "log_target"), [([0.0, 0.5], False), ([-INF, np.log(0.5)], True)])
+def test_edges_with_a_constant_label(backend, label, log_target):
+    input = tensor([-INF, -1.0], grad=True)
+    loss = kl_div(input, tensor(label, "float32"), "sum", log_target)
+    loss.backward()
+    close([loss.item(), *input.grad.tolist()], [0.5 * (1 + np.log(0.5)), 0, -0.5])
 
 
 def test_rows_with_infinities_and_nan(backend):

@@ -1,7 +1,8 @@
 import numpy as np
 import paddle
 import pytest
-from helpers import bits, close, cloud, tensor
+from helpers import bits, close, cloud, run_python, tensor
+from paddle.jit.sot.utils import strict_mode_guard
 
 import paddle_ext
 
@@ -44,6 +45,47 @@ def test_the_patch_works_in_a_static_program():
     close(value, 4 * np.log(2))
 
 
+@pytest.mark.parametrize(
+    "name",
+    [
+        "optimizer.LBFGS._gather_flat_grad",
+        "optimizer.Optimizer._apply_optimize",
+        "optimizer.Lamb._append_optimize_op",
+        "amp.AmpScaler._unscale",
+        "DataParallel.init_reducer",
+        "jit.sot.utils.paddle_api_config.break_graph_tensor_method",
+    ],
+)
+def test_a_paddle_without_a_name_that_we_wrap(name, monkeypatch):
+    monkeypatch.delattr(f"paddle.{name}")
+    paddle_ext.patch()
+    assert paddle.nn.functional.kl_div is paddle_ext.nn.functional.kl_div
+    paddle_ext.unpatch()
+
+
+def test_the_old_static_programs():
+    code = """
+        import numpy as np, paddle, paddle_ext, pytest
+        from paddle_ext import nn, sparse
+        paddle.enable_static()
+        x, ids = paddle.static.data("x", [3, 2]), paddle.static.data("ids", [1, 3], "int64")
+        losses = [paddle.nn.functional.kl_div(x, x + 2, "sum", log) for log in (False, True)]
+        feed = {"x": np.zeros((3, 2), "float32"), "ids": np.zeros((1, 3), "int64")}
+        print(*paddle.static.Executor().run(feed=feed, fetch_list=losses))
+        for call in (
+            lambda: nn.functional.row_conv(x, x),
+            lambda: nn.functional.embedding_bag(ids, x),
+            lambda: nn.functional.kl_div_with_logits(x, x),
+            lambda: nn.RowConv(2, 1).step(x.unsqueeze(0)),
+            lambda: sparse.sparse_coo_tensor(ids, x, [4, 2]),
+        ):
+            with pytest.raises(ValueError, match="old static"):
+                call()
+    """
+    printed = run_python(code=code, FLAGS_enable_pir_api="0").stdout.split()
+    close(np.array(printed, float), [12 * np.log(2), 12 * np.exp(2)])
+
+
 def encoder():
     """In the style of Paddle3D's encoders: it knows only `paddle.sparse`."""
     from paddle.sparse import nn
@@ -83,6 +125,7 @@ def inputs(rng):
 
 
 @pytest.mark.parametrize("static", [False, True])
+@strict_mode_guard(False)  # Tracing leaves a Sequential's loop to run eagerly when it meets a sparse layer.
 def test_a_paddle3d_encoder_trains_unchanged(rng, static):
     paddle_ext.patch(sparse=True)
     model, batch = encoder(), inputs(rng)

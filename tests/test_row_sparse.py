@@ -8,12 +8,13 @@ import paddle
 import pytest
 from helpers import array, bits, close, tensor
 from paddle import optimizer as optim
+from paddle.nn.utils import clip_grad_value_
 
 from paddle_ext import nn
 from paddle_ext.nn.functional import embedding_bag
 
 pytestmark = pytest.mark.usefixtures("backend")
-steps_on_rows = pytest.mark.cpu_only(reason="a plug-in device has no kernels for optimizers on SelectedRows")
+stock_clip_grad_norm_ = paddle.nn.utils.clip_grad_norm_.__wrapped__
 IDS = np.array([[1, 3, 3], [5, 1, 0]])
 OPTIMIZERS = {
     "sgd": optim.SGD,
@@ -38,7 +39,6 @@ def test_each_row_appears_once(mode):
     assert layer.weight.grad.is_selected_rows() and layer.weight.grad.rows() == [0, 1, 3, 5]
 
 
-@steps_on_rows
 @pytest.mark.parametrize("name", OPTIMIZERS)
 @pytest.mark.parametrize("usage", ["once", "accumulated", "twice", "also dense"])
 def test_training_equals_dense(name, usage):
@@ -62,21 +62,23 @@ def test_training_equals_dense(name, usage):
     close(layers[0].weight, layers[1].weight)
 
 
-@steps_on_rows
 @pytest.mark.parametrize("lazy", [False, True])
-def test_adam_equals_stock_sparse_embedding(lazy):
-    ours, stock = twins("sum")[0], paddle.nn.Embedding(8, 4, sparse=True)
-    stock.weight.set_value(ours.weight)
-    for layer, reduce in ((ours, lambda out: out), (stock, lambda out: out.sum(1))):
-        optimizer = optim.Adam(0.1, parameters=layer.parameters(), lazy_mode=lazy)
-        for step in range(3):
-            reduce(layer(tensor(IDS + step))).square().sum().backward()
-            optimizer.step()
-            optimizer.clear_grad()
-    close(ours.weight, stock.weight)
+def test_adam_follows_its_formula(lazy):
+    layer = twins("sum")[0]
+    optimizer = optim.Adam(1.0, parameters=layer.parameters(), lazy_mode=lazy)
+    expected, first, second = array(layer.weight), np.zeros((8, 4)), np.zeros((8, 4))
+    for step in (1, 2, 3):
+        layer(tensor(IDS + step - 1)).sum().backward()
+        optimizer.step()
+        assert layer.weight.grad.is_selected_rows()
+        optimizer.clear_grad()
+        g = np.bincount(IDS.ravel() + step - 1, minlength=8)[:, None]
+        moved = g[:, 0] > 0 if lazy else slice(None)
+        first[moved], second[moved] = (0.9 * first + 0.1 * g)[moved], (0.999 * second + 0.001 * g**2)[moved]
+        expected[moved] -= (first / (1 - 0.9**step) / (np.sqrt(second / (1 - 0.999**step)) + 1e-8))[moved]
+        close(layer.weight, expected, 1e-4)
 
 
-@steps_on_rows
 @pytest.mark.parametrize("make", [*OPTIMIZERS.values(), optim.Adam, partial(optim.Adam, lazy_mode=True)])
 def test_a_batch_of_empty_bags_changes_nothing(make):
     layer = twins()[0]
@@ -97,30 +99,34 @@ def test_a_batch_of_empty_bags_changes_nothing(make):
     [
         *(optim.AdamW, optim.Adamax, optim.Adadelta, optim.RAdam, optim.NAdam, optim.ASGD),
         partial(optim.Adam, use_multi_tensor=True),
+        *(partial(make, weight_decay=0.1) for make in (optim.SGD, optim.Momentum, optim.Adam)),
         partial(optim.SGD, grad_clip=paddle.nn.ClipGradByValue(0.1)),
     ],
 )
-def test_what_cannot_take_rows_says_so(make):
-    sparse, dense = twins()
-    for layer in (sparse, dense):
-        layer(tensor(IDS)).sum().backward()
-    before = bits(sparse.weight)
-    with pytest.raises(ValueError, match="sparse=True"):
-        make(0.1, parameters=[dense.weight, sparse.weight]).step()
-    assert bits(sparse.weight) == bits(dense.weight) == before
-    make(0.1, parameters=[dense.weight]).step()
-    assert bits(dense.weight) != before
+def test_what_cannot_take_rows_gets_the_dense_gradient_and_one_warning(make):
+    layers = twins()
+    with pytest.warns(UserWarning, match="sparse=True") as caught:
+        for layer in layers:
+            optimizer = make(0.1, parameters=layer.parameters())
+            for step in range(3):
+                layer(tensor(IDS + step)).square().sum().backward()
+                optimizer.step()
+                optimizer.clear_grad()
+    assert sum("sparse=True" in str(warning.message) for warning in caught) == 1
+    close(layers[0].weight, layers[1].weight)
 
 
-@pytest.mark.parametrize("name", ["clip_grad_norm_", "clip_grad_value_"])
-def test_the_clipping_functions_say_so_too(name):
-    sparse, dense = twins()
-    for layer in (sparse, dense):
+@pytest.mark.filterwarnings("ignore:paddle_ext")
+@pytest.mark.parametrize(
+    "clip", [lambda *a: paddle.nn.utils.clip_grad_norm_(*a), stock_clip_grad_norm_, clip_grad_value_]
+)
+def test_the_clipping_functions_however_they_were_imported(clip):
+    layers = twins()
+    for layer in layers:
         layer(tensor(IDS)).sum().backward()
-    with pytest.raises(ValueError, match=f"{name} .*sparse=True"):
-        getattr(paddle.nn.utils, name)(sparse.weight, 0.1)
-    getattr(paddle.nn.utils, name)(iter(dense.parameters()), 0.1)
-    assert 0 < array(dense.weight.grad).max() < 0.11
+        clip(layer.parameters(), 0.1)
+    assert 0 < array(layers[0].weight.grad).max() < 0.11
+    close(layers[0].weight.grad, layers[1].weight.grad)
 
 
 def test_a_computed_table_gets_the_dense_gradient():

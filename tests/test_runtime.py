@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import paddle
 import pytest
-from helpers import bits, cloud, coo, recording, run_python, tensor, threads
+from helpers import ROOT, bits, cloud, coo, recording, run_python, tensor, threads
 
 import paddle_ext
 from paddle_ext import _runtime, nn, sparse
@@ -56,6 +56,32 @@ def test_forks_during_and_after_parallel_work():
         stop.set()
     """
     assert run_python(code=code).stdout == "0" * 12
+
+
+def test_many_forks_while_another_thread_frees_outputs():
+    code = """
+        import os, signal, threading
+        import paddle, paddle_ext
+        layer, x, stop = paddle_ext.nn.RowConv(256, 2), paddle.ones([64, 256]), threading.Event()
+
+        def train():
+            while not stop.is_set():
+                layer(x).sum().backward()
+
+        threading.Thread(target=train).start()
+        for child in range(300):
+            if (pid := os.fork()) == 0:
+                signal.alarm(10)
+                with paddle.no_grad():
+                    os._exit(layer(x).shape != x.shape)
+            print(os.waitpid(pid, 0)[1], end="")
+        stop.set()
+    """
+    assert run_python(code=code).stdout == "0" * 300
+
+
+def test_live_outputs_of_varying_sizes_keep_their_values():
+    run_python(ROOT / "tests" / "varying_shapes.py")
 
 
 @pytest.mark.parametrize("order", ["torch, paddle_ext", "paddle_ext, torch"])
@@ -163,6 +189,17 @@ def test_a_library_for_another_paddle_is_rebuilt_once(other_paddle, monkeypatch,
         (path,) = set(pool.map(lambda _: library.load(), range(4)))
     assert builds == [path] and tmp_path in path.parents and loaded == [b"\x7fELF"] * 4
     assert "building the kernels" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda b: b[: len(b) // 2], lambda b: b"", lambda b: b[:9000] + bytes(4096) + b[13096:]]
+)
+def test_a_damaged_library_is_rebuilt(other_paddle, monkeypatch, damage):
+    built, loaded = other_paddle
+    monkeypatch.setattr(extension, "build_library", lambda target, *_: shutil.copy(built, target))
+    path = library.load()
+    path.write_bytes(damage(path.read_bytes()))
+    assert library.load().read_bytes() == built.read_bytes() and len(loaded) == 2
 
 
 def test_without_a_compiler_there_is_one_warning(other_paddle, monkeypatch):

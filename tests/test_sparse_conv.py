@@ -203,6 +203,16 @@ def test_a_full_map_is_small(backend, maps):
 
 
 @pytest.mark.cpu_only(reason="on a plug-in device, assigning to an item makes a new buffer")
+def test_a_map_that_is_too_large_to_hold_twice():
+    """Its sites are found in several rounds, and its pairs in two searches."""
+    indices = np.argwhere(np.ones((1, 30, 30, 30))).T[:, ::-1].copy()
+    out = F.conv3d(
+        coo(indices, np.ones((27000, 1), "float32"), (1, 30, 30, 30)), paddle.ones([7, 7, 7, 1, 1]), padding=3
+    )
+    along = np.convolve(np.ones(30), np.ones(7), "same")
+    close(out.values().flatten(), np.einsum("i,j,k->ijk", along, along, along).ravel(), 0)
+
+
 def test_writing_to_indices_or_reusing_a_key_stays_right():
     x = line([(1, 1), (2, 2)])[0]
     assert points(F.subm_conv3d(x, kernel(), key="k")) == [(1, 210), (2, 21)]

@@ -1,3 +1,5 @@
+import warnings
+
 import numpy as np
 import oracles
 import paddle
@@ -73,6 +75,59 @@ def test_voxelize_with_every_point_outside():
     out = sparse.devoxelize(x, rows)
     out.sum().backward()
     assert out.tolist() == points.grad.tolist() == [[0, 0, 0]]
+
+
+def test_a_float32_point_on_a_bound_lies_on_it():
+    points = tensor([[-51.2, 0, 0], [0.7, 0, 0], [0.69, 0, 0]])
+    x, rows = sparse.voxelize(points, np.float32(0.1), [-51.2, 0, 0, 0.7, 1, 1])
+    assert rows.tolist() == [0, -1, 1] and x.indices()[3].tolist() == [0, 518]
+
+
+@pytest.mark.parametrize("convert", [list, np.float32, tensor])
+def test_half_a_voxel_rounds_up_and_less_warns(convert):
+    points = tensor([[99.9, 0, 0], [100.1, 0, 0]])
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        x, rows = sparse.voxelize(points, convert([0.32, 0.1, 0.05]), convert([0, 0, 0, 100, 70.4, 4]))
+    assert list(x.shape[1:4]) == [80, 704, 313] and rows.tolist() == [0, -1]
+    with pytest.warns(UserWarning, match="312.4 voxels along x and the grid has 312"):
+        sparse.voxelize(points, 1, [0, 0, 0, 312.4, 1, 1])
+
+
+def test_a_voxels_mean_far_from_the_origin(rng):
+    points = (rng.random((400, 3)) * 0.9 + [206_494, 0, 0]).astype("float32")
+    x, _ = sparse.voxelize(tensor(points), 1, [206_490, 0, 0, 206_500, 1, 1])
+    assert x.values().numpy()[0].tolist() == points.mean(0, float).astype("float32").tolist()
+
+
+@pytest.mark.parametrize("convert", [np.array, tensor, lambda sizes: tuple(np.int32(sizes))])
+def test_windows_may_be_arrays(convert):
+    x, sizes = line([(1, 1), (2, 2)])[0], (convert([1, 1, 3]), convert([1, 1, 2]), convert([0, 0, 1]))
+    for layer in (sparse.nn.Conv3D(1, 1, *sizes), sparse.nn.MaxPool3D(*sizes)):
+        assert layer(x).indices()[3].tolist() == [0, 1]
+
+
+@pytest.mark.cpu_only(reason="a plug-in device cannot write to a tensor's elements")
+@pytest.mark.parametrize("constructor", [sparse.sparse_coo_tensor, paddle.sparse.creation.sparse_coo_tensor])
+def test_refilled_indices_change_neither_earlier_outputs_nor_gradients(constructor):
+    indices, weight = tensor([[0, 0], [0, 0], [0, 0], [1, 2]]), tensor(np.ones((1, 1, 3, 1, 1), "float32"), grad=True)
+    first = sparse.nn.functional.subm_conv3d(constructor(indices, tensor([[1.0], [2.0]]), [1, 1, 1, 8, 1]), weight)
+    second = sparse.nn.ReLU()(first)
+    loss = second.values().sum()
+    indices[3] = tensor([5, 7])
+    assert first.indices()[3].tolist() == [1, 2]
+    first.indices()[3] = tensor([4, 6])
+    assert second.indices()[3].tolist() == [1, 2]
+    loss.backward()
+    assert weight.grad.flatten().tolist() == [1, 3, 2]
+
+
+@pytest.mark.cpu_only(reason="a plug-in device cannot write to a tensor's elements")
+def test_a_gradient_on_rewritten_sites_raises():
+    x, _ = line([(1, 1), (2, 2)], grad=True)
+    x.indices()[3] = tensor([4, 6])
+    with pytest.raises((RuntimeError, OSError), match="indices were changed in place"):
+        x.values().sum().backward()
 
 
 def norm_of(values, layer):

@@ -22,7 +22,8 @@ struct NoAttributes {
   void each(Visit) {}
 };
 
-// Which inputs need a gradient, one bit each. Paddle does not tell a backward op, so it is an attribute.
+// Which inputs need a gradient, one bit each. Paddle does not tell a backward op, so it is an attribute. In
+// a graph, which may yet be asked for any gradient, the bits are those of the inputs that were given.
 struct NeedsGrad {
   int bits;
   bool operator[](int input) const { return bits >> input & 1; }

@@ -27,11 +27,14 @@ template <class Input>
 Input input_at(const Context& context, size_t position) {
   const auto [begin, end] = context.InputRangeAt(position);
   if constexpr (std::is_same_v<Input, Tensors>) {
-    return context.InputsBetween(begin, end);
+    Tensors tensors = context.InputsBetween(begin, end);
+    for (Tensor& tensor : tensors) tensor = in_plain_layout(tensor);
+    return tensors;
   } else if constexpr (std::is_same_v<Input, MaybeTensor>) {
-    return context.OptionalInputAt(begin);
+    const MaybeTensor tensor = context.OptionalInputAt(begin);
+    return tensor ? in_plain_layout(*tensor) : tensor;
   } else {
-    return context.InputAt(begin);
+    return in_plain_layout(context.InputAt(begin));
   }
 }
 

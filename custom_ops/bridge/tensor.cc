@@ -4,10 +4,21 @@
 
 #include "bridge/gpu.h"
 #include "paddle/phi/api/include/api.h"
-#include "paddle/phi/api/include/tensor_utils.h"
+#include "paddle/phi/backends/context_pool.h"
 #include "paddle/phi/core/dense_tensor.h"
+#include "paddle/phi/core/kernel_factory.h"
 
 namespace paddle_ext {
+namespace {
+
+// Paddle's from_blob would keep the deleter in a table of its own, which is wrong on 2.6 and locked on 3.3.
+class RecycledBlock : public phi::Allocation {
+ public:
+  explicit RecycledBlock(size_t bytes) : phi::Allocation(allocate(bytes), bytes, phi::CPUPlace()) {}
+  ~RecycledBlock() override { release(ptr(), size()); }
+};
+
+}  // namespace
 
 void fail_dtype(const char* name, DType dtype, std::initializer_list<DType> allowed) {
   std::string choices;
@@ -21,6 +32,28 @@ Shape shape_like(const Tensor& tensor, const char* name, const Shape& pattern) {
   require(std::equal(shape.begin(), shape.end(), pattern.begin(), pattern.end(), matches), name,
           " must have shape ", pattern, " (-1: any size), got ", shape);
   return shape;
+}
+
+void require_if_given(bool given, const MaybeTensor& tensor, const char* name, const Shape& shape) {
+  const bool may_be_empty = std::find(shape.begin(), shape.end(), 0) != shape.end();
+  require(!given || present(tensor) || may_be_empty, name, " must have shape ", shape,
+          ", got an empty tensor");
+}
+
+Tensor in_plain_layout(const Tensor& tensor) {
+  if (!tensor.is_dense_tensor() || tensor.layout() != phi::DataLayout::ONEDNN || tensor.numel() == 0)
+    return tensor;
+  // The kernel that the predictor itself puts before a stock op. Only builds with oneDNN have it.
+  const phi::Kernel& reorder = phi::KernelFactory::Instance().SelectKernel(
+      "onednn_to_paddle_layout", {phi::Backend::CPU, phi::DataLayout::ALL_LAYOUT, tensor.dtype()});
+  require(reorder.IsValid(),
+          "an input is in oneDNN's layout, which this Paddle cannot convert: disable oneDNN");
+  const auto plain = std::make_shared<phi::DenseTensor>();
+  using Reorder = void (*)(const phi::DeviceContext&, const phi::DenseTensor&, int, phi::DenseTensor*);
+  reorder.GetVariadicKernelFn<Reorder>()(*phi::DeviceContextPool::Instance().Get(phi::CPUPlace()),
+                                         *static_cast<const phi::DenseTensor*>(tensor.impl().get()),
+                                         int(phi::DataLayout::ANY), plain.get());
+  return Tensor(plain);
 }
 
 Device::Device(const Tensor& tensor) : copies_(std::make_shared<Tensors>()) {
@@ -54,8 +87,8 @@ Tensor Device::empty(const Shape& shape, DType dtype) const {
   size_t bytes = phi::SizeOf(dtype);
   for (int64_t size : shape) bytes = checked_product(bytes, size);
   if (!is_cpu() || bytes < kSmallestRecycled) return paddle::experimental::empty(shape, dtype, place_);
-  return paddle::from_blob(allocate(bytes), shape, dtype, phi::DataLayout::NCHW, place_,
-                           [bytes](void* block) { release(block, bytes); });
+  const phi::DenseTensorMeta meta(dtype, common::make_ddim(shape));
+  return Tensor(std::make_shared<phi::DenseTensor>(std::make_shared<RecycledBlock>(bytes), meta));
 }
 
 Tensor Device::indices(const Tensor& tensor, const char* name) const {

@@ -56,6 +56,15 @@ Shape shape_like(const Tensor& tensor, const char* name, const Shape& pattern);
 // Captured graphs pass an empty tensor for an absent input that would have a gradient.
 inline bool present(const MaybeTensor& tensor) { return tensor && tensor->defined() && tensor->numel() > 0; }
 
+// Paddle hands over an empty optional input as an absent one, so a graph notes which it was `given`.
+void require_if_given(bool given, const MaybeTensor& tensor, const char* name, const Shape& shape);
+
+// Makes autograd refuse a gradient that depends on what the tensor held before.
+inline void declare_write(Tensor tensor) { tensor.bump_inplace_version(); }
+
+// The tensor in row-major order. The predictor can hand over one in a layout of oneDNN's own.
+Tensor in_plain_layout(const Tensor& tensor);
+
 // Where an op runs. It gives the inputs' addresses there, and allocates the outputs there.
 class Device {
  public:

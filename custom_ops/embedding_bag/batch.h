@@ -8,6 +8,8 @@
 
 namespace paddle_ext::embedding_bag {
 
+inline constexpr char kName[] = "embedding_bag";
+
 enum Input { kTable, kSampleWeights, kIds, kOffsets };
 
 // The ops share these, and add their own after them.
@@ -52,6 +54,7 @@ class Batch {
             size,
             attributes.padding_idx,
             choose<Mode>("mode", attributes.mode, {"sum", "mean", "sqrtn", "max", "min"})};
+    require_if_given(attributes.needs_grad[kSampleWeights], weights, "per_sample_weights", ids_.shape());
     require(!present(weights) || !bags.picks_winners(), "per_sample_weights cannot be used with mode '",
             attributes.mode, "'");
   }
@@ -83,7 +86,6 @@ class Batch {
         p, device.data<Value<S>>(out_grad, "the output's gradient", out_shape(p.width)),
         device.output<Wide<S>>(grads, ids_.shape(), attributes_.needs_grad[kSampleWeights])};
     if (!args.weights_grad) return;
-    require(p.weights, "per_sample_weights must have shape ", ids_.shape(), " to get a gradient, got none");
     run_kernel<S>(args);
   }
 
@@ -168,6 +170,20 @@ std::vector<Table<S>> tables_of(const Device& device, const Tensors& weights) {
     column += shape[1];
   }
   return tables;
+}
+
+// Calls body(S{}, problem), for the tables' storage type S.
+template <class Body>
+void with_problem(const Batch& batch, const Tensors& tables, const Body& body) {
+  dispatch_floats_and_halves(tables[0], "weight", [&](auto type) {
+    body(type, batch.problem(tables_of<decltype(type)>(batch.device, tables)));
+  });
+}
+
+// The ops share their first four inputs.
+inline Names inputs(const std::string& table, Names own = {}) {
+  own.insert(own.begin(), {table, Optional("PerSampleWeights"), "X", Optional("Offsets")});
+  return own;
 }
 
 }  // namespace paddle_ext::embedding_bag

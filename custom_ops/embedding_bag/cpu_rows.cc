@@ -5,6 +5,7 @@
 
 #include "core/cpu/math.h"
 #include "embedding_bag/by_row.h"
+#include "embedding_bag/rounding.h"
 
 namespace paddle_ext::PADDLE_EXT_TARGET {
 namespace {
@@ -140,8 +141,19 @@ PADDLE_EXT_INLINE void narrow_into(S* to, const Wide<S>* from, int64_t size) {
 }
 
 template <class S, class T>
-void update_rows(const Table<S> table, T* states, Optimizer optimizer, T rate, const uint32_t* rows,
-                 int64_t count, const T* gradients) {
+void regularise(const TableStep<T>& step, const S* row, int64_t dim, T* grad) {
+  for_vectors<T>(dim, [&](int64_t at, auto n) PADDLE_EXT_LAMBDA {
+    const Vec<T> weight = load(row + at, n);
+    const Vec<T> pull = weight > 0 ? splat(step.l1) : weight < 0 ? splat(-step.l1) : Vec<T>{};
+    store(grad + at, fma(splat(step.l2), weight, load(grad + at, n) + pull), n);
+  });
+}
+
+// Overwrites `gradients`.
+template <class S, class T>
+void update_rows(const Table<S> table, const TableStep<T> own, Optimizer optimizer, const uint32_t* rows,
+                 int64_t count, T* gradients) {
+  T* const states = own.accumulator;
   const T epsilon = kAdagradEpsilon;
   const int64_t dim = table.dim, state_size = optimizer == Optimizer::kAdagrad ? dim : 1;
   const auto prefetch_row = [&](int64_t row) PADDLE_EXT_LAMBDA {
@@ -149,9 +161,10 @@ void update_rows(const Table<S> table, T* states, Optimizer optimizer, T rate, c
     if (states) prefetch(states, row * state_size, state_size);
   };
   for_rows(rows, count, prefetch_row, [&](int64_t i) PADDLE_EXT_LAMBDA {
-    const T* grad = gradients + i * dim;
+    T* grad = gradients + i * dim;
     S* row = table.data + rows[i] * dim;
-    T step = rate;
+    if (own.l1 != 0 || own.l2 != 0) regularise(own, row, dim, grad);
+    T step = own.learning_rate;
     if (optimizer == Optimizer::kRowwiseAdagrad) {
       Lanes<T> squares;
       for_lanes<T>(dim, [&](int64_t at, auto n, int part) PADDLE_EXT_LAMBDA {
@@ -168,8 +181,17 @@ void update_rows(const Table<S> table, T* states, Optimizer optimizer, T rate, c
         store(state, squares, n);
         direction /= sqrt(squares) + epsilon;
       }
-      store(row + at, fma(splat(-step), direction, load(row + at, n)), n);
+      const Vec<T> updated = fma(splat(-step), direction, load(row + at, n));
+      if constexpr (std::is_same_v<S, T>) {
+        store(row + at, updated, n);
+      } else {
+        store(grad + at, updated, n);
+      }
     });
+    if constexpr (!std::is_same_v<S, T>) {
+      const uint32_t hash = row_hash(*own.steps, own.number, rows[i]);
+      for (int64_t at = 0; at < dim; ++at) row[at] = narrow_stochastically<S>(grad[at], mix(hash, at));
+    }
   });
 }
 
@@ -262,11 +284,10 @@ void kernel(Target, const embedding_bag::FusedUpdate<S>& args) {
   for_tables(args.upstream.problem.bags, [&](int64_t t) {
     if (!args.upstream.problem.tables[t].data) return;
     const RowGradients<S> gradients(args.upstream, t);
-    Wide<S>* const states = args.optimizer == Optimizer::kSgd ? nullptr : args.accumulators[t];
-    gradients.for_each_group([&](const RowGroup& group, const uint32_t* rows, const Wide<S>* values) {
-      update_rows(gradients.table, states, args.optimizer, Wide<S>(args.learning_rate), rows, group.rows,
-                  values);
+    gradients.for_each_group([&](const RowGroup& group, const uint32_t* rows, Wide<S>* values) {
+      update_rows(gradients.table, args.steps[t], args.optimizer, rows, group.rows, values);
     });
+    *args.steps[t].steps += gradients.uses.touched_rows > 0;
   });
 }
 

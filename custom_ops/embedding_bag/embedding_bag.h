@@ -154,14 +154,22 @@ struct RowsBackward {
 enum class Optimizer { kSgd, kAdagrad, kRowwiseAdagrad };
 constexpr double kAdagradEpsilon = 1e-8;
 
+// How one table is updated. Its rows' gradients first gain l2 * w + l1 * sign(w).
+template <class T>
+struct TableStep {
+  T learning_rate, l1, l2;
+  T* accumulator;  // [rows, dim] for Adagrad, [rows] for the row-wise form.
+  int64_t* steps;  // Counts the updates that touched the table. With `number`, it seeds the rounding.
+  int64_t number;
+};
+
 // Updates the touched rows in place, except in tables whose data is null. A bad id leaves every table as it
 // was.
 template <class S>
 struct FusedUpdate {
   Upstream<S> upstream;
   Optimizer optimizer;
-  double learning_rate;
-  Wide<S>* const* accumulators;  // By table: [rows, dim] for Adagrad, [rows] for the row-wise form.
+  const TableStep<Wide<S>>* steps;  // By table, in host memory.
 };
 
 }  // namespace paddle_ext::embedding_bag

@@ -1,11 +1,9 @@
 #include "embedding_bag/batch.h"
-#include "paddle/phi/core/dense_tensor.h"
-#include "paddle/phi/core/selected_rows.h"
 
 namespace paddle_ext::embedding_bag {
 namespace {
 
-constexpr char kName[] = "embedding_bag", kQuantizedName[] = "quantized_embedding_bag";
+constexpr char kQuantizedName[] = "quantized_embedding_bag";
 
 struct LookupAttributes : BagAttributes {
   double max_norm, norm_type;
@@ -15,39 +13,6 @@ struct LookupAttributes : BagAttributes {
     BagAttributes::each(visit);
     visit("max_norm", max_norm);
     visit("norm_type", norm_type);
-  }
-};
-
-struct RowsAttributes : BagAttributes {
-  double scale;
-
-  template <class Visit>
-  void each(Visit visit) {
-    BagAttributes::each(visit);
-    visit("scale", scale);
-  }
-};
-
-struct UpdateAttributes : RowsAttributes {
-  std::string optimizer;
-  double learning_rate;
-  std::vector<int64_t> frozen;
-
-  template <class Visit>
-  void each(Visit visit) {
-    RowsAttributes::each(visit);
-    visit("optimizer", optimizer);
-    visit("learning_rate", learning_rate);
-    visit("frozen", frozen);
-  }
-};
-
-struct SelectedRowsAttributes {
-  int64_t height;
-
-  template <class Visit>
-  void each(Visit visit) {
-    visit("height", height);
   }
 };
 
@@ -63,14 +28,6 @@ struct QuantizedAttributes : BagAttributes {
   }
 };
 
-// Calls body(S{}, problem), for the tables' storage type S.
-template <class Body>
-void with_problem(const Batch& batch, const Tensors& tables, const Body& body) {
-  dispatch_floats_and_halves(tables[0], "weight", [&](auto type) {
-    body(type, batch.problem(tables_of<decltype(type)>(batch.device, tables)));
-  });
-}
-
 Tensors tables_forward(const LookupAttributes& attributes, const Tensors& tables, const MaybeTensor& weights,
                        const Tensor& x, const MaybeTensor& offsets) {
   const Batch batch(Device(tables.at(0)), attributes, tables.size(), weights, x, offsets);
@@ -79,6 +36,7 @@ Tensors tables_forward(const LookupAttributes& attributes, const Tensors& tables
     if (attributes.max_norm < kInfinity<double>) {
       require(batch.device.is_cpu(), "max_norm has no CUDA kernel");
       run(Renorm<decltype(type)>{problem, attributes.max_norm, attributes.norm_type});
+      declare_write(tables[0]);
     }
     batch.look_up(problem, outputs);
   });
@@ -103,90 +61,6 @@ Tensors backward(const LookupAttributes& attributes, const Tensor& table, const 
     batch.append_weights_grad(problem, out_grad, grads);
   });
   return grads;
-}
-
-// Appends the touched rows and their gradients, table after table and flattened, and each table's count.
-template <class S>
-void append_row_gradients(const Upstream<S>& upstream, Tensors& grads) {
-  struct Destination {
-    const Problem<S>& problem;
-    Tensors& grads;
-  } destination{upstream.problem, grads};
-  const auto reserve = [](void* erased, const int64_t* counts, RowsOutput<S>* outputs) {
-    const auto& [problem, tensors] = *static_cast<Destination*>(erased);
-    const int64_t tables = problem.bags.tables;
-    int64_t rows = 0, values = 0;
-    for (int64_t t = 0; t < tables; ++t) {
-      rows += counts[t];
-      values += counts[t] * problem.tables[t].dim;
-    }
-    // Never empty, which older Paddles refuse.
-    RowsOutput<S> next{kCpu.output<int64_t>(tensors, {greater(1, rows)}),
-                       kCpu.output<S>(tensors, {greater(1, values)})};
-    *next.rows = 0;
-    *next.values = {};
-    std::copy_n(counts, tables, kCpu.output<int64_t>(tensors, {tables}));
-    for (int64_t t = 0; t < tables; ++t) {
-      outputs[t] = next;
-      next = {next.rows + counts[t], next.values + counts[t] * problem.tables[t].dim};
-    }
-  };
-  run(RowsBackward<S>{upstream, reserve, &destination});
-}
-
-Tensors tables_backward(const RowsAttributes& attributes, const Tensors& tables, const MaybeTensor& weights,
-                        const Tensor& x, const MaybeTensor& offsets, const Tensor& winners,
-                        const Tensor& out_grad) {
-  const Batch batch(kCpu, attributes, tables.size(), weights, x, offsets);
-  Tensors grads;
-  with_problem(batch, tables, [&](auto, auto problem) {
-    batch.append_weights_grad(problem, out_grad, grads);
-    if (!attributes.needs_grad[kTable]) problem.bags.batch = 0;  // So that no row is touched.
-    append_row_gradients(batch.upstream(problem, out_grad, winners, attributes.scale), grads);
-  });
-  return grads;
-}
-
-Tensors tables_update(const UpdateAttributes& attributes, const Tensors& tables, const MaybeTensor& weights,
-                      const Tensor& x, const MaybeTensor& offsets, const Tensor& winners,
-                      const Tensor& out_grad, const Tensors& accumulators) {
-  const Batch batch(kCpu, attributes, tables.size(), weights, x, offsets);
-  const auto optimizer =
-      choose<Optimizer>("optimizer", attributes.optimizer, {"sgd", "adagrad", "rowwise_adagrad"});
-  Tensors grads;
-  with_problem(batch, tables, [&](auto type, auto problem) {
-    using S = decltype(type);
-    std::vector<Wide<S>*> states;
-    for (size_t t = 0; t < tables.size() && optimizer != Optimizer::kSgd; ++t) {
-      const Shape shape =
-          optimizer == Optimizer::kAdagrad ? tables[t].shape() : Shape{problem.tables[t].rows};
-      states.push_back(kCpu.data<Wide<S>>(accumulators.at(t), "accumulators", shape));
-    }
-    std::vector<Table<S>> trained(problem.tables, problem.tables + tables.size());
-    for (int64_t t : attributes.frozen) {
-      require(within(t, trained.size()), "frozen holds ", t, ", which is not one of the ", trained.size(),
-              " tables");
-      trained[t].data = nullptr;
-    }
-    auto upstream = batch.upstream(problem, out_grad, winners, attributes.scale);
-    batch.append_weights_grad(problem, out_grad, grads);  // Before the rows change.
-    upstream.problem.tables = trained.data();
-    run(FusedUpdate<S>{upstream, optimizer, attributes.learning_rate, states.data()});
-  });
-  return grads;
-}
-
-// Fills `target`, which Python made: an op cannot output SelectedRows, and setting them from Python is slow.
-Tensors fill_selected_rows(const SelectedRowsAttributes& attributes, const Tensor& target, const Tensor& rows,
-                           const Tensor& values) {
-  if (!target.is_selected_rows()) fail(Error::kType, "target must be SelectedRows");
-  const int64_t count = shape_like(values, "values", {kAny, kAny})[0];
-  const int64_t* ids = kCpu.data<int64_t>(rows, "rows", {count});
-  auto* selected = static_cast<phi::SelectedRows*>(target.impl().get());
-  selected->mutable_rows()->assign(ids, ids + count);
-  selected->set_height(attributes.height);
-  *selected->mutable_value() = *static_cast<const phi::DenseTensor*>(values.impl().get());
-  return {kCpu.empty({1}, DType::BOOL)};
 }
 
 // Calls body(problem).
@@ -249,13 +123,7 @@ Shapes quantized_shapes(const QuantizedAttributes& attributes, const Shapes& inp
   return {out_shape(attributes, inputs, attributes.dim)};
 }
 
-// The ops share their first four inputs.
-Names inputs(const std::string& table, Names own = {}) {
-  own.insert(own.begin(), {table, Optional("PerSampleWeights"), "X", Optional("Offsets")});
-  return own;
-}
-
-const std::string kTables = paddle::Vec("Weights"), kWeightsGrad = Grad(Optional("PerSampleWeights"));
+const std::string kWeightsGrad = Grad(Optional("PerSampleWeights"));
 
 const Registration embedding_bag_op({kName,
                                      inputs("Weight"),
@@ -277,24 +145,11 @@ const Registration quantized_op({kQuantizedName,
                                  {kWeightsGrad},
                                  binding<kQuantizedName, quantized_backward>()});
 
-// The rest serve eager row-sparse training, and never appear in a captured graph.
-const Registration tables_op(
-    {"embedding_bag_tables", inputs(kTables), {"Out", "Winners"}, binding<kName, tables_forward>()});
-
-const Registration rows_op({"embedding_bag_rows",
-                            inputs(kTables, {"Winners", "Upstream"}),
-                            {"WeightsGrad", "Rows", "Values", "Counts"},
-                            binding<kName, tables_backward>()});
-
-const Registration update_op({"embedding_bag_update",
-                              inputs(kTables, {"Winners", "Upstream", paddle::Vec("Accumulators")}),
-                              {"WeightsGrad"},
-                              binding<kName, tables_update>()});
-
-const Registration selected_rows_op({"embedding_bag_selected_rows",
-                                     {"Target", "Rows", "Values"},
-                                     {"Nothing"},
-                                     binding<kName, fill_selected_rows>()});
+// For eager row-sparse training, with the ops in op_rows.cc.
+const Registration tables_op({"embedding_bag_tables",
+                              inputs(paddle::Vec("Weights")),
+                              {"Out", "Winners"},
+                              binding<kName, tables_forward>()});
 
 }  // namespace
 }  // namespace paddle_ext::embedding_bag

@@ -10,7 +10,7 @@ namespace {
 constexpr char kName[] = "kl_div", kLogitsName[] = "kl_div_with_logits";
 constexpr int64_t kSummaryFields = sizeof(RowSummary<float>) / sizeof(float);
 
-enum Input { kInput, kLabel };
+enum Input { kInput, kLabel, kMask };
 
 struct Attributes {
   std::string reduction;
@@ -152,6 +152,7 @@ Tensors logits_forward(const LogitsAttributes& attributes, const Tensor& input, 
     using X = decltype(x);
     using Y = decltype(y);
     const Rows rows(device, input, mask, attributes.reduction);
+    require_if_given(attributes.needs_grad[kMask], mask, "mask", rows.loss.each);
     const Loss<X> loss = rows.loss.allocate<X>(device, outputs);
     Wide<X>* summaries = device.output<Wide<X>>(outputs, {rows.count, kSummaryFields});
     run(device, LogitsForward<X, Y>{rows.problem<X, Y>(device, input, label, attributes.temperature), loss,

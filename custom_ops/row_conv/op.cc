@@ -9,7 +9,7 @@ namespace {
 
 constexpr char kName[] = "row_conv";
 
-enum Input { kX, kWeight };
+enum Input { kX, kWeight, kLengths };
 
 struct Attributes {
   std::string act;
@@ -86,6 +86,8 @@ Tensors forward(const Attributes& attributes, const Tensor& x, const Tensor& wei
                 const MaybeTensor& lengths) {
   const Device device(weight);
   const Layout layout(x, weight, lengths, attributes.streaming);
+  require_if_given(attributes.needs_grad[kLengths], lengths, "lengths",
+                   {x.shape().size() == 3 || x.numel() == 0 ? x.shape()[0] : kAny});
   Tensors outputs;
   dispatch_floats_and_halves(x, "x", [&](auto type) {
     using S = decltype(type);

@@ -1,6 +1,7 @@
 // Finds neighbours without hashing. Adding a tap's offset keeps keys in order, so each line of the kernel
 // needs only one cursor, which moves forward through the sorted sources as the targets go by.
 #include <algorithm>
+#include <atomic>
 
 #include "core/cpu/kernel.h"
 #include "sparse_conv/neighbour_map.h"
@@ -52,47 +53,53 @@ Pair* take_tap(const int64_t* keys, const int64_t* windows, int64_t offset, Pair
 }  // namespace
 
 void kernel(Target, const sparse_conv::Search& args) {
-  const sparse_conv::Geometry& g = args.geometry;
+  sparse_conv::Tiles& tiles = args.tiles;
+  const sparse_conv::Geometry& g = tiles.geometry;
   // A line is the taps that meet consecutive keys.
   const int64_t line_taps = g.dilation[2] == 1 ? g.kernel[2] : 1, taps = g.taps(),
                 line_count = taps / line_taps;
   std::vector<int64_t> lines;
   for (int64_t tap = 0; tap < taps; tap += line_taps) {
-    lines.push_back(tap / (g.kernel[1] * g.kernel[2]) * g.dilation[0] * args.grid.strides[1] +
-                    tap / g.kernel[2] % g.kernel[1] * g.dilation[1] * args.grid.strides[2] +
+    lines.push_back(tap / (g.kernel[1] * g.kernel[2]) * g.dilation[0] * tiles.grid.strides[1] +
+                    tap / g.kernel[2] % g.kernel[1] * g.dilation[1] * tiles.grid.strides[2] +
                     tap % g.kernel[2] * g.dilation[2]);
   }
   lines.resize(round_up(line_count, kCursors));
-  const int64_t sources = args.sources.size();
+  const int64_t sources = tiles.sources.size();
   const Buffer<int64_t> guarded(sources + kSearchWindow);
-  std::fill_n(std::copy_n(args.sources.keys.data(), sources, guarded.data()), kSearchWindow, INT64_MAX);
+  std::fill_n(std::copy_n(tiles.sources.keys.data(), sources, guarded.data()), kSearchWindow, INT64_MAX);
 
-  parallel_blocks(
-      args.tiles.pairs.size(), 4, [&, keys = guarded.data()](int64_t first_tile, int64_t last_tile) {
-        const Buffer<Pair> found(kTile * taps + 1);
-        for (int64_t tile = first_tile; tile < last_tile; ++tile) {
-          const int64_t* windows = &args.tiles.windows.keys[tile * kTile];
-          const int64_t slots = lesser(kTile, args.tiles.windows.size() - tile * kTile);
-          int64_t* lengths = &args.tiles.starts[tile * taps + 1];
-          Pair* next = found.data();
-          for (int64_t first = 0; first < line_count; first += kCursors) {
-            Pair candidates[kCursors][kTile];
-            int64_t counts[kCursors];
-            find_lines(keys, sources, windows, slots, &lines[first], line_taps, candidates, counts);
-            for (int c = 0; c < lesser(kCursors, line_count - first); ++c) {
-              for (int64_t tap = 0; tap < line_taps; ++tap) {
-                Pair* const start = next;
-                next = take_tap(keys, windows, lines[first + c] + tap, candidates[c], counts[c], start);
-                *lengths++ = next - start;
-              }
-            }
+  std::atomic<int64_t> counted{0};
+  parallel_blocks(tiles.kept.size(), 4, [&, keys = guarded.data()](int64_t begin, int64_t end) {
+    const Buffer<Pair> found(kTile * taps + 1);
+    for (int64_t tile = begin; tile < end; ++tile) {
+      if (args.pairs && tiles.kept[tile].size() > 0) continue;
+      const int64_t* windows = &tiles.windows.keys[tile * kTile];
+      const int64_t slots = lesser(kTile, tiles.windows.size() - tile * kTile);
+      int64_t* lengths = &tiles.starts[tile * taps + 1];
+      Pair* next = found.data();
+      for (int64_t first = 0; first < line_count; first += kCursors) {
+        Pair candidates[kCursors][kTile];
+        int64_t counts[kCursors];
+        find_lines(keys, sources, windows, slots, &lines[first], line_taps, candidates, counts);
+        for (int c = 0; c < lesser(kCursors, line_count - first); ++c) {
+          for (int64_t tap = 0; tap < line_taps; ++tap) {
+            Pair* const start = next;
+            next = take_tap(keys, windows, lines[first + c] + tap, candidates[c], counts[c], start);
+            if (!args.pairs) *lengths++ = next - start;
           }
-          for (Pair* pair = found.data(); args.sources.reordered() && pair < next; ++pair) {
-            pair->source = args.sources.rows[pair->source];
-          }
-          args.tiles.pairs[tile] = Buffer<Pair>::copy_of(found.data(), next - found.data());
         }
-      });
+      }
+      for (Pair* pair = found.data(); tiles.sources.reordered() && pair < next; ++pair) {
+        pair->source = tiles.sources.rows[pair->source];
+      }
+      if (args.pairs) {
+        std::copy(found.data(), next, args.pairs + tiles.starts[tile * taps]);
+      } else if ((counted += next - found.data()) <= tiles.kMostKept) {
+        tiles.kept[tile] = Buffer<Pair>::copy_of(found.data(), next - found.data());
+      }
+    }
+  });
 }
 
 }  // namespace paddle_ext::PADDLE_EXT_TARGET

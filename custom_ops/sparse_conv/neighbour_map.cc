@@ -9,6 +9,9 @@
 namespace paddle_ext::sparse_conv {
 namespace {
 
+// About how many keys are listed at once, with their repeats.
+constexpr int64_t kRoundKeys = 1 << 21;
+
 // The coordinates, times `scale`, that a site reaches along one axis.
 struct AxisReach {
   AxisReach(const Geometry& g, int axis, bool is_transposed, int64_t key_scale)
@@ -41,6 +44,51 @@ struct AxisReach {
   int64_t shift;  // log2(stride), or -1 if that is not whole.
   bool transposed;
 };
+
+// The keys that sites [begin, end) reach, with repeats.
+template <class Index>
+Buffer<int64_t> keys_reached(const Geometry& g, const Grid& grid, const Index* indices, int64_t sites,
+                             bool transposed, int64_t begin, int64_t end) {
+  const AxisReach depth(g, 0, transposed, grid.strides[1]), height(g, 1, transposed, grid.strides[2]),
+      width(g, 2, transposed, 1);
+  const Buffer<int64_t> found((end - begin) * g.taps());
+  const Buffer<int64_t> d(depth.taps), h(height.taps), w(width.taps), run((end - begin) * width.taps + 1);
+  int64_t* next = found.data();
+  // Sites on one line share their depths and heights, and most of their widths are repeats.
+  for (int64_t i = begin; i < end;) {
+    const int64_t sample = indices[i], z = indices[sites + i], y = indices[2 * sites + i];
+    int64_t widths = 0, last = -1;
+    do {
+      for (int64_t j = 0, n = width.collect(indices[3 * sites + i], w.data()); j < n; ++j) {
+        run[widths] = w[j];
+        widths += w[j] != last;
+        last = w[j];
+      }
+    } while (++i < end && indices[2 * sites + i] == y && indices[sites + i] == z && indices[i] == sample);
+    const int64_t depths = depth.collect(z, d.data()), heights = height.collect(y, h.data());
+    for (int64_t a = 0; a < depths; ++a) {
+      for (int64_t b = 0; b < heights; ++b, next += widths) {
+        const int64_t line = sample * grid.strides[0] + d[a] + h[b];
+        for (int64_t c = 0; c < widths; ++c) next[c] = line + run[c];
+      }
+    }
+  }
+  return Buffer<int64_t>::copy_of(found.data(), next - found.data());
+}
+
+// Returns how many keys are left.
+int64_t sort_and_drop_repeats(Buffer<int64_t>& keys, int64_t largest) {
+  radix_sort(keys, largest, [](int64_t key) { return key; });
+  int64_t distinct = 0, last = -1;
+  int64_t* key = keys.data();
+  for (int64_t i = 0, size = keys.size(); i < size; ++i) {
+    const int64_t current = key[i];
+    key[distinct] = current;
+    distinct += current != last;
+    last = current;
+  }
+  return distinct;
+}
 
 // The key, on the padded fine grid, at which each coarse site's window begins.
 template <class Index>
@@ -91,64 +139,45 @@ Reached::Reached(const Geometry& g, const Index* indices, int64_t sites, bool tr
   Grid(transposed ? g.coarse : g.fine).keys(indices, sites);  // Checks the sites.
   const Grid grid(transposed ? g.fine : g.coarse);
   const int64_t grain = greater(1, 2 * kTaskElements / g.taps());
-  std::vector<Buffer<int64_t>> pieces(ceil_div(sites, grain));
-  parallel_blocks(sites, grain, [&](int64_t begin, int64_t end) {
-    const AxisReach depth(g, 0, transposed, grid.strides[1]), height(g, 1, transposed, grid.strides[2]),
-        width(g, 2, transposed, 1);
-    const Buffer<int64_t> found((end - begin) * g.taps());
-    const Buffer<int64_t> d(depth.taps), h(height.taps), w(width.taps), run((end - begin) * width.taps + 1);
-    int64_t* next = found.data();
-    // Sites on one line share their depths and heights, and most of their widths are repeats.
-    for (int64_t i = begin; i < end;) {
-      const int64_t sample = indices[i], z = indices[sites + i], y = indices[2 * sites + i];
-      int64_t widths = 0, last = -1;
-      do {
-        for (int64_t j = 0, n = width.collect(indices[3 * sites + i], w.data()); j < n; ++j) {
-          run[widths] = w[j];
-          widths += w[j] != last;
-          last = w[j];
-        }
-      } while (++i < end && indices[2 * sites + i] == y && indices[sites + i] == z && indices[i] == sample);
-      const int64_t depths = depth.collect(z, d.data()), heights = height.collect(y, h.data());
-      for (int64_t a = 0; a < depths; ++a) {
-        for (int64_t b = 0; b < heights; ++b, next += widths) {
-          const int64_t line = sample * grid.strides[0] + d[a] + h[b];
-          for (int64_t c = 0; c < widths; ++c) next[c] = line + run[c];
-        }
-      }
-    }
-    pieces[begin / grain] = Buffer<int64_t>::copy_of(found.data(), next - found.data());
-  });
-
-  std::vector<int64_t> starts{0};
-  for (const auto& piece : pieces) starts.push_back(starts.back() + piece.size());
-  keys = Buffer<int64_t>(starts.back());
-  parallel_for(pieces.size(),
-               [&](int64_t i) { std::copy_n(pieces[i].data(), pieces[i].size(), keys.data() + starts[i]); });
-  pieces.clear();
-  radix_sort(keys, grid.cells - 1, [](int64_t key) { return key; });
-  int64_t distinct = 0, last = -1;
-  int64_t* key = keys.data();
-  for (int64_t i = 0, size = keys.size(); i < size; ++i) {
-    const int64_t current = key[i];
-    key[distinct] = current;
-    distinct += current != last;
-    last = current;
+  int64_t keys_per_site = 1;
+  for (int axis = 0; axis < 3; ++axis)
+    keys_per_site *=
+        transposed ? g.kernel[axis]
+                   : lesser(g.kernel[axis], ceil_div(g.kernel[axis] * g.dilation[axis], g.stride[axis]));
+  // In rounds, each of which adds to the distinct keys so far. Rounds grow with those, so the time is linear.
+  for (int64_t first = 0; first < sites;) {
+    const int64_t taken = lesser(sites - first, ceil_div(greater(kRoundKeys, count), keys_per_site));
+    std::vector<Buffer<int64_t>> pieces(ceil_div(taken, grain));
+    parallel_blocks(taken, grain, [&](int64_t begin, int64_t end) {
+      pieces[begin / grain] = keys_reached(g, grid, indices, sites, transposed, first + begin, first + end);
+    });
+    std::vector<int64_t> starts{count};
+    for (const auto& piece : pieces) starts.push_back(starts.back() + piece.size());
+    Buffer<int64_t> joined(starts.back());
+    std::copy_n(keys.data(), count, joined.data());
+    parallel_for(pieces.size(), [&](int64_t i) {
+      std::copy_n(pieces[i].data(), pieces[i].size(), joined.data() + starts[i]);
+    });
+    pieces.clear();
+    keys = std::move(joined);
+    count = sort_and_drop_repeats(keys, grid.cells - 1);
+    first += taken;
   }
-  count = distinct;
   require(count <= kMaxItems, "there may be at most ", kMaxItems, " output sites, got ", count);
 }
 
 template <class Index>
 Tiles::Tiles(const Geometry& g, const Index* fine, int64_t fine_sites, const Index* coarse,
              int64_t coarse_sites)
-    : taps(g.taps()),
+    : geometry(g),
+      grid(g.padded_fine()),
+      taps(g.taps()),
+      sources(grid.keys(fine, fine_sites), grid.cells),
       windows(window_keys(g, coarse, coarse_sites)),
       starts(ceil_div(coarse_sites, kTile) * taps + 1),
-      pairs(ceil_div(coarse_sites, kTile)) {
-  const Grid grid = g.padded_fine();
+      kept(ceil_div(coarse_sites, kTile)) {
   starts[0] = 0;
-  run(Search{g, grid, SortedKeys(grid.keys(fine, fine_sites), grid.cells), *this});
+  run(Search{*this, nullptr});
   std::partial_sum(starts.data(), starts.data() + starts.size(), starts.data());
 }
 
@@ -157,12 +186,15 @@ template Reached::Reached(const Geometry&, const int64_t*, int64_t, bool);
 template Tiles::Tiles(const Geometry&, const int32_t*, int64_t, const int32_t*, int64_t);
 template Tiles::Tiles(const Geometry&, const int64_t*, int64_t, const int64_t*, int64_t);
 
-void Tiles::write(Pair* all_pairs, int64_t* all_starts, int32_t* order) const {
+void Tiles::write(Pair* all_pairs, int64_t* all_starts, int32_t* order) {
   std::copy_n(starts.data(), starts.size(), all_starts);
-  parallel_blocks(pairs.size(), 16, [&](int64_t begin, int64_t end) {
+  parallel_blocks(kept.size(), 16, [&](int64_t begin, int64_t end) {
     for (int64_t t = begin; t < end; ++t)
-      std::copy_n(pairs[t].data(), pairs[t].size(), all_pairs + starts[t * taps]);
-    for (int64_t i = begin * kTile; i < lesser(end * kTile, windows.size()); ++i) order[i] = windows.row(i);
+      std::copy_n(kept[t].data(), kept[t].size(), all_pairs + starts[t * taps]);
+  });
+  if (size() > kMostKept) run(Search{*this, all_pairs});
+  parallel_blocks(windows.size(), kTaskElements, [&](int64_t begin, int64_t end) {
+    for (int64_t i = begin; i < end; ++i) order[i] = windows.row(i);
   });
 }
 

@@ -62,20 +62,23 @@ struct Tiles {
         int64_t coarse_sites);
 
   int64_t size() const { return starts[starts.size() - 1]; }
-  void write(Pair* pairs, int64_t* starts, int32_t* order) const;
+  void write(Pair* pairs, int64_t* starts, int32_t* order);
 
-  int64_t taps;
-  SortedKeys windows;  // The key of each target's first tap.
+  const Geometry& geometry;
+  const Grid grid;
+  const int64_t taps;
+  SortedKeys sources, windows;  // A window is the key of a target's first tap.
   Buffer<int64_t> starts;
-  std::vector<Buffer<Pair>> pairs;
+  // Up to kMostKept pairs, by tile. `write` finds the others again, or a large map would be held twice.
+  std::vector<Buffer<Pair>> kept;
+  static constexpr int64_t kMostKept = 1 << 22;
 };
 
-// Fills `tiles`, leaving each list's length in the next list's start.
+// With no `pairs`, counts: it fills `tiles.kept`, and leaves each list's length in the next list's start.
+// Otherwise it writes the tiles that were not kept to their places.
 struct Search {
-  const Geometry& geometry;
-  const Grid& grid;
-  const SortedKeys& sources;
   Tiles& tiles;
+  Pair* pairs;
 };
 
 // The same pairs, with sources and targets swapped.

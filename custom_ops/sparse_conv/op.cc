@@ -80,8 +80,8 @@ Tensors neighbour_map(const MapAttributes& geometry, const Tensor& fine_sites, c
   Tensors outputs;
   dispatch<int32_t, int64_t>(sources, "indices", [&](auto type) {
     using Index = decltype(type);
-    const Tiles tiles(geometry, kCpu.data<Index>(sources, "indices"), site_count(sources),
-                      kCpu.data<Index>(targets, "indices"), site_count(targets));
+    Tiles tiles(geometry, kCpu.data<Index>(sources, "indices"), site_count(sources),
+                kCpu.data<Index>(targets, "indices"), site_count(targets));
     int32_t* pairs = kCpu.output<int32_t>(outputs, {tiles.size(), 2});
     int64_t* starts = kCpu.output<int64_t>(outputs, {tiles.starts.size()});
     tiles.write(reinterpret_cast<Pair*>(pairs), starts, kCpu.output<int32_t>(outputs, {site_count(targets)}));

@@ -8,13 +8,16 @@ void kernel(Target, const sparse_tensor::Cells<S>& args) {
   parallel_blocks(args.count, 4096, [&](int64_t begin, int64_t end) {
     for (int64_t i = begin; i < end; ++i) args.cells[i] = args.sample;
     for (int axis = 0; axis < 3; ++axis) {
-      const double size = args.size[axis], low = args.low[axis], high = args.high[axis];
+      const double size = args.size[axis], low = args.low[axis];
+      // As the points' own type would hold them, so that a point given as a bound's number lies on it.
+      const double first = widen(narrow<S>(low)), limit = widen(narrow<S>(args.high[axis]));
       const S* along = args.points + axis;
       int64_t* cells = args.cells + (3 - axis) * args.count;
       for (int64_t i = begin, columns = args.columns; i < end; ++i) {
         const double position = widen(along[i * columns]);
-        const double cell = (position - low) / size;
-        const bool inside = (cell >= 0) & (cell < double(kMaxCells)) & (position < high);
+        const double cell = position > low ? (position - low) / size : 0;
+        const bool inside = (position >= first) & (position < limit) & (-kInfinity<double> < position) &
+                            (cell < double(kMaxCells));
         cells[i] = inside ? cell : -1;
       }
     }

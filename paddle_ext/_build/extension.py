@@ -21,7 +21,7 @@ from setuptools.command.build_ext import build_ext
 from setuptools.errors import CCompilerError
 
 from .._paddle.version import VERSION_FLAG
-from . import toolchain
+from . import seal, toolchain
 from .toolchain import BuildError, Unit
 
 
@@ -114,6 +114,7 @@ def link_library(described: Extension, target: Path) -> None:
         target.parent.mkdir(parents=True, exist_ok=True)
         staged = target.with_suffix(f".{os.getpid()}.tmp")
         shutil.copy(command.get_ext_fullpath(described.name), staged)
+        seal.append(staged)
         staged.replace(target)
 
 

@@ -15,7 +15,7 @@ from pathlib import Path
 import paddle
 from .. import _paddle
 from .._paddle import version
-from . import toolchain
+from . import seal, toolchain
 
 _HERE = Path(__file__).resolve().parent
 
@@ -48,8 +48,9 @@ class Library:
 def _try_loading(*paths: Path) -> Library | None:
     for path in paths:
         try:
-            return Library(path)
-        except OSError:  # Absent, damaged, or in need of a symbol that this system lacks.
+            if seal.is_intact(path):
+                return Library(path)
+        except OSError:  # Absent, or in need of a symbol that this system lacks.
             continue
     return None
 

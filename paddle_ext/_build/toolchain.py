@@ -91,7 +91,7 @@ def cxx_command(*extra: str, compiler: Sequence[str] = ()) -> tuple[str, ...]:
 
 def binding_sources() -> list[Path]:
     """The files that include Paddle."""
-    return sorted({*SOURCES.glob("bridge/*.cc"), *SOURCES.glob("*/op.cc")})
+    return sorted({*SOURCES.glob("bridge/*.cc"), *SOURCES.glob("*/op*.cc")})
 
 
 def isa_units(sources: Sequence[Path], command: Sequence[str], machine: str) -> list[Unit]:

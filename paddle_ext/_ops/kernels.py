@@ -40,6 +40,8 @@ def can_run(tensor: Tensor, *, has_cuda_kernel: bool = False) -> bool:
 def call(op: str, *inputs: Tensor | Sequence[Tensor] | None, **attributes: Any) -> list[Tensor]:
     """Runs a registered op. Its attributes have the names that its op.cc gives them."""
     assert library is not None
+    if _paddle.in_old_static_mode():
+        raise ArgumentValueError("there are no kernels for the old static programs: unset FLAGS_enable_pir_api=0")
     names = library.attribute_names[op]
     assert len(names) == len(attributes), f"{op} takes {names}"
     try:
@@ -55,10 +57,12 @@ def bits(*flags: bool) -> int:
 
 
 def needs_grad(*inputs: Tensor | None) -> int:
-    """A bit for each of an op's first inputs."""
-    if paddle.in_dynamic_mode() and not paddle.is_grad_enabled():
+    """A bit for each of an op's first inputs. A graph may be asked for any gradient later, so there all are set."""
+    if not paddle.in_dynamic_mode():
+        return bits(*[value is not None for value in inputs])
+    if not paddle.is_grad_enabled():
         return 0
-    return bits(*[value is not None and not value.stop_gradient for value in inputs])
+    return bits(*[value is not None and _paddle.is_trained(value) for value in inputs])
 
 
 def real(value: float) -> int:

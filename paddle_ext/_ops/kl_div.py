@@ -4,20 +4,27 @@ from __future__ import annotations
 
 import math
 
+import numpy as np
 import paddle
 from paddle import Tensor
 
-from .._paddle import as_dtype, dtype_of, is_eager
+from .._paddle import as_dtype, device_type, dtype_of, in_old_static_mode, is_eager, stock
 from .._paddle.stock import keep, scalar, size, widen
 from . import kernels
 
 
 def kl_div(input: Tensor, label: Tensor, reduction: str, log_target: bool) -> Tensor:
     # This replaces a stock function, so it must not tie a captured model to our library.
-    if not (is_eager(input) and kernels.can_run(input, has_cuda_kernel=True)):
+    if is_eager(input) and kernels.can_run(input, has_cuda_kernel=True):
+        needs_grad = kernels.needs_grad(input, label)
+        return kernels.call("kl_div", input, label, reduction=reduction, log_target=log_target, needs_grad=needs_grad)[
+            0
+        ]
+    if not label.stop_gradient or 0 in input.shape:
         return _kl_div_twin(input, label, reduction, log_target)
-    needs_grad = kernels.needs_grad(input, label)
-    return kernels.call("kl_div", input, label, reduction=reduction, log_target=log_target, needs_grad=needs_grad)[0]
+    if in_old_static_mode():
+        return stock.stock_kl_div(input, label, reduction, *([True] if log_target else []))
+    return _constant_label_twin(input, label, reduction, log_target)
 
 
 def kl_div_with_logits(input: Tensor, label: Tensor, mask: Tensor | None, reduction: str, temperature: float) -> Tensor:
@@ -30,7 +37,7 @@ def kl_div_with_logits(input: Tensor, label: Tensor, mask: Tensor | None, reduct
         mask,
         reduction=reduction,
         temperature=kernels.real(temperature),
-        needs_grad=kernels.needs_grad(input, label),
+        needs_grad=kernels.needs_grad(input, None if label.stop_gradient else label, mask),
     )
     summaries.stop_gradient = True
     return loss
@@ -38,6 +45,19 @@ def kl_div_with_logits(input: Tensor, label: Tensor, mask: Tensor | None, reduct
 
 def _plus_infinity(condition: Tensor, loss: Tensor) -> Tensor:
     return loss + keep(~condition, paddle.zeros_like(loss), math.inf)
+
+
+def _constant_label_twin(input: Tensor, label: Tensor, reduction: str, log_target: bool) -> Tensor:
+    """As cheap as stock Paddle, whose kernel is right for probabilities."""
+    log_q, target = widen(input), widen(label)
+    p = target.exp() if log_target else target
+    if log_target and device_type(input) == "cpu":  # Elsewhere it is not worth four more kernels.
+        p = p + target.isfinite().astype(p.dtype) * float(np.finfo("float32").tiny)  # An underflow is not a 0.
+    if reduction == "none":
+        return as_dtype(stock.kldiv_loss(log_q, p, "none"), dtype_of(input))
+    if reduction == "batchmean" and input.ndim > 0:
+        return stock.kldiv_loss(log_q, p, "sum") / size(input)
+    return stock.kldiv_loss(log_q, p, "mean" if reduction == "mean" else "sum")
 
 
 def _kl_div_twin(input: Tensor, label: Tensor, reduction: str, log_target: bool) -> Tensor:
@@ -57,10 +77,11 @@ def _kl_div_twin(input: Tensor, label: Tensor, reduction: str, log_target: bool)
 def _softmax(logits: Tensor, temperature: float) -> tuple[Tensor, Tensor, Tensor]:
     """Where the probability is not exactly 0, the probability, and its logarithm (finite everywhere)."""
     top = logits.detach().max(-1, keepdim=True)
-    shifted = (logits - keep(top > -math.inf, top)) / scalar(temperature, logits.dtype)
-    present = shifted != -math.inf
-    shifted = keep(present, shifted)
-    weights = keep(present, shifted.exp())
+    present, limits = logits != -math.inf, np.finfo(dtype_of(logits))
+    lowest = float(limits.min)
+    shifted = keep(present, (logits - keep(top > -math.inf, top)) / scalar(temperature, logits.dtype))
+    shifted = paddle.where(shifted < lowest, scalar(lowest, logits.dtype), shifted)  # An overflow is not a mask.
+    weights = keep(present & ~(shifted < math.log(limits.tiny)), shifted.exp())  # Paddle's exp stops short of 0.
     total = weights.sum(-1, keepdim=True)
     total = keep(total != 0, total, 1)
     return present, weights / total, shifted - total.log()

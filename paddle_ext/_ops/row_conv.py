@@ -1,4 +1,4 @@
-"""RowConv. Its twin is a sum of shifted copies."""
+"""RowConv. Its twin is Paddle's depthwise convolution."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from paddle import Tensor
 
 from .._errors import ArgumentValueError
 from .._paddle import as_dtype, dtype_of, is_eager
-from .._paddle.stock import append, concat, keep, positions, scalar, size, widen
+from .._paddle.stock import append, concat, keep, positions, size, sum_by, widen
 from . import kernels
 
 _ALL_FRAMES = 2**62
@@ -19,10 +19,8 @@ def row_conv(x: Tensor, weight: Tensor, lengths: Tensor | None, act: str | None,
     """A streaming call leaves out the frames whose lookahead is incomplete."""
     if not kernels.can_run(weight, has_cuda_kernel=True):
         return _row_conv_twin(x, weight, lengths, act, streaming)
-    needs_grad = kernels.needs_grad(x, weight)
-    return kernels.call("row_conv", x, weight, lengths, act=act or "none", streaming=streaming, needs_grad=needs_grad)[
-        0
-    ]
+    attributes = {"act": act or "none", "streaming": streaming, "needs_grad": kernels.needs_grad(x, weight, lengths)}
+    return kernels.call("row_conv", x, weight, lengths, **attributes)[0]
 
 
 def recent_frames(state: Tensor | None, chunk: Tensor, most: int | None) -> Tensor:
@@ -42,36 +40,51 @@ def _check_lengths(lengths: np.ndarray, time: int, packed: bool) -> None:
         raise ArgumentValueError(f"lengths must sum to the {time} rows of x, got {lengths.sum()}")
 
 
-def _frames_left(x: Tensor, lengths: Tensor | None) -> Tensor:
-    """For each frame, how many its sequence has from there on: [batch or 1, time, 1]."""
-    time = size(x, -2)
-    frames = positions(time + 1).unsqueeze(0)
-    if lengths is None:
-        ends = scalar(time)
-    elif x.ndim == 3:
-        ends = lengths.astype("int64").unsqueeze(1)
-    else:
-        bounds = append(lengths.astype("int64"), 1).cumsum()
-        ends = paddle.gather(bounds, paddle.searchsorted(bounds, frames[0], right=True))
-    return (ends - frames)[:, :-1].unsqueeze(2)
+def _correlate(frames: Tensor, weight: Tensor) -> Tensor:
+    """Along the middle axis of `[batch, time, channels]`, with zeros after the end."""
+    taps, channels = weight.shape
+    if 0 in frames.shape:
+        return frames * weight[0]
+    if frames.shape[1] > 0:
+        taps = min(taps, frames.shape[1])
+    filters = weight[:taps].T.reshape([channels, 1, 1, taps])
+    images = frames.transpose([0, 2, 1]).unsqueeze(2)
+    if frames.shape[1] > 0:
+        out = F.conv2d(images, filters, padding=[0, 0, 0, taps - 1], groups=channels)
+    else:  # One more frame, since there may turn out to be none.
+        zeros = paddle.zeros([size(frames), channels, 1, taps], frames.dtype)
+        out = F.conv2d(concat([images, zeros], 3), filters, groups=channels)[:, :, :, :-1]
+    return out.squeeze(2).transpose([0, 2, 1])
+
+
+def _correlate_packed(x: Tensor, weight: Tensor, lengths: Tensor) -> Tensor:
+    """Lays the sequences out as one, with enough zeros between them."""
+    frames, gap = positions(size(x) + 1), weight.shape[0] - 1
+    places = frames + gap * paddle.searchsorted(append(lengths.astype("int64"), 1).cumsum(), frames, right=True)
+    spread = sum_by(places, append(x, 0), size(x) + 1 + gap * size(lengths))
+    return paddle.gather(_correlate(spread.unsqueeze(0), weight).squeeze(0), places)[:-1]
 
 
 def _row_conv_twin(x: Tensor, weight: Tensor, lengths: Tensor | None, act: str | None, streaming: bool) -> Tensor:
     if lengths is not None and is_eager(lengths):
         _check_lengths(lengths.numpy(), x.shape[-2], x.ndim == 2)
-    taps, channels = weight.shape
-    left, filters = _frames_left(x, lengths), widen(weight)
-    frames = widen(x) if x.ndim == 3 else widen(x).unsqueeze(0)
-    padded = concat([frames, paddle.zeros([size(frames), taps, channels], frames.dtype)], 1)
-    out = keep(left > 0, frames) * filters[0]
-    for k in range(1, taps if frames.shape[1] < 0 else min(taps, frames.shape[1])):
-        out = out + keep(left > k, padded[:, k : k - taps]) * filters[k]
+    frames, filters, inside = widen(x), widen(weight), None
+    if x.ndim == 3 and lengths is not None:
+        inside = (positions(size(x, 1) + 1) < lengths.astype("int64").unsqueeze(1))[:, :-1].unsqueeze(2)
+        out = _correlate(keep(inside, frames), filters)
+    elif x.ndim == 3:
+        out = _correlate(frames, filters)
+    elif lengths is not None:
+        out = _correlate_packed(frames, filters, lengths)
+    else:
+        out = _correlate(frames.unsqueeze(0), filters).squeeze(0)
     if act:
         out = keep(~(out <= 0), out) if act == "relu" else getattr(F, act)(out)
-    out = keep(left > 0, out)
-    if streaming and taps > 1:
-        out = out[:, : 1 - taps]
-    return as_dtype(out if x.ndim == 3 else out.squeeze(0), dtype_of(x))
+    if inside is not None:
+        out = keep(inside, out)
+    if streaming and weight.shape[0] > 1:
+        out = out[:, : 1 - weight.shape[0]]
+    return as_dtype(out, dtype_of(x))
 
 
 def _recent_frames_twin(state: Tensor | None, chunk: Tensor, most: int | None) -> Tensor:

@@ -101,7 +101,12 @@ def _group_sites_twin(indices: Tensor, grid: Sequence[int], order: Order, drop_o
 def _cells_twin(points: Tensor, sample: int, voxel_size: Sequence[float], point_range: Sequence[float]) -> Tensor:
     position = points.detach()[:, :3].astype("float64").transpose([1, 0])
     cell = (position - column(point_range[:3], "float64")) / column(voxel_size, "float64")
-    xyz = keep((cell >= 0) & (position < column(point_range[3:], "float64")), cell, -1).astype("int64")
+    with np.errstate(over="ignore"):
+        bounds = np.array(point_range).astype(_paddle.dtype_of(points)).tolist()  # As the points' own type holds them.
+    inside = (
+        position.isfinite() & (position >= column(bounds[:3], "float64")) & (position < column(bounds[3:], "float64"))
+    )
+    xyz = keep(inside, cell.clip(min=0), -1).astype("int64")
     return paddle.stack([paddle.full_like(xyz[0], sample), xyz[2], xyz[1], xyz[0]])
 
 

@@ -8,11 +8,12 @@ import paddle
 from paddle import Tensor
 from paddle.nn import Layer
 from paddle.nn.layer.norm import _BatchNormBase
-from paddle.sparse.nn.layer.norm import BatchNorm
+from paddle.sparse.nn.layer.norm import BatchNorm, SyncBatchNorm
 
-from .tensors import wide_dtype
+from .._errors import ArgumentTypeError
 
 StockSparseBatchNorm: Any = BatchNorm
+StockSparseSyncBatchNorm: Any = SyncBatchNorm
 
 
 def own_parameters(layer: Layer) -> dict[str, Tensor]:
@@ -34,18 +35,47 @@ def to_param_attr(given: Any) -> Any:
     return paddle.ParamAttr._to_attr(given)
 
 
-class LayerWithState(Layer):
-    """Its buffers are an optimizer's state, one for each parameter. `Layer.to` would cast them to a half type."""
+def step_settings(parameter: Tensor) -> tuple[float, float, float]:
+    """What a parameter's ParamAttr asks of an optimizer: a factor on the learning rate, and L1 and L2 coefficients."""
+    factor, regularizer = (
+        getattr(parameter, "optimize_attr", {}).get("learning_rate", 1.0),
+        getattr(parameter, "regularizer", None),
+    )
+    if isinstance(regularizer, paddle.regularizer.L1Decay):
+        return factor, regularizer._coeff, 0.0
+    if isinstance(regularizer, paddle.regularizer.L2Decay):
+        return factor, 0.0, regularizer._coeff
+    if regularizer is not None:
+        raise ArgumentTypeError(f"a table's regularizer must be L1Decay or L2Decay, got {regularizer!r}")
+    return factor, 0.0, 0.0
 
-    def _apply(self, *args: Any, **kwargs: Any) -> None:
-        states = dict(self._buffers)
-        self._buffers.clear()
-        super()._apply(*args, **kwargs)
-        for (key, state), parameter in zip(states.items(), self._parameters.values()):
-            moved = state.to(parameter.place, wide_dtype(parameter))
-            moved.persistable = True
-            moved.no_sync = getattr(state, "no_sync", False)
-            self._buffers[key] = moved
+
+class LayerWithTypedBuffers(Layer):
+    """`Layer.to` casts every buffer, bytes and counters too. Here a subclass says what each of its own must be."""
+
+    _non_persistable_buffer_names_set: set[str]
+
+    def _buffer_dtype(self, key: str) -> str | None:
+        """None leaves a buffer to Paddle."""
+        return None
+
+    def _unsaved_buffers(self) -> set[str]:
+        return set()
+
+    def _apply(self, func: Any, device: Any, dtype: Any, blocking: Any, *args: Any, **kwargs: Any) -> None:
+        typed = {key: buffer for key, buffer in self._buffers.items() if self._buffer_dtype(key)}
+        self._buffers.update(dict.fromkeys(typed))
+        super()._apply(func, device, dtype, blocking, *args, **kwargs)
+        for key, buffer in typed.items():
+            self._buffers[key] = self._transform(buffer, device, self._buffer_dtype(key), blocking)
+
+    def _state_dict_impl(self, *args: Any, **kwargs: Any) -> Any:
+        always = self._non_persistable_buffer_names_set
+        self._non_persistable_buffer_names_set = always | self._unsaved_buffers()
+        try:
+            return super()._state_dict_impl(*args, **kwargs)
+        finally:
+            self._non_persistable_buffer_names_set = always
 
 
 class NormState(NamedTuple):
@@ -72,4 +102,4 @@ def share_norm_state(target: Layer, source: Layer) -> None:
 
 
 def is_dense_batch_norm(layer: Layer) -> bool:
-    return isinstance(layer, _BatchNormBase) and not isinstance(layer, BatchNorm)
+    return isinstance(layer, _BatchNormBase) and not isinstance(layer, (BatchNorm, SyncBatchNorm))

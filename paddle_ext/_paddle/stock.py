@@ -10,13 +10,21 @@ from typing import Any
 
 import paddle
 from paddle import Tensor
+from paddle.nn.functional.loss import kl_div
 from paddle.sparse.binary import add
 from paddle.sparse.nn.functional.activation import relu
 
 from .tensors import as_dtype, dtype_of, is_eager, wide_dtype
+from .version import PADDLE_VERSION
 
-# Paddle's own, whatever `patch(sparse=True)` has put in their public places.
-sparse_add, sparse_relu = add, relu
+# Paddle's own, whatever `patch` has put in their public places.
+sparse_add, sparse_relu, stock_kl_div = add, relu, kl_div
+
+
+def kldiv_loss(input: Tensor, label: Tensor, reduction: str) -> Tensor:
+    """The kernel behind Paddle's `kl_div`, for probabilities. It can reduce by itself, which saves two passes."""
+    log_target = (False,) if PADDLE_VERSION >= (3, 0) else ()
+    return paddle._C_ops.kldiv_loss(input, label, reduction, *log_target)
 
 
 def widen(x: Tensor) -> Tensor:
@@ -77,3 +85,21 @@ def sum_by(places: Tensor, values: Tensor, count: Any) -> Tensor:
     zeros = paddle.zeros([count, *values.shape[1:]], values.dtype)
     zeros.stop_gradient = values.stop_gradient  # Paddle 2.6's backward needs a target with a gradient.
     return paddle.index_add(zeros, places, 0, values)
+
+
+def take_rows(table: Tensor, rows: Tensor) -> Tensor:
+    """On the CPU, gather has no float16 kernel, and embedding none for bytes."""
+    return paddle.nn.functional.embedding(rows, table) if dtype_of(table) == "float16" else paddle.gather(table, rows)
+
+
+@paddle.no_grad()
+def set_rows(table: Tensor, rows: Tensor, values: Tensor) -> None:
+    """In place. On the CPU, scatter is the faster, but has no kernels for half types."""
+    values, frozen = as_dtype(values, dtype_of(table)), table.stop_gradient
+    if not is_eager(table):
+        paddle.assign(paddle.scatter(table, rows, values), table)
+        table.stop_gradient = frozen
+    elif rows.shape[0] and dtype_of(table) == wide_dtype(table):
+        table.detach().scatter_(rows, values)
+    elif rows.shape[0]:
+        table.detach().index_put_((rows,), values)

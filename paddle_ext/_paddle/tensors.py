@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
 import paddle
@@ -29,9 +28,24 @@ def is_coo(value: Any) -> bool:
     return hasattr(value, "is_sparse_coo_tensor_type") and value.is_sparse_coo_tensor_type()
 
 
+def is_csr(value: Any) -> bool:
+    if is_eager(value):
+        return bool(value.is_sparse_csr())
+    return hasattr(value, "is_sparse_csr_tensor_type") and value.is_sparse_csr_tensor_type()
+
+
+def is_dense(value: Any) -> bool:
+    return is_tensor(value) and not (is_coo(value) or is_csr(value))
+
+
 def is_initialized(value: Tensor) -> bool:
     """Whether an eager tensor has memory. A parameter under `LazyGuard` has none yet."""
     return bool(value._is_initialized())
+
+
+def is_trained(value: Tensor) -> bool:
+    """Paddle can mark integers as differentiable too."""
+    return not value.stop_gradient and "float" in dtype_of(value)
 
 
 def dtype_of(value: Tensor) -> str:
@@ -76,14 +90,20 @@ def replace_contents(target: Tensor, source: Tensor) -> None:
     source._share_underline_tensor_to(target)
 
 
-def gradient_of(value: Tensor) -> Tensor | None:
-    """`value.grad`, without the warning about tensors that are not leaves."""
-    return value._grad_ivar()
+def alias(value: Tensor) -> Tensor:
+    """The same memory and gradient, but with its own count of in-place writes."""
+    fresh = paddle.Tensor()
+    fresh.value().get_tensor()._share_data_with(value.value().get_tensor())
+    if value.stop_gradient or not paddle.is_grad_enabled():
+        return fresh
+    view = paddle._C_ops.reshape(value, value.shape)  # The public function would return `value` itself.
+    replace_contents(view, fresh)
+    return view
 
 
-def make_coo(indices: Tensor, values: Tensor, shape: Sequence[int]) -> Tensor:
-    """Unlike the public constructor, this checks nothing, copies nothing and takes zero points."""
-    return paddle._C_ops.sparse_sparse_coo_tensor(values, indices, shape)
+def declare_write(value: Tensor) -> None:
+    """Makes autograd refuse a gradient that depends on what the tensor held before."""
+    value._bump_inplace_version()
 
 
 def blank_selected_rows(like: Tensor) -> Tensor:
@@ -100,6 +120,16 @@ def selected_rows(rows: Tensor, values: Tensor, height: int) -> Tensor:
     return target
 
 
+def selected_values(selected: Tensor) -> Tensor:
+    """The rows of values that some SelectedRows hold, not copied."""
+    return selected._get_tensor_from_selected_rows()
+
+
 def height_of(selected: Tensor) -> int:
     """The rows of the table that some SelectedRows belong to."""
     return int(selected.value().get_selected_rows().height())
+
+
+def gradient_of(value: Tensor) -> Tensor | None:
+    """`value.grad`, without the warning about tensors that are not leaves."""
+    return value._grad_ivar()

@@ -9,12 +9,37 @@ from typing import Any, TypeVar, cast
 
 import paddle
 from paddle.base import core
-from paddle.base.dygraph.base import _convert_into_variable
+from paddle.base.dygraph.base import _convert_into_variable, in_to_static_mode
 
 from .tensors import is_eager
 
+__all__ = ["in_graph", "in_old_static_mode", "in_to_static_mode", "keep_for_earlier_uses", "untraced"]
+
 _F = TypeVar("_F", bound=Callable[..., Any])
 _MARKER = getattr(paddle.jit, "marker", None)
+
+
+def in_old_static_mode() -> bool:
+    """Whether a program of the kind before PIR is being built."""
+    return not paddle.framework.in_dynamic_or_pir_mode()
+
+
+def keep_for_earlier_uses(value: Any, is_harmless: Callable[[dict[str, Any]], bool]) -> None:
+    """Gives the ops that have read a graph value so far a copy of it, so that their gradients survive a write to it.
+
+    `is_harmless` is asked with each op's attributes.
+    """
+    for op in value.all_used_ops():
+        trains = any(not result.stop_gradient for result in op.results() if result.is_dense_tensor_type())
+        if not trains or op.name() == "pd_op.assign" or is_harmless(op.attrs()):
+            continue
+        here = paddle.pir.get_current_insertion_point()
+        paddle.pir.set_insertion_point(op)
+        copy = paddle.assign(value)
+        paddle.pir.set_insertion_point(here)
+        for operand in op.operands():
+            if operand.source().is_same(value):
+                operand.set_source(copy)
 
 
 def in_graph(value: Any) -> Any:

@@ -1,65 +1,19 @@
-"""What `patch()` changes inside Paddle. The guards act on our tables only."""
+"""What `patch()` changes inside Paddle. The wrappers act on our tables and layers only."""
 
 from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Iterable, Iterator
+import operator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import paddle
 
-from .._errors import ArgumentValueError
 from .._parallel import replication
-from ..nn import _row_sparse, functional
-from .version import PADDLE_VERSION
-
-_Method = Callable[..., Any]
-
-
-def _refuse(user: str, parameters: Iterable[Any]) -> None:
-    for parameter in parameters:
-        if _row_sparse.has_row_sparse_gradient(parameter):
-            raise ArgumentValueError(
-                f"{user} cannot take the row-sparse gradient of {parameter.name}, from sparse=True or a collection. "
-                "Use sparse=False, or train the table with SGD, Momentum, Adagrad or Adam, and ClipGradByGlobalNorm."
-            )
-
-
-def _guard_optimizer(method: _Method) -> _Method:
-    """Optimizers that have no row-sparse kernel read such a gradient as a dense one, and may crash."""
-    optim = paddle.optimizer
-    able = (optim.SGD, optim.Momentum, optim.Adagrad, optim.RMSProp, optim.Adam, optim.Lamb)
-
-    @functools.wraps(method)
-    def guarded(self: Any, *args: Any, **kwargs: Any) -> Any:
-        merged = getattr(self, "_use_multi_tensor", False)
-        if merged or not isinstance(self, able):
-            user = type(self).__name__ + (" with use_multi_tensor" if merged else "")
-            for entry in self._parameter_list or ():
-                _refuse(user, entry["params"] if isinstance(entry, dict) else [entry])
-        return method(self, *args, **kwargs)
-
-    return guarded
-
-
-def _guard_clip_function(clip: _Method) -> _Method:
-    @functools.wraps(clip)
-    def guarded(parameters: Any, *args: Any, **kwargs: Any) -> Any:
-        listed = [parameters] if isinstance(parameters, paddle.Tensor) else list(parameters)
-        _refuse(clip.__name__, listed)
-        return clip(listed, *args, **kwargs)
-
-    return guarded
-
-
-def _guard_clip_by_value(clip: _Method) -> _Method:
-    @functools.wraps(clip)
-    def guarded(self: Any, params_grads: Any) -> Any:
-        _refuse("ClipGradByValue", (weight for weight, _ in params_grads if getattr(weight, "need_clip", True)))
-        return clip(self, params_grads)
-
-    return guarded
+from ..nn import functional
+from ..sparse.nn import BatchNorm, SyncBatchNorm
+from . import optimizers
 
 
 class _NoReducer:
@@ -69,30 +23,45 @@ class _NoReducer:
         pass
 
 
-def _guard_data_parallel(init_reducer: _Method) -> _Method:
-    """`init_reducer` runs after the first broadcast, which `no_sync` would have skipped if set earlier."""
-
-    @functools.wraps(init_reducer)
-    def guarded(self: Any) -> None:
-        ours = [layer for layer in self.sublayers() if hasattr(layer, "_self_synchronised_tables")]
-        tables = [table for layer in ours for table in layer._self_synchronised_tables()]
-        replication.replicate(self.parameters(), tables, self.group)
-        if ours and all(getattr(weight, "no_sync", False) or not weight.trainable for weight in self.parameters()):
-            self._reducer = _NoReducer()
-        else:
-            init_reducer(self)
-
-    return guarded
+def _init_reducer(stock: Callable[..., None], self: Any) -> None:
+    """It runs after the first broadcast, which `no_sync` would have skipped if set earlier."""
+    ours = [layer for layer in self.sublayers() if hasattr(layer, "_self_synchronised_tables")]
+    replication.replicate(self, [table for layer in ours for table in layer._self_synchronised_tables()], self.group)
+    if ours and all(getattr(weight, "no_sync", False) or not weight.trainable for weight in self.parameters()):
+        self._reducer = _NoReducer()
+    else:
+        stock(self)
 
 
-_GUARDS = [
-    (paddle.optimizer.Optimizer, "_apply_optimize", _guard_optimizer),
-    (paddle.optimizer.LBFGS, "_gather_flat_grad", _guard_optimizer),
-    (paddle.nn.utils, "clip_grad_norm_", _guard_clip_function),
-    (paddle.nn.utils, "clip_grad_value_", _guard_clip_function),
-    (paddle.nn.ClipGradByValue, "_dygraph_clip", _guard_clip_by_value),
-    (paddle.DataParallel, "init_reducer", _guard_data_parallel),
-]
+def _convert_sync_batchnorm(stock: Callable[..., Any], cls: type, layer: Any) -> Any:
+    """Paddle's calls itself for each sublayer, and would make a dense layer of ours."""
+    return SyncBatchNorm.convert_sync_batchnorm(layer) if isinstance(layer, BatchNorm) else stock(cls, layer)
+
+
+# By name within `paddle`. Each takes the original, and then its arguments.
+_WRAPPERS: dict[str, Callable[..., Any]] = {
+    "optimizer.Optimizer._apply_optimize": optimizers.apply_optimize,
+    **{f"optimizer.{name}._append_optimize_op": optimizers.step_table for name in optimizers.TAKE_ROWS},
+    "optimizer.Adam.step": optimizers.adam_step,
+    "nn.ClipGradByNorm._dygraph_clip": optimizers.clip_by_norm,
+    "nn.ClipGradByGlobalNorm._dygraph_clip": optimizers.clip_by_norm,
+    "nn.utils.clip_grad_norm_": optimizers.clip_grad_norm,
+    "amp.AmpScaler.scale": optimizers.scale_loss,
+    "amp.AmpScaler._unscale": optimizers.unscale,
+    "DataParallel.init_reducer": _init_reducer,
+    "nn.SyncBatchNorm.convert_sync_batchnorm": _convert_sync_batchnorm,
+}
+
+
+def _wrapped(original: Any, wrapper: Callable[..., Any]) -> Any:
+    if isinstance(original, classmethod):
+        return classmethod(_wrapped(original.__func__, wrapper))
+
+    @functools.wraps(original)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return wrapper(original, *args, **kwargs)
+
+    return paddle.jit.not_to_static(call)
 
 
 def _loss_with_log_target() -> Iterator[tuple[Any, str, Any]]:
@@ -110,15 +79,25 @@ def _loss_with_log_target() -> Iterator[tuple[Any, str, Any]]:
     yield paddle.nn.KLDivLoss, "forward", forward
 
 
+def _find(path: str) -> tuple[Any, str]:
+    """The owner of a name within `paddle`, or None if this Paddle lacks it, and so has no use for our change to it."""
+    owner, _, name = path.rpartition(".")
+    try:
+        operator.attrgetter(path)(paddle)
+    except AttributeError:
+        return None, name
+    return operator.attrgetter(owner)(paddle), name
+
+
 def replacements() -> Iterator[tuple[Any, str, Any]]:
     """An owner, the name of its attribute, and what to put there. Paddle must be unpatched."""
     if "log_target" not in inspect.signature(paddle.nn.KLDivLoss.__init__).parameters:
         yield from _loss_with_log_target()
-    for owner, name, guard in _GUARDS:
-        yield owner, name, guard(getattr(owner, name))
-    if PADDLE_VERSION >= (3, 1):
-        from paddle.jit.sot.utils import paddle_api_config as tracing
-
-        # Default to_static fails on these methods of a sparse tensor, unless it runs them eagerly.
-        eager = tracing.break_graph_tensor_method | {"values", "indices", "to_dense", "nnz"}
-        yield tracing, "break_graph_tensor_method", eager
+    for path, wrapper in _WRAPPERS.items():
+        owner, name = _find(path)
+        if owner is not None:
+            yield owner, name, _wrapped(inspect.getattr_static(owner, name), wrapper)
+    # Default to_static fails on these methods of a sparse tensor, unless it runs them eagerly.
+    tracing, name = _find("jit.sot.utils.paddle_api_config.break_graph_tensor_method")
+    if tracing is not None:
+        yield tracing, name, getattr(tracing, name) | {"values", "indices", "to_dense", "nnz"}

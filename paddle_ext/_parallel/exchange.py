@@ -10,17 +10,15 @@ import paddle
 import paddle.distributed as dist
 from paddle import Tensor
 
-
-def world_size(group: Any = None) -> int:
-    if not dist.is_initialized():
-        return 1
-    return int(dist.get_world_size() if group is None else group.nranks)
+from .._errors import ArgumentValueError
 
 
-def rank(group: Any = None) -> int:
-    if not dist.is_initialized():
-        return 0
-    return int(dist.get_rank() if group is None else group.rank)
+def world_size() -> int:
+    return int(dist.get_world_size()) if dist.is_initialized() else 1
+
+
+def rank() -> int:
+    return int(dist.get_rank()) if dist.is_initialized() else 0
 
 
 def all_gather(value: Tensor, group: Any = None) -> Tensor:
@@ -30,10 +28,22 @@ def all_gather(value: Tensor, group: Any = None) -> Tensor:
     return paddle.stack(gathered)
 
 
-def exchange(outgoing: Sequence[Tensor], group: Any = None) -> list[Tensor]:
-    """Sends outgoing[r] to rank r, and returns what each rank sent here. All are flat and of one dtype."""
-    me, dtype = rank(group), outgoing[0].dtype
-    sizes = all_gather(paddle.to_tensor([part.shape[0] for part in outgoing], "int64"), group).numpy()
+def holds_on_every_rank(condition: bool) -> bool:
+    return bool(all_gather(paddle.to_tensor([int(condition)], "int64")).min())
+
+
+def exchange(outgoing: Sequence[Tensor], subject: int) -> list[Tensor]:
+    """Sends outgoing[r] to rank r, and returns what each rank sent here. All are flat and of one dtype.
+
+    Raises on every rank unless all give the same `subject`.
+    """
+    me, dtype = rank(), outgoing[0].dtype
+    told = all_gather(paddle.to_tensor([subject, *(part.shape[0] for part in outgoing)], "int64")).numpy()
+    subjects, sizes = told[:, 0], told[:, 1:]
+    if (subjects != subject).any():
+        raise ArgumentValueError(
+            "with shard=True, every rank must use its collections, and their outputs, in one order"
+        )
     np.fill_diagonal(sizes, 0)
     incoming = []
     # Paddle's gloo matches calls by their number, so every rank must make the same ones: send and recv will not do.
@@ -45,6 +55,6 @@ def exchange(outgoing: Sequence[Tensor], group: Any = None) -> list[Tensor]:
                 if source == me
                 else None
             )
-            dist.scatter(received, pieces, source if group is None else group.ranks[source], group)
+            dist.scatter(received, pieces, source)
         incoming.append(outgoing[me] if source == me else received[: row[me]])
     return incoming

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import itertools
+import weakref
+from collections.abc import Sequence
 from typing import Any
 
 import paddle
@@ -11,18 +13,22 @@ from paddle import Tensor
 from .. import _paddle
 from .._errors import ArgumentValueError
 from .._ops import embedding_bag as op
+from .._ops.embedding_bag import RowGradient
+from .._paddle import autograd
+from .._paddle.stock import widen
+from .._tables import gradients, settlement
+from .._tables.state import BackwardPass, find_state, running, state_of
 from . import exchange
 
-# Set on each parameter under DataParallel: the id of its group of ranks.
-_GROUP = "_paddle_ext_group"
+# Set where a table's `no_sync` is ours, and not the user's. Unlike the table's state, its copies keep it.
+_TAKEN = "_paddle_ext_taken_from_reducer"
+_DENSE = -1
+_orders = itertools.count()
 
 
-def is_replicated(table: Tensor) -> bool:
-    return hasattr(table, _GROUP)
-
-
-def is_left_to_the_reducer(table: Tensor) -> bool:
-    return is_replicated(table) and not getattr(table, "no_sync", False)
+def is_replicated(parameter: Tensor) -> bool:
+    state = find_state(parameter)
+    return state is not None and state.under_data_parallel
 
 
 def drift_error(cause: str) -> ArgumentValueError:
@@ -31,37 +37,80 @@ def drift_error(cause: str) -> ArgumentValueError:
     )
 
 
-def replicate(parameters: Iterable[Tensor], tables: Iterable[Tensor], group: Any) -> None:
-    """Takes `tables` away from DataParallel's reducer. Their rows are exchanged in backward instead."""
+class Replicas:
+    """One model's tables. Every rank exchanges all of them, in one order, whichever it used."""
 
-    def average_if_dense(gradient: Tensor) -> Tensor | None:
-        """Another op used the table too. Averaging leaves our part, already equal on all ranks, as it is."""
-        if not _paddle.is_initialized(gradient) or gradient.is_selected_rows():
-            return None
-        share = gradient / group.nranks
-        paddle.distributed.all_reduce(share, group=group)
-        return share
+    def __init__(self, tables: Sequence[Tensor], group: Any) -> None:
+        self.order, self._tables, self._group = next(_orders), list(map(weakref.ref, tables)), group
 
-    for parameter in parameters:
-        if not getattr(parameter, "no_sync", False):
-            setattr(parameter, _GROUP, group.id)
-    for table in tables:
-        if not getattr(table, "no_sync", False) and not table.stop_gradient:
-            table.no_sync = True
-            table.register_hook(average_if_dense)
+    def join_when_reached(self, outputs: Any) -> None:
+        """A rank whose pass uses none of the tables must still take part."""
+
+        def join(_: Tensor) -> None:
+            if running.current is not None:
+                running.current.replicas.add(self)
+
+        for out in paddle.utils.flatten(outputs):
+            if _paddle.is_eager(out) and not out.stop_gradient and not out.is_leaf:
+                out.register_hook(join)
+
+    def average(self, ended: BackwardPass) -> None:
+        tables = [
+            table
+            for table in (held() for held in self._tables)
+            if table is not None and state_of(table).replicas is self
+        ]
+        own = [op.merge_rows(*ended.rows[id(table)]) if id(table) in ended.rows else None for table in tables]
+        counts = [
+            _DENSE if id(table) in ended.reached_by_other_ops else rows.rows.shape[0] if rows else 0
+            for table, rows in zip(tables, own)
+        ]
+        if not counts:
+            return
+        by_table = exchange.all_gather(paddle.to_tensor(counts, "int64"), self._group).numpy().T.tolist()
+        for table, rows, by_rank in zip(tables, own, by_table):
+            if table.stop_gradient or not any(by_rank):
+                continue
+            gradients.watch(table)
+            if _DENSE in by_rank:
+                self._average_dense(table, rows)
+            else:
+                gradients.add([(table, self._average_rows(table, rows, by_rank))])
+
+    def _average_dense(self, table: Tensor, rows: RowGradient | None) -> None:
+        """Averaging leaves what earlier passes added, which is equal on all ranks, as it is."""
+        gradients.add([(table, rows)] if rows else [])
+        dense = gradients.make_dense(table)
+        share = widen(paddle.zeros_like(table) if dense is None else dense.contiguous()) / self._group.nranks
+        paddle.distributed.all_reduce(share, group=self._group)
+        state_of(table).cleared = False
+        autograd.set_gradient(table, _paddle.as_dtype(share, _paddle.dtype_of(table)))
+
+    def _average_rows(self, table: Tensor, own: RowGradient | None, counts: list[int]) -> RowGradient:
+        rows = paddle.zeros([max(counts)], "int64")
+        values = paddle.zeros([max(counts), table.shape[1]], _paddle.wide_dtype(table))
+        if own:
+            rows[: own.rows.shape[0]], values[: own.rows.shape[0]] = own.rows, widen(own.values)
+        rows, values = (exchange.all_gather(padded, self._group) for padded in (rows, values))
+        values = _paddle.as_dtype(values, _paddle.dtype_of(table))
+        parts = [RowGradient(rows[rank, :count], values[rank, :count]) for rank, count in enumerate(counts) if count]
+        return op.sum_rows(table, parts, 1 / self._group.nranks)
 
 
-def average_over_ranks(table: Tensor, gradient: op.RowGradient | None) -> op.RowGradient | None:
-    group, wide = paddle.distributed.get_group(getattr(table, _GROUP)), _paddle.wide_dtype(table)
-    own_rows, own_values = gradient or (paddle.empty([0], "int64"), paddle.empty([0], wide))
-    rows, values = (
-        paddle.concat(exchange.exchange([own] * group.nranks, group))
-        for own in (own_rows, _paddle.as_dtype(own_values, wide).flatten())
-    )
-    if rows.shape[0] == 0:
-        return None
-    # Summing repeated rows is the gradient of a lookup in which each row is a bag.
-    out, lookup = op.look_up_tables([table], op.Bags(rows.unsqueeze(1)), for_training=True)
-    upstream = values.reshape(out.shape).astype(out.dtype)
-    (merged,), _ = lookup.row_gradients(upstream, 1 / group.nranks, for_tables=True, for_weights=False)
-    return merged
+def replicate(model: paddle.nn.Layer, tables: Sequence[Tensor], group: Any) -> None:
+    """Takes `tables` away from DataParallel's reducer, which has just broadcast every parameter but `no_sync` ones."""
+    shared = {id(table): table for table in tables if hasattr(table, _TAKEN) or not getattr(table, "no_sync", False)}
+    for parameter in model.parameters():
+        state_of(parameter).under_data_parallel = id(parameter) in shared or not getattr(parameter, "no_sync", False)
+    if not shared:
+        return
+    settlement.install()
+    replicas = Replicas(list(shared.values()), group)
+    for table in shared.values():
+        if hasattr(table, _TAKEN):
+            paddle.distributed.broadcast(table.detach(), group.ranks[0], group)
+        setattr(table, _TAKEN, True)
+        table.no_sync, state_of(table).replicas = True, replicas
+        if not table.stop_gradient:
+            gradients.watch(table)
+    model.register_forward_post_hook(lambda _layer, _inputs, outputs: replicas.join_when_reached(outputs))

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import contextlib
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 import paddle
@@ -11,11 +13,14 @@ from paddle import Tensor
 from .. import _paddle
 from .._errors import ArgumentValueError, Refusal
 from .._ops.embedding_bag import Bags
-from ..nn._row_sparse import Lookup
+from .._tables.fused import FusedOptimizer
+from .._tables.lookup import Lookup
+from .._tables.state import BackwardPass
 from .exchange import all_gather, exchange, rank, world_size
 
 # What each rank tells the others of its batch.
 _REFUSED, _NO_WEIGHTS, _CONSTANT_WEIGHTS, _TRAINED_WEIGHTS = range(4)
+_lookups = itertools.count()
 
 
 def assign_owners(shapes: Sequence[tuple[int, int]], ranks: int) -> list[int]:
@@ -25,6 +30,19 @@ def assign_owners(shapes: Sequence[tuple[int, int]], ranks: int) -> list[int]:
         owners[table] = loads.index(min(loads))
         loads[owners[table]] += shapes[table][0] * shapes[table][1]
     return owners
+
+
+@contextlib.contextmanager
+def seeded_by_table(table: int) -> Iterator[None]:
+    """Ranks often share a seed. Every rank enters this for every table, so their generators stay in step."""
+    seed = int(paddle.randint(2**30, shape=[1])) + table
+    states = {device: paddle.get_rng_state(device) for device in ("cpu", paddle.get_device())}
+    paddle.seed(seed)
+    try:
+        yield
+    finally:
+        for device, state in states.items():
+            paddle.set_rng_state(state, device)
 
 
 def agree_on_batch(check: Callable[[], Bags]) -> Bags:
@@ -80,13 +98,22 @@ class _Pieces:
 
 
 class ShardedLookup:
-    """A `Lookup` of this rank's batch in all tables. `local` makes the lookup of all batches in this rank's."""
+    """A `Lookup` of this rank's batch in all tables. `order` tells one layer from another, on every rank."""
 
     def __init__(
-        self, bags: Bags, dims: list[int], owners: list[int], dtype: str, local: Callable[[Bags], Lookup]
+        self,
+        bags: Bags,
+        tables: list[Tensor],
+        trains: bool,
+        fused: FusedOptimizer | None,
+        dims: list[int],
+        owners: list[int],
+        dtype: str,
+        order: int,
     ) -> None:
         assert bags.offsets is not None
-        self.bags, self.local, self.dtype = bags, local, dtype
+        self.bags, self.tables, self.trains, self.fused, self.dtype = bags, tables, trains, fused, dtype
+        self.order, self.number = order, next(_lookups)
         self.wide = "float64" if dtype == "float64" else "float32"
         self.ranks = world_size()
         self.lengths = np.diff(bags.offsets.numpy().astype(np.int64)).reshape(len(dims), -1)
@@ -98,9 +125,9 @@ class ShardedLookup:
 
     def forward(self) -> Tensor:
         me, batch = rank(), self.lengths.shape[1]
-        lengths = exchange([paddle.to_tensor(self.lengths[theirs].ravel()) for theirs in self.owned])
-        ids = exchange(self.sent.by_row(self.bags.ids.astype("int64")))
-        weights = None if self.bags.weights is None else exchange(self.sent.by_row(self.bags.weights))
+        lengths = exchange([paddle.to_tensor(self.lengths[theirs].ravel()) for theirs in self.owned], self.order)
+        ids = exchange(self.sent.by_row(self.bags.ids.astype("int64")), self.order)
+        weights = None if self.bags.weights is None else exchange(self.sent.by_row(self.bags.weights), self.order)
 
         outs = [paddle.empty([0], self.wide)] * self.ranks
         if tables := int(self.owned[me].sum()):
@@ -112,30 +139,30 @@ class ShardedLookup:
                 offsets=paddle.to_tensor(np.concatenate([[0], np.concatenate(by_rank, 1).cumsum()])),
                 weights=None if weights is None else self.received.by_column(weights),
             )
-            self.lookup = self.local(joined)
+            self.lookup = Lookup(self.tables, joined, self.trains, self.fused)
             out = _paddle.as_dtype(self.lookup.forward(), self.wide).flatten()
             outs = _Pieces(np.array(self.batches)[:, None] * self.widths[me]).by_row(out)
 
         # Columns travel transposed on this side, so that each table's are one piece.
-        blocks = [_transposed(block, batch) for block in exchange(outs)]
+        blocks = [_transposed(block, batch) for block in exchange(outs, self.order)]
         out = self._columns().by_column(blocks).reshape([sum(self.dims), batch]).T
         return _paddle.as_dtype(out.contiguous(), self.dtype)
 
     def _columns(self) -> _Pieces:
         return _Pieces(self.owned * np.array(self.dims) * self.lengths.shape[1])
 
-    def backward(self, out_grad: Tensor, scale: float, for_weights: bool) -> tuple[list[Tensor | None], Tensor | None]:
-        """The gradients of an anchor (None) and of this rank's tables, and the per-sample weights'."""
+    def backward(self, current: BackwardPass, out_grad: Tensor, scale: float, for_weights: bool) -> Tensor | None:
+        if self.fused and current.asked is None:
+            current.fused.setdefault(self.fused, [])  # A rank with no table has its say in skipping a step.
         blocks = self._columns().by_row(_paddle.as_dtype(out_grad, self.wide).T.flatten())
-        upstream = exchange([_transposed(block, width) for block, width in zip(blocks, self.widths)])
-        table_grads: list[Tensor | None] = []
+        upstream = exchange([_transposed(block, width) for block, width in zip(blocks, self.widths)], self.number)
         weights_grads = [paddle.empty([0], self.wide)] * self.ranks
         if self.lookup:
             joined = paddle.concat(upstream).reshape([sum(self.batches), self.widths[rank()]])
             # The tables see all batches, so they average. Each rank's weights belong to its own loss alone.
-            table_grads, weights_grad = self.lookup.backward(
-                _paddle.as_dtype(joined, self.dtype), scale / self.ranks, for_weights
+            weights_grad = self.lookup.backward(
+                current, _paddle.as_dtype(joined, self.dtype), scale / self.ranks, for_weights
             )
             if for_weights:
                 weights_grads = self.received.by_row(weights_grad)
-        return [None, *table_grads], self.sent.by_column(exchange(weights_grads)) if for_weights else None
+        return self.sent.by_column(exchange(weights_grads, self.number)) if for_weights else None

@@ -16,7 +16,7 @@ from .._ops import embedding_bag as op
 from .._ops import kernels
 from .._ops.embedding_bag import Bags
 from .._parallel import replication
-from . import _row_sparse
+from .._tables import lookup
 
 MODES = ("sum", "mean", "sqrtn", "max", "min")
 MAX_ROWS = 2**32 - 1
@@ -116,8 +116,10 @@ def embedding_bag(
             raise ArgumentValueError(
                 "max_norm rescales weight in place, so weight must be contiguous, got a strided view"
             )
-    if _checks.flag("sparse", sparse) and _row_sparse.can_take_rows(weight):
-        return _row_sparse.look_up([weight], bags)
+    if _checks.flag("sparse", sparse) and lookup.can_take_rows(weight):
+        return lookup.look_up([weight], bags)
+    if max_norm is not None and _paddle.is_eager(weight):
+        return lookup.look_up_and_rescale(weight, bags)
     return op.embedding_bag(weight, bags)
 
 

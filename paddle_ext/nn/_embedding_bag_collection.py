@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,17 +17,20 @@ from .._entry import graph_breaking, named
 from .._errors import ArgumentTypeError, ArgumentValueError
 from .._ops import embedding_bag as op
 from .._ops import kernels
-from .._ops.embedding_bag import Bags, FusedStep
+from .._ops.embedding_bag import Bags, FusedStep, TableStep
 from .._paddle import own_buffers, own_parameters
 from .._paddle.stock import concat
-from .._parallel import exchange, replication, sharding
-from . import _row_sparse
+from .._parallel import exchange, replication, sharded_gradients, sharding
+from .._tables import lookup
+from .._tables.fused import FusedOptimizer
 from ._embedding_bag import MAX_ROWS, checked_bags, checked_options
 
 _OPTIMIZERS = (None, "sgd", "adagrad", "rowwise_adagrad")
+_sharded_layers = itertools.count()
 
 
 def _checked_shapes(tables: Any) -> list[tuple[int, int]]:
+    tables = _checks.plain(tables)
     if not isinstance(tables, Sequence) or not all(isinstance(t, Sequence) and len(t) == 2 for t in tables):
         raise ArgumentTypeError(f"tables must be a list of (rows, dim), got {tables!r:.80}")
     if not tables:
@@ -36,11 +41,15 @@ def _checked_shapes(tables: Any) -> list[tuple[int, int]]:
     ]
 
 
-class EmbeddingBagCollection(_paddle.LayerWithState):
+def _checked_rate(rate: Any) -> float:
+    return _checks.real("learning_rate", rate() if isinstance(rate, LRScheduler) else rate, 0, 1e30)
+
+
+class EmbeddingBagCollection(_paddle.LayerWithTypedBuffers):
     """Looks up bags in many tables at once. `weights[t]` is table t.
 
-    Without `optimizer`, the tables get row-sparse gradients. With it, each backward pass updates the touched rows
-    and leaves no gradient: batches do not accumulate, and the loss must not be scaled. `eval()` stops the updates.
+    Without `optimizer`, the tables get row-sparse gradients. With it, the touched rows are updated as each backward
+    pass ends, and no gradient is left: batches do not accumulate. `eval()` stops the updates.
 
     Args:
         tables: Each table's `(rows, dim)`.
@@ -48,7 +57,7 @@ class EmbeddingBagCollection(_paddle.LayerWithState):
         optimizer: None, "sgd", "adagrad" or "rowwise_adagrad". `state_dict` holds its state.
         learning_rate: A float, or an `LRScheduler` that the caller steps and saves.
         shard: Spread whole tables over the ranks. `weights[t]` is None where another rank holds table t.
-        weight_attr: The `ParamAttr` of every table.
+        weight_attr: The `ParamAttr` of every table. A fused optimizer heeds its learning rate and regulariser.
 
     Examples:
         >>> layer = paddle_ext.nn.EmbeddingBagCollection([(100, 4), (50, 8)], optimizer="rowwise_adagrad")
@@ -75,16 +84,38 @@ class EmbeddingBagCollection(_paddle.LayerWithState):
         self._shapes = _checked_shapes(tables)
         self._options = checked_options(0, mode, include_last_offset=True)
         self._optimizer = _checks.choice("optimizer", optimizer, _OPTIMIZERS)
-        self._learning_rate = learning_rate
-        self._current_rate()
+        self.learning_rate = learning_rate
         if _checks.flag("shard", shard) and paddle.distributed.ParallelEnv().world_size > exchange.world_size():
             raise ArgumentValueError("shard=True needs paddle.distributed.init_parallel_env() to be called first")
         self._sharded = shard and exchange.world_size() > 1
         self._owners = sharding.assign_owners(self._shapes, exchange.world_size() if shard else 1)
 
+        self._order = next(_sharded_layers) if self._sharded else -1
+
         for table, shape in enumerate(self._shapes):
-            if not self._sharded or self._owners[table] == exchange.rank():
-                self._add_table(table, shape, weight_attr)
+            with sharding.seeded_by_table(table) if self._sharded else contextlib.nullcontext():
+                if not self._sharded or self._owners[table] == exchange.rank():
+                    self._add_table(table, shape, weight_attr)
+        if self._sharded and not self._optimizer:
+            sharded_gradients.register(self._tables(), len(self._shapes) >= exchange.world_size())
+
+    @property
+    def learning_rate(self) -> float | LRScheduler:
+        """The fused optimizer's. It can be assigned, and counts from the next update.
+
+        Examples:
+            >>> layer = paddle_ext.nn.EmbeddingBagCollection([(100, 4)], optimizer="sgd")
+            >>> layer.learning_rate /= 2
+            >>> layer.learning_rate
+            0.005
+        """
+        return self._learning_rate
+
+    @learning_rate.setter
+    @named("EmbeddingBagCollection")
+    def learning_rate(self, rate: float | LRScheduler) -> None:
+        _checked_rate(rate)
+        self._learning_rate = rate
 
     @property
     def weights(self) -> list[Tensor | None]:
@@ -96,6 +127,10 @@ class EmbeddingBagCollection(_paddle.LayerWithState):
         """
         return [own_parameters(self).get(f"weights.{table}") for table in range(len(self._shapes))]
 
+    def _tables(self) -> list[Tensor]:
+        """Those on this rank."""
+        return [weight for weight in self.weights if weight is not None]
+
     def _add_table(self, table: int, shape: tuple[int, int], weight_attr: Any) -> None:
         attr = copy.copy(_paddle.to_param_attr(weight_attr))
         if attr and attr.name:
@@ -103,23 +138,44 @@ class EmbeddingBagCollection(_paddle.LayerWithState):
         # Held directly, under a ParameterList's keys: paddle.summary overlooks a sublayer that is never called.
         weight = _checks.parameter(self, shape, attr)
         own_parameters(self)[f"weights.{table}"] = weight
-        held = [weight]
+        states = {}
         if self._optimizer in ("adagrad", "rowwise_adagrad"):
-            state = paddle.zeros(shape if self._optimizer == "adagrad" else shape[:1], _paddle.wide_dtype(weight))
-            state.persistable = True
-            own_buffers(self)[f"accumulators.{table}"] = state
-            held.append(state)
-        for value in held:
+            state_shape = shape if self._optimizer == "adagrad" else shape[:1]
+            states[f"accumulators.{table}"] = paddle.zeros(state_shape, _paddle.wide_dtype(weight))
+        if self._optimizer:
+            states[f"steps.{table}"] = paddle.zeros([1], "int64")
+            _paddle.step_settings(weight)
+        own_buffers(self).update(states)
+        for value in (weight, *states.values()):
+            value.persistable = True
             kernels.prefer_huge_pages(value)
             if self._sharded:
                 value.no_sync = True
 
-    def _current_rate(self) -> float:
-        rate = self._learning_rate
-        return _checks.real("learning_rate", rate() if isinstance(rate, LRScheduler) else rate, 0, 1e30)
+    def _buffer_dtype(self, key: str) -> str | None:
+        kind, _, table = key.partition(".")
+        if kind == "accumulators" and table:
+            return _paddle.wide_dtype(own_parameters(self)[f"weights.{table}"])
+        return "int64" if kind == "steps" and table else None
 
+    def _unsaved_buffers(self) -> set[str]:
+        """Only the rounding of half types depends on the steps."""
+        wide = (
+            t
+            for t, weight in enumerate(self.weights)
+            if weight is not None and _paddle.dtype_of(weight) in _checks.FLOATS
+        )
+        return {f"steps.{table}" for table in wide}
+
+    @named("EmbeddingBagCollection")
     def _fused_step(self) -> FusedStep:
-        return FusedStep(self._optimizer, self._current_rate(), list(own_buffers(self).values()))
+        rate, buffers, steps = _checked_rate(self._learning_rate), own_buffers(self), []
+        for table, weight in enumerate(self.weights):
+            if weight is not None:
+                factor, l1, l2 = _paddle.step_settings(weight)
+                states = buffers.get(f"accumulators.{table}"), buffers[f"steps.{table}"]
+                steps.append(TableStep(rate * factor, l1, l2, *states, number=table))
+        return FusedStep(self._optimizer, steps)
 
     def _checked(self, ids: Tensor, offsets: Tensor, weights: Tensor | None, dtype: str) -> Bags:
         if offsets is None:
@@ -138,23 +194,21 @@ class EmbeddingBagCollection(_paddle.LayerWithState):
     @graph_breaking("EmbeddingBagCollection")
     def forward(self, ids: Tensor, offsets: Tensor, per_sample_weights: Tensor | None = None) -> Tensor:
         """`ids` and `offsets` (tables × batch + 1 entries) run table after table. Returns `[batch, Σ dim]`."""
-        tables = list(own_parameters(self).values())
+        tables = self._tables()
         dtype = _paddle.dtype_of(tables[0]) if tables else _paddle.parameter_dtype(self)
         trains = paddle.is_grad_enabled() and (self.training or not self._optimizer)
-        fused = self._fused_step if self._optimizer else None
+        fused = FusedOptimizer(self._order, self._sharded, self._tables, self._fused_step) if self._optimizer else None
         if not paddle.in_dynamic_mode():
             return self._capture(_paddle.in_graph(tables), self._checked(ids, offsets, per_sample_weights, dtype))
         if not self._sharded:
-            return _row_sparse.look_up(tables, self._checked(ids, offsets, per_sample_weights, dtype), trains, fused)
+            return lookup.look_up(tables, self._checked(ids, offsets, per_sample_weights, dtype), trains, fused)
 
         bags = sharding.agree_on_batch(lambda: self._checked(ids, offsets, per_sample_weights, dtype))
         dims = [dim for _, dim in self._shapes]
-        lookup = sharding.ShardedLookup(
-            bags, dims, self._owners, dtype, lambda joined: _row_sparse.Lookup(tables, joined, trains, fused)
-        )
+        sharded = sharding.ShardedLookup(bags, tables, trains, fused, dims, self._owners, dtype, self._order)
         # Every rank must join the backward exchange, even one whose tables are frozen or that holds none.
         anchor = paddle.to_tensor(0.0, stop_gradient=False)
-        return _row_sparse.attach(lookup, bags.weights, [anchor, *tables])
+        return lookup.attach(sharded, bags.weights, tables, anchor)
 
     def _capture(self, tables: list[Tensor], bags: Bags) -> Tensor:
         if self._sharded:
@@ -177,7 +231,7 @@ class EmbeddingBagCollection(_paddle.LayerWithState):
         """Asked by DataParallel."""
         if self._optimizer and not self._sharded:
             raise replication.drift_error(f"optimizer={self._optimizer!r} without shard=True")
-        return [] if self._sharded else list(own_parameters(self).values())
+        return [] if self._sharded else self._tables()
 
     def extra_repr(self) -> str:
         return f"{self._shapes}, mode={self._options['mode']}, optimizer={self._optimizer}"

@@ -8,7 +8,7 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from .. import _checks
+from .. import _checks, _paddle
 from .._entry import named, traceable
 from .._errors import ArgumentTypeError, ArgumentValueError
 from .._ops import embedding_bag as op
@@ -38,7 +38,7 @@ def _look_up(
     return op.quantized_embedding_bag(table, bags, bits, dim)
 
 
-class QuantizedEmbeddingBag(paddle.nn.Layer):
+class QuantizedEmbeddingBag(_paddle.LayerWithTypedBuffers):
     """An `EmbeddingBag` whose rows are stored as `code · scale + offset`, and looked up as they are.
 
     The buffer `weight` is uint8, `[rows, ⌈dim · bits / 8⌉ + 8]`. Fill it with `from_float` or `set_state_dict`.
@@ -67,7 +67,7 @@ class QuantizedEmbeddingBag(paddle.nn.Layer):
         self._dim = _checks.integer("embedding_dim", embedding_dim, 1, 2**24)
         self._bits = _checks.choice("bits", bits, (8, 4))
         self._options = checked_options(rows, mode, padding_idx, include_last_offset)
-        self.register_buffer("weight", paddle.zeros([rows, (self._dim * bits + 7) // 8 + 8], "uint8"))
+        self.register_buffer("weight", paddle.zeros([rows, (self._dim * self._bits + 7) // 8 + 8], "uint8"))
         kernels.prefer_huge_pages(self.weight)
 
     @classmethod
@@ -105,13 +105,16 @@ class QuantizedEmbeddingBag(paddle.nn.Layer):
                 raise ArgumentValueError(
                     f"layer.weight[{first + row}, {column}] = {values[row, column]} cannot be quantised"
                 )
-            packed[first : first + chunk] = _quantize(values, bits)
+            packed[first : first + chunk] = _quantize(values, quantized._bits)
         quantized.weight.set_value(packed)
         return quantized
 
     def forward(self, x: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None) -> Tensor:
         """See `embedding_bag`."""
         return _look_up(x, self.weight, offsets, per_sample_weights, self._options, self._bits, self._dim)
+
+    def _buffer_dtype(self, key: str) -> str | None:
+        return "uint8" if key == "weight" else None
 
     def extra_repr(self) -> str:
         return f"{self.weight.shape[0]}, {self._dim}, mode={self._options['mode']}, bits={self._bits}"

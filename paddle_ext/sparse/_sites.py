@@ -1,7 +1,8 @@
 """A sparse tensor as `Sites` and values, which is how every layer sees it, and the way back.
 
 Tensors on the same sites share one `Sites`, and so its neighbour maps. Only tensors and autograd graphs hold it,
-so the maps are freed with them. The user can write to the indices, so each use first compares them with a copy.
+so the maps are freed with them. They also share its indices, until the user asks one of them for its own, which
+it then gets as a copy. Indices that the user can write to are compared before each use.
 """
 
 from __future__ import annotations
@@ -21,12 +22,14 @@ from .._errors import ArgumentTypeError, ArgumentValueError
 from .._ops import embedding_bag, sparse_conv, sparse_tensor
 from .._ops.sparse_conv import Geometry, NeighbourMap
 from .._ops.sparse_tensor import Groups
+from .._paddle import coo
 from .._paddle.stock import append, size, sum_by
 
 _memcmp = ctypes.CDLL(None).memcmp
 _memcmp.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t]
 
-# Keyed by the indices' buffer, which stock ops pass on, and which each entry keeps alive.
+_COPIES = "_paddle_ext_indices_given_out"
+# Keyed by the indices' buffer, which stock ops pass on: the Sites that own it, or that it held when last seen.
 _by_buffer: weakref.WeakValueDictionary[Any, Sites] = weakref.WeakValueDictionary()
 # By a live sparse tensor's id, since graph values take no attributes. A graph value's own values are kept too:
 # Paddle cannot differentiate through a sparse one.
@@ -56,27 +59,22 @@ def same_indices(a: Tensor, b: Tensor) -> bool:
 
 
 class Sites:
-    """Distinct sites inside a grid. `indices` is what users see; `own` is an equal tensor that they cannot reach."""
+    """Distinct sites inside a grid. Users never get hold of `own`, their indices."""
 
-    def __init__(self, own: Tensor, grid: Sequence[int], indices: Tensor | None = None) -> None:
+    def __init__(self, own: Tensor, grid: Sequence[int]) -> None:
         self.own, self.grid, self.eager = own, tuple(grid), _paddle.is_eager(own)
-        if indices is None:
-            indices = own.clone() if self.eager else own
-        self.indices = indices
         self._reached: dict[tuple[Geometry, bool], Sites] = {}
         self._maps: dict[Geometry, tuple[weakref.ref[Sites], NeighbourMap]] = {}
+        _intercept_indices()
         if self.eager:
-            _by_buffer[_buffer_key(self.indices, self.grid)] = self
-
-    def intact(self) -> bool:
-        return not self.eager or same_indices(self.indices, self.own)
+            _by_buffer[_buffer_key(own, self.grid)] = self
 
     def matches(self, other: Sites) -> bool:
         return self is other or (self.eager and same_indices(self.own, other.own))
 
     def reach(self, geometry: Geometry, transposed: bool) -> Sites:
         known = self._reached.get((geometry, transposed))
-        if known is None or not known.intact():
+        if known is None:
             sites = sparse_conv.reach(self.own, geometry, transposed)
             known = self._reached[geometry, transposed] = Sites(sites, geometry.fine if transposed else geometry.coarse)
         return known
@@ -90,6 +88,27 @@ class Sites:
         return known[1]
 
 
+def _indices_for_the_user(x: Tensor) -> Tensor:
+    """`x.indices()`."""
+    indices = coo.indices_of(x)
+    if not _paddle.is_eager(x):
+        return indices
+    grid = tuple(x.shape[: indices.shape[0]])
+    sites = _by_buffer.get(_buffer_key(indices, grid))
+    if sites is not None and indices.shape[1] and indices.data_ptr() == sites.own.data_ptr():
+        indices = indices.clone()
+        coo.replace_indices(x, indices)
+        _by_buffer[_buffer_key(indices, grid)] = sites
+        if (copies := getattr(x, _COPIES, None)) is not None:
+            copies.append(indices)
+    return indices
+
+
+@functools.cache
+def _intercept_indices() -> None:
+    coo.intercept_indices(_indices_for_the_user)
+
+
 def checked_grid(name: str, grid: Sequence[int]) -> tuple[int, ...]:
     if math.prod(max(1, extent) for extent in grid) > 2**62:
         raise ArgumentValueError(f"{name} {list(grid)} has more than 2^62 cells")
@@ -100,6 +119,15 @@ def reduce_rows(values: Tensor, rows: Tensor, offsets: Tensor | None, mode: str 
     """Reduces each run of `rows` of a matrix, skipping −1. Pools and merges are all bags of rows."""
     bags = embedding_bag.Bags(rows, offsets, mode=mode, padding_idx=-1, include_last_offset=True)
     return embedding_bag.embedding_bag(values, bags)
+
+
+def with_row_shape(values: Tensor, row: Sequence[int]) -> Tensor:
+    """Fills in sizes that a graph does not know, and a single channel, which Paddle lets values leave out."""
+    own = list(values.shape[1:])
+    fits = len(own) == len(row) and all(given in (-1, wanted) for given, wanted in zip(own, row))
+    if own != list(row) and (fits or (values.ndim == 1 and list(row) == [1])):
+        return values.reshape([size(values), *row])
+    return values
 
 
 def as_matrix(values: Tensor) -> Tensor:
@@ -124,11 +152,12 @@ def find_sites(indices: Tensor, grid: tuple[int, ...]) -> tuple[Sites, Callable[
     if eager:
         indices = indices.contiguous()
         known = _by_buffer.get(_buffer_key(indices, grid))
-        if known is not None and known.intact():
+        if known is not None and same_indices(indices, known.own):
             return known, lambda values: values
     groups = sparse_tensor.group_sites(indices, checked_grid("shape", grid))
     if eager and groups.sites.shape == indices.shape:
-        return Sites(groups.sites, grid, indices.detach()), lambda values: values
+        sites = _by_buffer[_buffer_key(indices, grid)] = Sites(groups.sites, grid)
+        return sites, lambda values: values
     return Sites(groups.sites, grid), lambda values: sum_groups(values, groups)
 
 
@@ -139,12 +168,12 @@ def split(name: str, x: Any) -> tuple[Sites, Tensor, Callable[[Tensor], Tensor]]
         raise ArgumentTypeError(f"{name} must be a SparseCooTensor, got {kind}")
     if (held := _held.get(id(x))) and held[1] is not None:
         return held[0], held[1], lambda values: values
-    indices, values = x.indices(), x.values()
+    indices, values = coo.indices_of(x), x.values()
     _checks.tensor(f"{name}'s indices", indices, _checks.INDICES)
     _checks.shape(f"{name}'s indices", indices, ["axes", values.shape[0] if values.ndim else 0], "its values")
     sites, merge = find_sites(indices, tuple(x.shape[: indices.shape[0]]))
     _hold(x, sites)
-    return sites, values, merge
+    return sites, with_row_shape(values, x.shape[indices.shape[0] :]), merge
 
 
 def unpack(name: str, x: Any, channels: int | None = None) -> tuple[Sites, Tensor]:
@@ -161,19 +190,24 @@ def unpack(name: str, x: Any, channels: int | None = None) -> tuple[Sites, Tenso
 
 
 def _construct(sites: Sites, values: Tensor) -> Tensor:
-    return _paddle.make_coo(sites.indices, values, [*sites.grid, *values.shape[1:]])
+    return coo.make(sites.own, values, [*sites.grid, *values.shape[1:]])
 
 
-def _on_own_sites(sites: Sites, grad: Tensor) -> Tensor:
+def _on_own_sites(sites: Sites, given_out: list[Tensor], grad: Tensor) -> Tensor:
     """A stock op may give the gradient other sites, or make it dense."""
     own = sites.own
     if not grad.is_sparse_coo():
         return _construct(sites, paddle.gather_nd(grad, own.T)) if _paddle.is_initialized(grad) else grad
-    if same_indices(grad.indices(), own):
+    indices = coo.indices_of(grad)
+    if same_indices(indices, own):
         return grad
+    if not all(same_indices(copy, own) for copy in given_out):
+        raise RuntimeError(
+            "a sparse tensor's indices were changed in place, so its gradient cannot be matched to its values"
+        )
     # Listing our sites first makes them the first groups.
     values = grad.values()
-    groups = sparse_tensor.group_sites(paddle.concat([own, grad.indices().astype(own.dtype)], 1), sites.grid)
+    groups = sparse_tensor.group_sites(paddle.concat([own, indices.astype(own.dtype)], 1), sites.grid)
     zeros = paddle.zeros([own.shape[1], *values.shape[1:]], values.dtype)
     return _construct(sites, sum_groups(paddle.concat([zeros, values]), groups)[: own.shape[1]].contiguous())
 
@@ -184,5 +218,7 @@ def pack(sites: Sites, values: Tensor) -> Tensor:
     # The backward pass of stock's constructor is slow, and wrong for int32 indices on large grids.
     out = _construct(sites, values.detach())
     if paddle.is_grad_enabled() and not values.stop_gradient:
-        out = sparse_tensor.link_to_values(out, values, functools.partial(_on_own_sites, sites))
+        given_out: list[Tensor] = []
+        out = sparse_tensor.link_to_values(out, values, functools.partial(_on_own_sites, sites, given_out))
+        setattr(out, _COPIES, given_out)
     return _hold(out, sites)

@@ -21,17 +21,20 @@ from ._sites import Sites
 _DTYPES = (*_checks.FLOATS, *_checks.INDICES, "float16", "uint8", "int16", "complex64", "complex128")
 
 
-def _checked_shape(shape: Any, indices: Tensor, values: Tensor) -> tuple[int, ...]:
-    """The sparse axes' sizes."""
-    axes = indices.shape[0]
+def _fit_to_shape(shape: Any, indices: Tensor, values: Tensor) -> tuple[tuple[int, ...], Tensor, Tensor]:
+    """The sparse axes' sizes. The tensors come back with the sizes that `shape` gives, which a graph may not know."""
     if shape is None and _paddle.is_eager(indices):
-        return tuple(max(0, int(extent) + 1) for extent in indices.numpy().max(1, initial=-1))
+        return tuple(max(0, int(extent) + 1) for extent in indices.numpy().max(1, initial=-1)), indices, values
     sizes = [_checks.integer("each size in shape", extent, 0) for extent in _checks.sequence("shape", shape)]
-    if len(sizes) < axes or sizes[axes:] != list(values.shape[1:]):
+    if indices.shape[0] < 0 < len(sizes) - values.ndim + 1:
+        indices = indices.reshape([len(sizes) - values.ndim + 1, size(indices, 1)])
+    axes = indices.shape[0]
+    values = _sites.with_row_shape(values, sizes[axes:])
+    if not 0 < axes <= len(sizes) or sizes[axes:] != list(values.shape[1:]):
         raise ArgumentValueError(
             f"shape must be {axes} sparse sizes and then the values' {list(values.shape[1:])}, got {sizes}"
         )
-    return tuple(sizes[:axes])
+    return tuple(sizes[:axes]), indices, values
 
 
 @graph_breaking("sparse_coo_tensor")
@@ -52,6 +55,7 @@ def sparse_coo_tensor(
         ([[3, 1]], [5.0, 2.0])
     """
     detached = _checks.flag("stop_gradient", stop_gradient)
+    dtype = None if dtype is False else dtype  # As in Paddle, whose own tests pass it.
     indices = _checks.index_tensor("indices", indices)
     if not _paddle.is_tensor(values):
         if not isinstance(values, (list, tuple, np.ndarray)):
@@ -63,12 +67,13 @@ def sparse_coo_tensor(
         target = values.place if place is None else place
         indices, values = _paddle.moved_to(indices, target), _paddle.moved_to(values, target)
     _checks.shape("indices", indices, ["axes", "points"])
-    if not 1 <= indices.shape[0] <= 10 - values.ndim:
+    if indices.shape[0] == 0 or indices.shape[0] > 10 - values.ndim:
         raise ArgumentValueError(
             f"indices of shape {list(indices.shape)} must give the tensor a sparse axis, and at most 9 axes"
         )
     _checks.shape("values", values, [indices.shape[1], *values.shape[1:]], "indices")
-    sites, merge = _sites.find_sites(indices, _checked_shape(shape, indices, values))
+    grid, indices, values = _fit_to_shape(shape, indices, values)
+    sites, merge = _sites.find_sites(indices, grid)
     out = _sites.pack(sites, merge(values.detach() if detached else values))
     if not detached and sites.eager:
         out.stop_gradient = False
@@ -104,9 +109,23 @@ def _join(first: tuple[Sites, Tensor], second: tuple[Sites, Tensor], concat: boo
     return sites, joined if x.ndim == 2 else joined.reshape([size(joined), *x.shape[1:]])
 
 
+def _promoted(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+    """As Paddle does, between floats or with a complex number."""
+    dtypes = _paddle.dtype_of(x), _paddle.dtype_of(y)
+    if dtypes[0] == dtypes[1]:
+        return x, y
+    if not (set(dtypes) <= set(_checks.FLOATS_AND_HALVES) or "complex" in "".join(dtypes)):
+        raise ArgumentTypeError(f"y must be {dtypes[0]}, got {dtypes[1]}")
+    wide = not {"float64", "complex128"}.isdisjoint(dtypes)
+    common = (
+        ("complex128" if wide else "complex64") if "complex" in "".join(dtypes) else "float64" if wide else "float32"
+    )
+    return _paddle.as_dtype(x, common), _paddle.as_dtype(y, common)
+
+
 @graph_breaking("add")
 def add(x: Tensor, y: Tensor, name: str | None = None) -> Tensor:
-    """Adds two SparseCooTensors of one shape, on the union of their sites. CSR pairs and biases go to Paddle.
+    """Adds two SparseCooTensors of one shape, on the union of their sites. A dense `[channels]` y is a bias.
 
     Identical indices keep their order; otherwise the result is sorted.
 
@@ -116,18 +135,20 @@ def add(x: Tensor, y: Tensor, name: str | None = None) -> Tensor:
         >>> paddle_ext.sparse.add(x, y).values().tolist()
         [2.0, 11.0]
     """
-    if _paddle.is_eager(x) and _paddle.is_eager(y) and x.dtype == y.dtype:
-        both_csr = x.is_sparse_csr() and y.is_sparse_csr() and x.shape == y.shape
-        if both_csr or (
-            x.is_sparse_coo() and y.is_dense() and list(y.shape) == list(x.values().shape[1:]) == [x.shape[-1]]
-        ):
-            return sparse_add(x, y)
+    if _paddle.is_csr(x) and _paddle.is_csr(y) and list(x.shape) == list(y.shape):
+        return sparse_add(x, y)
+    if _paddle.is_coo(x) and _paddle.is_dense(y) and list(y.shape) == [x.shape[-1]]:
+        sites, values, merge = _sites.split("x", x)
+        if values.ndim == 2:
+            values, y = _promoted(values, y)
+            return _sites.pack(sites, merge(values) + y)
     (x_sites, x_values, x_merge), (y_sites, y_values, y_merge) = _sites.split("x", x), _sites.split("y", y)
     if list(x.shape) != list(y.shape) or x_sites.grid != y_sites.grid:
         raise ArgumentValueError(
             f"x and y must have the same shape and sparse axes, got {list(x.shape)} and {list(y.shape)}"
         )
-    _checks.tensor("y", y_values, [_checks.tensor("x", x_values, [d for d in _DTYPES if d not in _checks.HALVES])])
+    x_values, y_values = _promoted(x_values, y_values)
+    _checks.tensor("x", x_values, [dtype for dtype in _DTYPES if dtype not in _checks.HALVES])
     return _sites.pack(*_join((x_sites, x_merge(x_values)), (y_sites, y_merge(y_values)), concat=False))
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -22,6 +24,25 @@ def _numbers(name: str, value: Any, count: int, least: float) -> list[float]:
     if len(values) != count:
         raise ArgumentValueError(f"{name} must be {count} numbers, got {value!r}")
     return [_checks.real(f"each number in {name}", number, least, 1e100) for number in values]
+
+
+def _extents(sizes: list[float], bounds: list[float]) -> list[int]:
+    """The cells along x, y and z. Halves round up, as in spconv."""
+    ratios = [(high - low) / size for low, high, size in zip(bounds, bounds[3:], sizes)]
+    slacks = [min(1e-6 * abs(ratio), 0.01) for ratio in ratios]  # The numbers may have been float32.
+    extents = [math.floor(ratio + slack + 0.5) for ratio, slack in zip(ratios, slacks)]
+    if min(extents) < 1:
+        raise ArgumentValueError(
+            f"point_range {bounds} must span at least one voxel of voxel_size {sizes} along each axis"
+        )
+    for axis, ratio, slack, extent, low, size in zip("xyz", ratios, slacks, extents, bounds, sizes):
+        if extent < ratio - slack:
+            warnings.warn(
+                f"voxelize: point_range spans {ratio:g} voxels along {axis} and the grid has {extent}, "
+                f"so points from {axis} = {low + extent * size:g} on are dropped",
+                stacklevel=5,
+            )
+    return extents
 
 
 def _batch(name: str, given: Any) -> list[Tensor]:
@@ -52,8 +73,8 @@ def voxelize(
     Args:
         points: `[points, 3 or more]`: x, y, z and any further columns. A list of them is a batch.
         voxel_size: Along x, y and z, or one size for all.
-        point_range: Three minima, then three exclusive maxima. The grid is round(extent / size), with
-            D, H, W = z, y, x.
+        point_range: Three minima, then three exclusive maxima. The grid is extent / size, rounded with halves up,
+            and D, H, W = z, y, x. It warns if the grid ends before the range does.
         features: `[points, channels]`, as a list or joined for a batch. By default, the points. They get gradients.
         reduce: "mean", "max" or "sum".
 
@@ -69,13 +90,10 @@ def voxelize(
     clouds = _batch("points", points)
     if 0 <= clouds[0].shape[1] < 3:
         raise ArgumentValueError(f"points must have columns x, y and z, got shape {list(clouds[0].shape)}")
+    voxel_size = _checks.plain(voxel_size)
     sizes = _numbers("voxel_size", [voxel_size] * 3 if isinstance(voxel_size, (int, float)) else voxel_size, 3, 1e-100)
     bounds = _numbers("point_range", point_range, 6, -1e100)
-    extents = [round((high - low) / size) for low, high, size in zip(bounds, bounds[3:], sizes)]
-    if min(extents) < 1:
-        raise ArgumentValueError(
-            f"point_range {bounds} must span at least one voxel of voxel_size {sizes} along each axis"
-        )
+    extents = _extents(sizes, bounds)
     grid = _sites.checked_grid("the grid of point_range and voxel_size", [len(clouds), *reversed(extents)])
     _checks.choice("reduce", reduce, ("mean", "max", "sum"))
 
@@ -86,8 +104,12 @@ def voxelize(
 
     cells = concat([op.cells(cloud, sample, sizes, bounds) for sample, cloud in enumerate(clouds)], 1)
     groups = op.group_sites(cells, grid, "sorted", drop_outside=True)
-    values = _sites.reduce_rows(concat(parts), groups.members, groups.offsets, reduce)
-    return _sites.pack(_sites.Sites(groups.sites, grid), values), groups.group_of
+    # Features are often coordinates far from the origin, whose float32 sum would lose the digits within a voxel.
+    features = _paddle.as_dtype(concat(parts), _paddle.dtype_of(parts[0]) if reduce == "max" else "float64")
+    values = _sites.reduce_rows(features, groups.members, groups.offsets, reduce)
+    return _sites.pack(
+        _sites.Sites(groups.sites, grid), _paddle.as_dtype(values, _paddle.dtype_of(parts[0]))
+    ), groups.group_of
 
 
 @graph_breaking("devoxelize")

@@ -23,7 +23,9 @@ class CpuOnly {
         [](void* given, const int64_t*, RowsOutput<T>* out) { *out = *static_cast<RowsOutput<T>*>(given); },
         const_cast<RowsOutput<T>*>(&rows)});
     T* state = c.draw<T>(kRows * (variant == 1 ? dim : 1), 0, 1);
-    run(FusedUpdate<T>{upstream, Optimizer(variant), 0.1, &state});
+    int64_t steps = 0;
+    const TableStep<T> step{0.1, 0, 0, state, &steps, 0};
+    run(FusedUpdate<T>{upstream, Optimizer(variant), &step});
     run(Renorm<T>{upstream.problem, 1.5, 1 + variant * variant / 2.0});
     c.record("embedding_bag rows", rows.values, kRows * dim);
     c.record("embedding_bag updated", upstream.problem.tables->data, kRows * dim);

@@ -4,29 +4,37 @@ from __future__ import annotations
 
 import math
 
+import paddle
 from paddle import Tensor
 
 from ... import _paddle
 from .. import kernels
 from . import kernel, twin
-from .bags import Bags, FusedStep, RowGradient, TableLookup, check_bags, split_tables
+from .bags import Bags, FusedStep, RowGradient, TableLookup, TableStep, check_bags, split_tables
 
 __all__ = [
     "Bags",
     "FusedStep",
     "RowGradient",
     "TableLookup",
+    "TableStep",
+    "as_lookup",
     "check_bags",
     "embedding_bag",
     "look_up_tables",
+    "merge_rows",
     "quantized_embedding_bag",
     "selected_rows",
     "split_tables",
+    "sum_rows",
 ]
 
 
 def embedding_bag(table: Tensor, bags: Bags) -> Tensor:
     """The table's gradient is dense."""
+    if bags.max_norm < math.inf and not _paddle.is_eager(table):
+        same = {"max_norm": kernels.real(bags.max_norm), "norm_type": kernels.real(bags.norm_type)}
+        _paddle.keep_for_earlier_uses(table, lambda attributes: all(attributes.get(key) == same[key] for key in same))
     if kernels.can_run(table, has_cuda_kernel=bags.max_norm == math.inf):
         return kernel.embedding_bag(table, bags)
     return twin.embedding_bag(table, bags)
@@ -43,6 +51,26 @@ def look_up_tables(tables: list[Tensor], bags: Bags, for_training: bool) -> tupl
     if kernels.can_run(tables[0]):
         return kernel.look_up_tables(tables, bags, for_training)
     return twin.look_up_tables(tables, bags)
+
+
+def as_lookup(table: Tensor, parts: list[RowGradient]) -> tuple[TableLookup, Tensor]:
+    """A lookup in which each listed row is a bag, and an upstream gradient that gives the sum of the parts."""
+    rows, values = (paddle.concat(list(side)) for side in zip(*parts))
+    if kernels.can_run(table):
+        return kernel.single_rows(table, rows), values
+    return twin.look_up_tables([table], Bags(rows.unsqueeze(1)))[1], values
+
+
+def merge_rows(table: Tensor, parts: list[RowGradient]) -> RowGradient:
+    return parts[0] if len(parts) == 1 else sum_rows(table, parts)
+
+
+def sum_rows(table: Tensor, parts: list[RowGradient], scale: float = 1.0) -> RowGradient:
+    """The sum of the parts, times `scale`. Here a part's rows may be in any order, and repeat."""
+    lookup, upstream = as_lookup(table, parts)
+    (merged,) = lookup.row_gradients(upstream, scale)
+    assert merged is not None
+    return merged
 
 
 def selected_rows(gradient: RowGradient, height: int) -> Tensor:

@@ -31,22 +31,33 @@ class RowGradient(NamedTuple):
     values: Tensor
 
 
+class TableStep(NamedTuple):
+    """How one table is updated. Its rows' gradients first gain l2 · w + l1 · sign(w)."""
+
+    learning_rate: float
+    l1: float
+    l2: float
+    accumulator: Tensor | None
+    steps: Tensor  # Counts the updates that touched the table. With `number`, it seeds the rounding of half types.
+    number: int
+
+
 class FusedStep(NamedTuple):
     optimizer: str
-    learning_rate: float
-    accumulators: list[Tensor]
+    tables: list[TableStep]
 
 
 class TableLookup(Protocol):
     """A forward pass through some tables, kept by the back end that ran it."""
 
-    def row_gradients(
-        self, out_grad: Tensor, scale: float, *, for_tables: bool, for_weights: bool
-    ) -> tuple[list[RowGradient | None], Tensor | None]:
-        """Each table's gradient times `scale`, or None if no row was touched, and the per-sample weights' gradient."""
+    def weights_gradient(self, out_grad: Tensor) -> Tensor:
+        """The gradient of the per-sample weights."""
 
-    def update(self, out_grad: Tensor, scale: float, step: FusedStep, *, for_weights: bool) -> Tensor | None:
-        """Updates the tables that are not frozen, and returns the per-sample weights' gradient."""
+    def row_gradients(self, out_grad: Tensor, scale: float) -> list[RowGradient | None]:
+        """Each table's gradient times `scale`, or None if no row was touched."""
+
+    def update(self, out_grad: Tensor, scale: float, step: FusedStep) -> None:
+        """Updates the tables that are not frozen."""
 
 
 def _check_offsets(offsets: np.ndarray, ids: int, include_last: bool) -> None:

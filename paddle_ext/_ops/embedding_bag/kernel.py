@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import paddle
 from paddle import Tensor
 
 from ... import _paddle
@@ -45,7 +46,9 @@ def _look_up(op: str, table: Tensor | list[Tensor], bags: Bags, needs_grad: int)
 
 
 def embedding_bag(table: Tensor, bags: Bags) -> Tensor:
-    return _look_up("embedding_bag", table, bags, kernels.needs_grad(table, bags.weights))[0]
+    # A frozen table's gradient would cost as much as the table. to_static traces again if it is unfrozen.
+    trained = None if table.stop_gradient and _paddle.in_to_static_mode() else table
+    return _look_up("embedding_bag", table, bags, kernels.needs_grad(trained, bags.weights))[0]
 
 
 def quantized_embedding_bag(table: Tensor, bags: Bags, bits: int, dim: int) -> Tensor:
@@ -59,17 +62,15 @@ class _TableLookup:
     bags: Bags
     winners: Tensor
 
-    def row_gradients(
-        self, out_grad: Tensor, scale: float, *, for_tables: bool, for_weights: bool
-    ) -> tuple[list[RowGradient | None], Tensor | None]:
-        weights_grad, rows, values, counts = _call(
-            "embedding_bag_rows",
-            self.tables,
-            self.bags,
-            self.winners,
-            out_grad,
-            needs_grad=kernels.bits(for_tables, for_weights),
-            scale=real(scale),
+    def _call(self, op: str, out_grad: Tensor, *states: list[Tensor], **attributes: Any) -> list[Tensor]:
+        return _call(op, self.tables, self.bags, self.winners, out_grad, *states, **attributes)
+
+    def weights_gradient(self, out_grad: Tensor) -> Tensor:
+        return self._call("embedding_bag_rows", out_grad, needs_grad=kernels.bits(False, True), scale=real(1))[0]
+
+    def row_gradients(self, out_grad: Tensor, scale: float) -> list[RowGradient | None]:
+        _, rows, values, counts = self._call(
+            "embedding_bag_rows", out_grad, needs_grad=kernels.bits(True), scale=real(scale)
         )
         gradients: list[RowGradient | None] = []
         first_row = first_value = 0
@@ -82,23 +83,27 @@ class _TableLookup:
                 gradients.append(None)
             first_row += count
             first_value += size
-        return gradients, weights_grad if for_weights else None
+        return gradients
 
-    def update(self, out_grad: Tensor, scale: float, step: FusedStep, *, for_weights: bool) -> Tensor | None:
-        (weights_grad,) = _call(
-            "embedding_bag_update",
-            self.tables,
-            self.bags,
-            self.winners,
+    def update(self, out_grad: Tensor, scale: float, step: FusedStep) -> None:
+        self._call(
+            "embedding_bag_step",
             out_grad,
-            step.accumulators or self.tables,  # A list of tensors cannot be empty.
-            needs_grad=kernels.bits(False, for_weights),
+            [own.steps if own.accumulator is None else own.accumulator for own in step.tables],  # A list has no gaps.
+            [own.steps for own in step.tables],
+            needs_grad=0,
             scale=real(scale),
             optimizer=step.optimizer,
-            learning_rate=real(step.learning_rate),
+            learning_rates=[real(own.learning_rate) for own in step.tables],
+            l1=[real(own.l1) for own in step.tables],
+            l2=[real(own.l2) for own in step.tables],
+            numbers=[own.number for own in step.tables],
             frozen=[place for place, table in enumerate(self.tables) if table.stop_gradient],
         )
-        return weights_grad if for_weights else None
+
+
+def single_rows(table: Tensor, rows: Tensor) -> _TableLookup:
+    return _TableLookup([table], Bags(rows.unsqueeze(1)), winners=paddle.empty([1], "int32"))
 
 
 def look_up_tables(tables: list[Tensor], bags: Bags, for_training: bool) -> tuple[Tensor, _TableLookup]:

@@ -10,17 +10,25 @@ import paddle
 from paddle import Tensor
 
 from ..._paddle import as_dtype, dtype_of, is_eager, wide_dtype
-from ..._paddle.stock import append, distinct, keep, nonzero, positions, scalar, size, sum_by, widen
-from .bags import Bags, FusedStep, RowGradient, check_bags, split_tables
+from ..._paddle.stock import (
+    append,
+    distinct,
+    keep,
+    nonzero,
+    positions,
+    scalar,
+    set_rows,
+    size,
+    sum_by,
+    take_rows,
+    widen,
+)
+from .bags import Bags, FusedStep, RowGradient, TableStep, check_bags, split_tables
+from .rounding import round_stochastically
 
 _ADAGRAD_EPSILON = 1e-8
 # As in the kernels, long sums go in runs of this many ids, so that rounding does not grow with the count.
 _RUN = 1024
-
-
-def _take_rows(table: Tensor, rows: Tensor) -> Tensor:
-    """On the CPU, gather has no float16 kernel, and embedding none for bytes."""
-    return paddle.nn.functional.embedding(rows, table) if dtype_of(table) == "float16" else paddle.gather(table, rows)
 
 
 class _Lookup:
@@ -36,7 +44,7 @@ class _Lookup:
             starts = bags.offsets.astype("int64")
             starts = starts if bags.include_last_offset else append(starts, size(ids))
             self.shape = [size(starts) - 1]
-        self.count = size(starts)
+        self.count, self.ids = size(starts), size(ids)
         places = positions(size(ids) + 1)
         self.bag_of = paddle.searchsorted(starts, places, right=True) - 1
         # A bag's runs end where the place is a multiple of _RUN, and are numbered bag + place // _RUN.
@@ -54,7 +62,7 @@ class _Lookup:
         self.rows = rows[:-1]
 
     def gather(self, table: Tensor) -> Tensor:
-        return _take_rows(table, self.rows)
+        return take_rows(table, self.rows)
 
     def _sum_by_bag(self, values: Tensor) -> Tensor:
         return sum_by(self.bag_of_run, sum_by(self.bag_run_of, values, size(self.bag_of_run)), self.count)
@@ -64,13 +72,14 @@ class _Lookup:
         ones = self.real.astype(touched.dtype)
         if self.bags.scale_grad_by_freq:
             uses = sum_by(self.row_of_run, sum_by(self.row_run_of, ones, size(self.row_of_run)), size(touched))
-            scaled = keep(touched.isfinite(), touched) / uses.clip(min=1)
-            touched = touched.detach() + (scaled - scaled.detach())
+            # The same values, with the slope of `scaled`. An infinity is the same when scaled, and its difference NaN.
+            scaled, finite = touched / uses.clip(min=1), touched.isfinite()
+            touched = paddle.where(finite, touched.detach() + (scaled - scaled.detach()), scaled)
         values = paddle.gather(paddle.gather(touched, self.row_of_run), self.row_run_of)
         if self.bags.mode in ("max", "min"):
             out = keep(self._sum_by_bag(ones) > 0, self._winners(values))
         else:
-            factors = ones if weights is None else keep(self.real, append(weights.flatten(), 0).unsqueeze(1))
+            factors = ones if weights is None else keep(self.real, append(weights.reshape([self.ids]), 0).unsqueeze(1))
             out = self._divide(self._sum_by_bag(values * factors), factors)
         return out[:-1].reshape([*self.shape, touched.shape[1]]) if len(self.shape) > 1 else out[:-1]
 
@@ -99,16 +108,6 @@ class _Lookup:
         return paddle.take_along_axis(values, last - largest(from_end), 0, broadcast=False)
 
 
-@paddle.no_grad()
-def _set_rows(table: Tensor, rows: Tensor, values: Tensor) -> None:
-    values, frozen = as_dtype(values, dtype_of(table)), table.stop_gradient
-    if not is_eager(table):
-        paddle.assign(paddle.scatter(table, rows, values), table)
-        table.stop_gradient = frozen
-    elif rows.shape[0]:
-        table.detach().index_put_((rows,), values)
-
-
 def _renormed(rows: Tensor, max_norm: float, norm_type: float) -> Tensor:
     unit = rows.abs().max(1, keepdim=True)
     length = unit
@@ -123,7 +122,7 @@ def _prepare(table: Tensor, bags: Bags) -> _Lookup:
     if bags.max_norm < math.inf and table.shape[1]:
         lookup = _Lookup(bags._replace(padding_idx=None), table.shape[0])
         with paddle.no_grad():
-            _set_rows(table, lookup.rows, _renormed(widen(lookup.gather(table)), bags.max_norm, bags.norm_type))
+            set_rows(table, lookup.rows, _renormed(widen(lookup.gather(table)), bags.max_norm, bags.norm_type))
     return _Lookup(bags, table.shape[0] if table.shape[0] >= 0 else 2**31)
 
 
@@ -163,41 +162,51 @@ class _TableLookup:
     out: Tensor
     touched: list[RowGradient]
     weights: Tensor | None
+    differentiated: bool = False
 
-    def _wide_gradients(
-        self, out_grad: Tensor, scale: float, for_weights: bool
-    ) -> tuple[list[RowGradient | None], Tensor | None]:
-        leaves = [part.values for part in self.touched] + ([self.weights] if for_weights else [])
-        grads = paddle.grad([self.out], leaves, [widen(out_grad)], retain_graph=True, allow_unused=True)
-        gradients = [
-            None if 0 in part.values.shape else RowGradient(part.rows, grad * scalar(scale, grad.dtype))
-            for part, grad in zip(self.touched, grads)
+    def _differentiate(self, out_grad: Tensor) -> None:
+        """A lookup has one backward pass. Through `backward`, since `paddle.grad` crashes inside another `paddle.grad`."""
+        if not self.differentiated:
+            self.differentiated = True
+            self.out.backward(widen(out_grad).detach())
+
+    def weights_gradient(self, out_grad: Tensor) -> Tensor:
+        assert self.weights is not None
+        self._differentiate(out_grad)
+        return paddle.zeros_like(self.weights) if self.weights.grad is None else self.weights.grad
+
+    def _wide_gradients(self, out_grad: Tensor, scale: float) -> list[RowGradient | None]:
+        self._differentiate(out_grad)
+        return [
+            None if 0 in values.shape else RowGradient(rows, values.grad.detach() * scalar(scale, values.dtype))
+            for rows, values in self.touched
         ]
-        return gradients, grads[-1] if for_weights else None
 
-    def row_gradients(
-        self, out_grad: Tensor, scale: float, *, for_tables: bool, for_weights: bool
-    ) -> tuple[list[RowGradient | None], Tensor | None]:
-        gradients, weights_grad = self._wide_gradients(out_grad, scale, for_weights)
+    def row_gradients(self, out_grad: Tensor, scale: float) -> list[RowGradient | None]:
         dtype = dtype_of(self.tables[0])
-        narrowed = [RowGradient(g.rows, as_dtype(g.values, dtype)) if g and for_tables else None for g in gradients]
-        return narrowed, weights_grad
+        return [g and RowGradient(g.rows, as_dtype(g.values, dtype)) for g in self._wide_gradients(out_grad, scale)]
 
-    def update(self, out_grad: Tensor, scale: float, step: FusedStep, *, for_weights: bool) -> Tensor | None:
-        gradients, weights_grad = self._wide_gradients(out_grad, scale, for_weights)
-        for place, (table, gradient) in enumerate(zip(self.tables, gradients)):
-            if gradient is None or table.stop_gradient:
-                continue
-            rows, direction = gradient
-            if step.optimizer != "sgd":
-                squares = direction * direction if step.optimizer == "adagrad" else (direction * direction).mean(1)
-                total = paddle.gather(step.accumulators[place], rows) + squares
-                _set_rows(step.accumulators[place], rows, total)
-                root = total.reshape([rows.shape[0], -1]).sqrt()
-                direction = direction / (root + scalar(_ADAGRAD_EPSILON, total.dtype))
-            change = direction * scalar(step.learning_rate, direction.dtype)
-            _set_rows(table, rows, widen(_take_rows(table, rows)) - change)
-        return weights_grad
+    def update(self, out_grad: Tensor, scale: float, step: FusedStep) -> None:
+        for table, gradient, own in zip(self.tables, self._wide_gradients(out_grad, scale), step.tables):
+            if gradient is not None and not table.stop_gradient:
+                _update(table, gradient, step.optimizer, own)
+
+
+def _update(table: Tensor, gradient: RowGradient, optimizer: str, own: TableStep) -> None:
+    rows, direction = gradient
+    old = widen(take_rows(table, rows))
+    if own.l1 or own.l2:
+        direction = direction + old.sign() * scalar(own.l1, old.dtype) + old * scalar(own.l2, old.dtype)
+    if own.accumulator is not None:
+        squares = direction * direction if optimizer == "adagrad" else (direction * direction).mean(1)
+        total = paddle.gather(own.accumulator, rows) + squares
+        set_rows(own.accumulator, rows, total)
+        direction = direction / (total.reshape([rows.shape[0], -1]).sqrt() + scalar(_ADAGRAD_EPSILON, total.dtype))
+    new = old - direction * scalar(own.learning_rate, old.dtype)
+    if old.dtype != table.dtype:
+        new = round_stochastically(new, dtype_of(table), own.steps.item(), own.number, rows)
+    set_rows(table, rows, new)
+    own.steps.set_value(own.steps + 1)
 
 
 def look_up_tables(tables: list[Tensor], bags: Bags) -> tuple[Tensor, _TableLookup]:

@@ -112,7 +112,7 @@ class _ThroughJointStatistics(paddle.autograd.PyLayer):
         return x_grad, *(None if frozen else grad for frozen, grad in zip(ctx.frozen, grads))
 
 
-class SyncBatchNorm(BatchNorm):
+class SyncBatchNorm(BatchNorm, _paddle.StockSparseSyncBatchNorm):
     """A `BatchNorm` whose statistics cover every rank's points. Ranks may hold different numbers of them, or none.
 
     Tensors are NDHWC, whatever `data_format` says. In a single process it is a `BatchNorm`.
@@ -175,7 +175,9 @@ class SyncBatchNorm(BatchNorm):
         """
         if not isinstance(layer, paddle.nn.Layer):
             raise ArgumentTypeError(f"convert_sync_batchnorm: layer must be a Layer, got {type(layer).__name__}")
-        if isinstance(layer, _paddle.StockSparseBatchNorm):
+        if isinstance(layer, SyncBatchNorm):
+            return layer
+        if isinstance(layer, (_paddle.StockSparseBatchNorm, _paddle.StockSparseSyncBatchNorm)):
             state = _paddle.norm_state(layer)
             converted = cls(state.channels, state.momentum, state.epsilon, weight_attr=False, bias_attr=False)
             _paddle.share_norm_state(converted, layer)

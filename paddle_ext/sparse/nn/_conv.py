@@ -177,7 +177,7 @@ class _ConvLayer(paddle.nn.Layer):
         self._data_format = _checks.choice("data_format", data_format, ["NDHWC"])
         self._window = Window(kernel_size, stride, padding, dilation)
         self._kernel_size, self._stride = list(self._window.kernel), list(self._window.stride)
-        self._padding, self._dilation = padding, list(self._window.dilation)
+        self._padding, self._dilation = _checks.plain(padding), list(self._window.dilation)
         initializer = paddle.nn.initializer.Normal(0.0, (2 / (math.prod(self._kernel_size) * in_channels)) ** 0.5)
         sizes = [*self._kernel_size, self._in_channels // self._groups, self._out_channels]
         self.weight = _checks.parameter(self, sizes, weight_attr, initializer)

@@ -68,7 +68,7 @@ class MaxPool3D(paddle.nn.Layer):
         super().__init__()
         _pool_window(kernel_size, stride, padding, data_format)
         _checks.choice("return_mask", return_mask, [False])
-        self.ksize, self.stride, self.padding = kernel_size, stride, padding
+        self.ksize, self.stride, self.padding = _checks.plain((kernel_size, stride, padding))
         self.ceil_mode = _checks.flag("ceil_mode", ceil_mode)
 
     @graph_breaking("MaxPool3D")

@@ -21,7 +21,7 @@ def relu(x: Tensor, name: str | None = None) -> Tensor:
         >>> paddle_ext.sparse.nn.functional.relu(x).values().tolist()
         [0.0, 2.0]
     """
-    if _paddle.is_eager(x) and x.is_sparse_csr():
+    if _paddle.is_csr(x):
         return sparse_relu(x)
     sites, values, merge = _sites.split("x", x)
     _checks.tensor("x", values, _checks.FLOATS)

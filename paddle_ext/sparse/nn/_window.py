@@ -20,6 +20,7 @@ def _ceil_div(a: int, b: int) -> int:
 
 
 def triple(name: str, value: Any, least: int = 1) -> tuple[int, ...]:
+    value = _checks.plain(value)
     values = value if isinstance(value, (list, tuple)) else [value] * 3
     if len(values) != 3:
         raise ArgumentValueError(f"{name} must be one integer or three, got {value!r}")
@@ -30,6 +31,7 @@ def _padding_pairs(padding: Any) -> list[tuple[int, int]] | None:
     """Before and after, by axis. None means "SAME"."""
     if isinstance(padding, str):
         return None if _checks.choice("padding", padding.upper(), ("SAME", "VALID")) == "SAME" else [(0, 0)] * 3
+    padding = _checks.plain(padding)
     flat = list(padding) if isinstance(padding, (list, tuple)) else [padding] * 3
     if len(flat) in (3, 5) and all(isinstance(pair, (list, tuple)) and len(pair) == 2 for pair in flat):
         if len(flat) == 5:

@@ -1,0 +1,56 @@
+"""Making sparse COO tensors, and reading their indices."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import paddle
+from paddle import Tensor
+
+from .._errors import ArgumentValueError
+from .tensors import is_coo, is_eager, replace_contents
+from .tracing import in_old_static_mode
+
+_stock_indices = Tensor.indices
+
+
+def make(indices: Tensor, values: Tensor, shape: Sequence[int]) -> Tensor:
+    """Unlike the public constructor, this checks nothing, copies nothing and takes zero points."""
+    if in_old_static_mode():
+        raise ArgumentValueError("sparse tensors cannot be made in the old static programs")
+    return paddle._C_ops.sparse_sparse_coo_tensor(values, indices, shape)
+
+
+def _constructors_indices(x: Any) -> Any:
+    """Those that a graph's sparse value descends from, if it was made in the graph."""
+    while is_coo(x):
+        op = x.get_defining_op()
+        if op.name() == "pd_op.sparse_coo_tensor_sp":
+            return op.operand_source(1)
+        x = op.operand_source(0) if op.num_operands() else None
+    return None
+
+
+def indices_of(x: Tensor) -> Tensor:
+    """Paddle declares a graph's indices int32 whatever they are, and the next op misreads them."""
+    if is_eager(x):
+        return _stock_indices(x)
+    indices, first = paddle._C_ops.sparse_indices(x), _constructors_indices(x)
+    if first is not None:
+        indices.set_type(paddle.pir.create_shaped_type(first.type(), [first.shape[0], -1]))
+    return indices
+
+
+def replace_indices(x: Tensor, indices: Tensor) -> None:
+    """Other tensors that share them, and what autograd has saved, keep the old ones."""
+    replace_contents(x, make(indices, x.detach().values(), x.shape))
+
+
+def intercept_indices(indices: Callable[[Tensor], Tensor]) -> None:
+    """Makes `indices` the method of that name, for COO tensors."""
+    owners: list[Any] = [Tensor, getattr(paddle.pir, "Value", object)]
+    for owner in owners:
+        if stock := getattr(owner, "indices", None):
+            owner.indices = functools.wraps(stock)(lambda x, stock=stock: indices(x) if is_coo(x) else stock(x))

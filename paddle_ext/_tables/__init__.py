@@ -1,0 +1,1 @@
+"""Training tables by their touched rows. A table's gradient is settled once, when the backward pass ends."""

@@ -1,0 +1,77 @@
+"""What we know of a tensor that is used as a table, and of the backward pass that is running."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from paddle import Tensor
+
+from .._ops.embedding_bag import RowGradient
+
+if TYPE_CHECKING:
+    from .._parallel.replication import Replicas
+    from .fused import FusedOptimizer, Use
+
+_ATTRIBUTE = "_paddle_ext_table"
+
+
+@dataclass
+class TableState:
+    # A leaf that stands for the table in autograd, which would otherwise add up its row-sparse gradients, wrongly.
+    anchor: Tensor | None = None
+    # A row-sparse gradient is the sum of these. Paddle holds the last, and they are merged when it is read.
+    parts: list[RowGradient] = field(default_factory=list)
+    cleared: bool = False  # Whether a dense gradient is only the zeros that clearing left.
+    warned: bool = False
+    # The last max_norm and norm_type, and how many in-place writes only repeated them.
+    rescaled_by: tuple[float, float] | None = None
+    repeated_rescalings: int = 0
+    under_data_parallel: bool = False
+    replicas: Replicas | None = None
+
+    def __reduce__(self) -> Any:
+        """A copy of a table starts afresh."""
+        return type(None), ()
+
+
+def find_state(table: Tensor) -> TableState | None:
+    return getattr(table, _ATTRIBUTE, None)
+
+
+def state_of(table: Tensor) -> TableState:
+    state = find_state(table)
+    if state is None:
+        state = TableState()
+        setattr(table, _ATTRIBUTE, state)
+    return state
+
+
+@dataclass
+class BackwardPass:
+    """What the lookups have recorded so far. Tables are keyed by their `id`."""
+
+    asked: set[int] | None = None  # Under `paddle.grad`, the tables whose gradients it is to return.
+    rows: dict[int, tuple[Tensor, list[RowGradient]]] = field(default_factory=dict)
+    reached_by_other_ops: set[int] = field(default_factory=set)
+    replicas: set[Replicas] = field(default_factory=set)
+    fused: dict[FusedOptimizer, list[Use]] = field(default_factory=dict)
+    scaler: Any = None
+
+
+class _Running(threading.local):
+    current: BackwardPass | None = None
+
+    @contextlib.contextmanager
+    def during(self, backward_pass: BackwardPass | None) -> Iterator[None]:
+        outer, self.current = self.current, backward_pass
+        try:
+            yield
+        finally:
+            self.current = outer
+
+
+running = _Running()

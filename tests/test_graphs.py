@@ -1,0 +1,136 @@
+"""Our ops among stock ones, in static programs and in the default predictor."""
+
+import models
+import numpy as np
+import paddle
+import pytest
+from helpers import close, tensor
+from paddle.static import InputSpec
+
+from paddle_ext import nn, sparse
+from paddle_ext.nn import functional as F
+
+WIDTH = 16
+GRID = [1, 2, 2, 4]
+
+
+class After(paddle.nn.Layer):
+    """Gives one of our ops the output of a stock layer, and its output to a Linear."""
+
+    def __init__(self, before, op):
+        super().__init__()
+        self.before, self.op, self.head = before, op, paddle.nn.Linear(WIDTH, 3)
+        self.lookahead, self.norm = nn.RowConv(WIDTH, 2), sparse.nn.BatchNorm(WIDTH)
+        self.conv = sparse.nn.SubmConv3D(WIDTH, WIDTH, 3)
+        self.quantized = nn.QuantizedEmbeddingBag.from_float(nn.EmbeddingBag(WIDTH, WIDTH))
+
+    def forward(self, x):
+        return self.head(self.op(self, self.before(x)))
+
+
+def on_sites(values):
+    return sparse.sparse_coo_tensor(paddle.nonzero(paddle.ones(GRID)).T, values, [*GRID, WIDTH])
+
+
+def ids():
+    return paddle.arange(WIDTH * WIDTH).reshape([1, WIDTH, WIDTH]) % 7
+
+
+OPS = {
+    "row_conv": lambda self, x: self.lookahead(x),
+    "step": lambda self, x: paddle.concat(self.lookahead.step(x, self.before(x)[:, :2]), 1),
+    "kl_div": lambda self, x: F.kl_div(x, F.kl_div(x, x * x, "none").abs(), "none"),
+    "kl_div_with_logits": lambda self, x: F.kl_div_with_logits(x, self.before(x), reduction="none"),
+    "table": lambda self, x: F.embedding_bag(ids(), x[0]),
+    "sample_weights": lambda self, x: F.embedding_bag(ids(), self.lookahead.weight.tile([3, 1]), None, x, "sum"),
+    "quantized": lambda self, x: self.quantized(ids(), None, x * x + 1),
+    "sparse": lambda self, x: self.norm(self.conv(sparse.with_values(on_sites(x[0] * 0), x[0]))).values(),
+    "joins": lambda self, x: sparse.add(sparse.nn.functional.relu(on_sites(x[0])), on_sites(x[0])).values(),
+    "voxelize": lambda self, x: sparse.devoxelize(*sparse.voxelize(x[0], 4, [-8, -8, -8, 8, 8, 8])),
+}
+BEFORE = {
+    "NLC": lambda: paddle.nn.Conv1D(WIDTH, WIDTH, 3, padding=1, data_format="NLC"),
+    "NCL": lambda: paddle.nn.Sequential(paddle.nn.Conv1D(WIDTH, WIDTH, 3, padding=1), paddle.nn.ReLU()),
+    "linear": lambda: paddle.nn.Linear(WIDTH, WIDTH),
+}
+
+
+def exported(model, specs, tmp_path):
+    paddle.jit.save(model, str(tmp_path / "model"), specs)
+    return models.predictor(tmp_path / "model")
+
+
+@pytest.mark.parametrize("before", BEFORE)
+@pytest.mark.parametrize("op", OPS)
+def test_after_a_stock_layer_in_the_default_predictor(op, before, rng, tmp_path):
+    """As many frames as channels, so that a misread layout has the right shape."""
+    model, x = After(BEFORE[before](), OPS[op]), rng.standard_normal((1, WIDTH, WIDTH), np.float32)
+    model.eval()
+    expected = model(tensor(x))
+    close(exported(model, [InputSpec([1, WIDTH, WIDTH])], tmp_path)([x])[0], expected, 1e-4)
+
+
+def test_any_number_of_frames_after_a_convolution(rng, tmp_path):
+    model = After(BEFORE["NLC"](), OPS["row_conv"])
+    predict = exported(model, [InputSpec([None, None, WIDTH])], tmp_path)
+    for frames in (5, WIDTH, 40):
+        x = rng.standard_normal((2, frames, WIDTH), np.float32)
+        close(predict([x])[0], model(tensor(x)), 1e-4)
+
+
+class Calls(paddle.nn.Layer):
+    def __init__(self, function):
+        super().__init__()
+        self.function, self.weight = function, self.create_parameter([3, 2])
+
+    def forward(self, first, second):
+        return self.function(self.weight, first, second)
+
+
+@pytest.mark.parametrize(
+    ("function", "first", "second", "name"),
+    [
+        (lambda w, ids, given: F.embedding_bag(ids, w, [0], given), np.array([0, 1]), "float32", "per_sample_weights"),
+        (lambda w, x, given: F.row_conv(x, w, given), np.ones((1, 4, 2), "float32"), "int64", "lengths"),
+        (lambda w, x, given: F.row_conv(x, w, given), np.ones((4, 2), "float32"), "int64", "lengths"),
+        (lambda w, x, given: F.kl_div_with_logits(x, w, mask=given), np.ones((3, 2), "float32"), "bool", "mask"),
+    ],
+)
+def test_an_empty_optional_input_is_not_an_absent_one(function, first, second, name, tmp_path):
+    specs = [InputSpec([None, *first.shape[1:]], first.dtype), InputSpec([None], second)]
+    predict, inputs = exported(Calls(function), specs, tmp_path), [first, np.zeros(0, second)]
+    for run in (predict, lambda given: models.run(paddle.jit.load(str(tmp_path / "model")), given)):
+        with pytest.raises(ValueError, match=name):
+            run(inputs)
+
+
+@pytest.mark.parametrize("through_stock", [False, True])
+def test_a_graphs_indices_have_their_true_dtype(through_stock, tmp_path):
+    def doubled(_, points, features):
+        x = sparse.voxelize(points, 1, [0, 0, 0, 4, 4, 4], features)[0]
+        return (paddle.sparse.abs(x) if through_stock else x).indices() * 2
+
+    predict = exported(Calls(doubled), [InputSpec([None, 3]), InputSpec([None, 3])], tmp_path)
+    assert predict([np.float32([[1, 2, 3], [3, 3, 3]])] * 2)[0].tolist() == [[0, 0], [6, 6], [4, 6], [2, 6]]
+
+
+@pytest.mark.parametrize("axes", [4, None])
+def test_a_constructor_given_sizes_that_the_graph_does_not_know(axes, rng, tmp_path):
+    def convolved(weight, indices, values):
+        x = sparse.sparse_coo_tensor(indices, values, [1, 2, 2, 2, 3])
+        return sparse.nn.functional.subm_conv3d(x, weight.reshape([1, 1, 1, 3, 2])).to_dense()
+
+    model, inputs = Calls(convolved), [np.int32([[0, 0], [1, 0], [0, 1], [1, 1]]), rng.random((2, 3), np.float32)]
+    expected = model(*map(tensor, inputs))
+    close(exported(model, [InputSpec([axes, None], "int32"), InputSpec([None, None])], tmp_path)(inputs)[0], expected)
+
+
+def test_a_gradient_that_is_asked_for_after_the_op_was_added():
+    with paddle.static.program_guard(program := paddle.static.Program()), paddle.base.framework._dygraph_guard(None):
+        x, weight = paddle.static.data("x", [3, 1]), paddle.static.data("weight", [2, 1])
+        out = F.row_conv(x, weight)
+        for value in (x, weight, out):
+            value.stop_gradient = False
+        feed = {"x": np.float32([[1], [2], [3]]), "weight": np.float32([[1], [10]])}
+        gradients = paddle.static.Executor().run(program, feed, paddle.static.gradients(out.sum(), [x, weight]))
+    assert [gradient.ravel().tolist() for gradient in gradients] == [[1, 11, 11], [6, 5]]
