@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from pathlib import Path
 
 import numpy as np
@@ -19,10 +20,13 @@ _MEL = compute_fbank_matrix(RATE, 256, BANDS, f_min=60).numpy().T
 def read_wav(path: Path) -> np.ndarray:
     """Mono samples at RATE, with a peak of 1."""
     try:
-        with path.open("rb") as file:
-            samples, rate = soundfile.read(file, dtype="float32", always_2d=True)
+        with path.open("rb") as file, soundfile.SoundFile(file) as sound:
+            samples, rate, log = sound.read(dtype="float32", always_2d=True), sound.samplerate, sound.extra_info
     except soundfile.LibsndfileError as error:
         raise InputError(f"{path} is not a readable WAV file: {error.error_string}") from None
+    # libsndfile reads what there is, and only logs the rest. A recorder that streams leaves a huge size on purpose.
+    if (sizes := re.search(r"data : (\d+) \(should be (\d+)\)", log)) and int(sizes[2]) < int(sizes[1]) < 0x7FFF0000:
+        raise InputError(f"{path} is truncated: it has {sizes[2]} of its {sizes[1]} bytes of sound")
     if len(samples) < rate / 20 or not np.isfinite(samples).all():
         raise InputError(f"{path} holds {len(samples)} samples, which are too few or not all finite")
     mono: np.ndarray = resample_poly((samples - samples.mean(0)).mean(1), RATE, rate)

@@ -105,7 +105,9 @@ def draw(points: np.ndarray, panels: dict[str, np.ndarray], shown: np.ndarray, p
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cloud", nargs="?", type=Path, help=".npy, KITTI .bin or .ply")
+    parser.add_argument("cloud", nargs="?", type=Path, help=".npy, .bin or .ply")
+    parser.add_argument("--columns", type=int, help="the float32 numbers of each point in a .bin")
+    parser.add_argument("--label-field", help="the field of a .ply or .npy that holds the labels, or none")
     parser.add_argument(
         "--labels", type=Path, help="one per point, as .npy or SemanticKITTI .label; negative if unknown"
     )
@@ -115,7 +117,9 @@ def main() -> None:
         "--output", type=Path, default=Path("output"), help="the folder for the picture and the predictions"
     )
     options, rng = parser.parse_args(), np.random.default_rng(0)
-    columns, labels = read_cloud(options.cloud, options.labels) if options.cloud else brain(rng)
+    columns, labels, kept = (
+        read_cloud(options.cloud, options.labels, options.columns, options.label_field) if options.cloud else brain(rng)
+    )
     distinct, count = np.unique(columns[:, :3], axis=0), len(columns)
     spacing = options.voxel_size or float(np.median(cKDTree(distinct).query(distinct, [5])[0]))
     if not 0 < np.ptp(distinct, axis=0).max() / spacing < 2**19:
@@ -171,7 +175,9 @@ def main() -> None:
         shown,
         options.output / "segment_cloud.png",
     )
-    np.save(options.output / "segment_cloud.npy", classes[predicted[:count]])
+    saved = np.full(count if kept is None else len(kept), -1)  # A line for each of the file's points.
+    saved[slice(None) if kept is None else kept] = classes[predicted[:count]]
+    np.save(options.output / "segment_cloud.npy", saved)
 
 
 if __name__ == "__main__":

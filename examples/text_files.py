@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import csv
 import io
 import re
@@ -13,68 +12,78 @@ from common import InputError
 
 SEPARATORS = {",": "commas", ";": "semicolons", "\t": "tabs", "|": "bars"}
 LABEL_NAMES = ("label", "labels", "class", "category", "target", "tag", "topic", "sentiment", "intent")
-TEXT_NAMES = ("text", "sentence", "content", "review", "message", "body", "comment", "document", "description")
-# UTF-32's marks come first, because its little-endian one starts like UTF-16's.
-MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
-
+TEXT_NAMES = (
+    "text",
+    "text_a",
+    "sentence",
+    "content",
+    "review",
+    "message",
+    "body",
+    "comment",
+    "document",
+    "description",
+)
 Rows = list[tuple[int, list[str]]]
 """Each row that is not empty, with the line it starts on."""
 
 
-def _guess_encoding(data: bytes) -> str:
-    if marked := next((name for mark, name in MARKS.items() if data.startswith(mark)), None):
-        return marked
+def _decode(data: bytes, encoding: str | None) -> str:
     if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")):
         raise InputError("this is a spreadsheet or an archive, not text: save it as CSV")
-    if data.count(0) > len(data) / 4:
-        return "utf-16-le" if data[1::2].count(0) > data[::2].count(0) else "utf-16-be"
-    lenient = data.decode("utf-8", "ignore")
-    if not lenient.isascii() or data.isascii():
-        return "utf-8"
-    # Western text has an accent here and there. Runs of high bytes are some other script's code page.
-    if len(re.findall(rb"[\x80-\xff]{4}", data)) * 20 <= len(re.findall(rb"[\x80-\xff]", data)):
-        return "cp1252"
-    raise UnicodeError
-
-
-def _decode(data: bytes, encoding: str | None) -> str:
+    advice = "pass its --encoding, such as gbk, cp1252 or utf-16"
     try:
-        text = data.decode(encoding or _guess_encoding(data))
+        text = data.decode(encoding or "utf-8")
     except LookupError:
         raise InputError(f"--encoding {encoding} is not a known encoding") from None
     except UnicodeError as error:
-        from charset_normalizer import from_bytes
-
-        guess = from_bytes(data).best()
-        where = f" (line {data[: error.start].count(10) + 1})" if isinstance(error, UnicodeDecodeError) else ""
-        hint = f", which may be {guess.encoding}" if guess else ""
-        raise InputError(f"the text is not valid {encoding or 'UTF-8'}{where}: pass its --encoding{hint}") from None
-    return text.replace("\ufeff", "").replace("\x00", "").rstrip("\x1a")
+        raise InputError(f"the text is not valid {encoding or 'UTF-8'} ({error}): {advice}") from None
+    if "\x00" in text.rstrip("\x00"):
+        raise InputError(f"the text holds NUL characters: {advice}")
+    return text.replace("\ufeff", "").rstrip("\x00\x1a")
 
 
-def _split(text: str, separator: str) -> Rows:
+def _normalised(cell: str) -> str:
+    return unicodedata.normalize("NFKC", cell).strip()
+
+
+def _split(text: str, separator: str, quoted: bool) -> Rows:
     csv.field_size_limit(2**31 - 1)
-    # Tab-separated files are often written with no quoting, and then a quotation mark is just text.
-    for quoting in (csv.QUOTE_MINIMAL, csv.QUOTE_NONE) if separator == "\t" else (csv.QUOTE_MINIMAL,):
-        padded = re.sub(rf'(?<=") +(?={re.escape(separator)}|\r|\n|\Z)', "", text)
-        reader = csv.reader(
-            io.StringIO(padded, newline=None), delimiter=separator, quoting=quoting, skipinitialspace=True, strict=True
-        )
-        rows, line = [], 1
-        try:
-            for cells in reader:
-                if any(stripped := [unicodedata.normalize("NFKC", cell).strip() for cell in cells]):
-                    rows.append((line, stripped))
-                line = reader.line_num + 1
-            return rows
-        except csv.Error:
-            continue
-    raise InputError(f"line {line} has a quotation mark that is not closed, or not doubled inside its cell")
+    unpadded = re.sub(rf'(?<=") +(?={re.escape(separator)}|\r|\n|\Z)', "", text) if quoted else text
+    reader = csv.reader(
+        io.StringIO(unpadded, newline=None),
+        delimiter=separator,
+        quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
+        skipinitialspace=True,
+        strict=True,
+    )
+    rows, line = [], 1
+    try:
+        for cells in reader:
+            if any(stripped := list(map(_normalised, cells))):
+                rows.append((line, stripped))
+            line = reader.line_num + 1
+    except csv.Error:
+        raise InputError(
+            f"line {line} has a quotation mark that is not closed, or not doubled inside its cell"
+        ) from None
+    return rows
+
+
+def _split_tabs(text: str, quotes: str | None) -> Rows:
+    """Tab-separated files are often written with no quoting, and then a quotation mark is just text."""
+    if quotes:
+        return _split(text, "\t", quotes == "yes")
+    try:
+        rows = _split(text, "\t", quoted=True)
+    except InputError:
+        return _split(text, "\t", quoted=False)
+    for line, cells in rows:
+        if any("\n" in cell and "\t" in cell for cell in cells):
+            raise InputError(
+                f"the quotation mark on line {line} may enclose several lines, or be text: pass --quotes yes or no"
+            )
+    return rows
 
 
 def _find_header(rows: Rows, names: list[tuple[str, ...]]) -> tuple[int, list[int]] | None:
@@ -115,7 +124,7 @@ def _without_header(tables: dict[str, Rows]) -> list[tuple[str, str]]:
         raise InputError(
             f"it splits in two by both {' and '.join(SEPARATORS[s] for s in fitting)}: add the header label,text"
         )
-    advice = "add a header that names a label and a text column, or pass --label-column and --text-column"
+    advice = "pass --label-column and --text-column, as names or as numbers from 1"
     if not fitting:
         raise InputError(f"no header was recognised, and the rows are not two cells each: {advice}")
     (rows,) = fitting.values()
@@ -130,34 +139,65 @@ def _without_header(tables: dict[str, Rows]) -> list[tuple[str, str]]:
     return _records(rows, [repeating[0], 1 - repeating[0]], ["", ""])
 
 
-def _parse(text: str, label_column: str | None, text_column: str | None) -> list[tuple[str, str]]:
+def _by_number(tables: dict[str, Rows], columns: list[int], header: str | None) -> list[tuple[str, str]]:
+    if min(columns) < 0 or columns[0] == columns[1]:
+        raise InputError("--label-column and --text-column must be different columns, counted from 1")
+    wide = {s: rows for s, rows in tables.items() if rows and all(len(cells) > max(columns) for _, cells in rows)}
+    even = {s: rows for s, rows in wide.items() if len({len(cells) for _, cells in rows}) == 1} or wide
+    if not even:
+        raise InputError(f"not every row has a column {max(columns) + 1}")
+    if len(even) > 1 and "\t" not in even:
+        raise InputError(
+            f"it splits by both {' and '.join(SEPARATORS[s] for s in even)}: add a header, and pass its names"
+        )
+    rows = even.get("\t") or next(iter(even.values()))
+    line, first = rows[0]
+    if header is None and [cells[columns[0]] for _, cells in rows].count(first[columns[0]]) == 1:
+        raise InputError(
+            f"line {line}, {first!r:.80}, may be a header or a row with a label of its own: pass --header yes or no"
+        )
+    return _records(rows[1:], columns, first) if header == "yes" else _records(rows, columns, [""] * len(first))
+
+
+def _parse(
+    text: str, label_column: str | None, text_column: str | None, header: str | None, quotes: str | None
+) -> list[tuple[str, str]]:
     if not text.strip():
         raise InputError("the file is empty")
-    names: list[tuple[str, ...]] = [
-        (given.casefold(),) if given else usual
-        for given, usual in ((label_column, LABEL_NAMES), (text_column, TEXT_NAMES))
-    ]
+    given = [_normalised(column or "").casefold() for column in (label_column, text_column)]
+    names = [(name,) if name else usual for name, usual in zip(given, (LABEL_NAMES, TEXT_NAMES))]
+    numbered = all(name.isdecimal() for name in given)
     tables, refusals = {}, []
     for separator in SEPARATORS:
         try:
-            tables[separator] = rows = _split(text, separator)
+            rows = _split_tabs(text, quotes) if separator == "\t" else _split(text, separator, quotes != "no")
         except InputError as error:
             refusals.append((text.count(separator), str(error)))
             continue
-        if header := _find_header(rows, names):
-            return _records(rows[header[0] + 1 :], header[1], rows[header[0]][1])
+        tables[separator] = rows
+        if not numbered and (found := _find_header(rows, names)):
+            return _records(rows[found[0] + 1 :], found[1], rows[found[0]][1])
     if refusals and max(refusals)[0] >= max(map(text.count, SEPARATORS)):
         raise InputError(max(refusals)[1])
-    if label_column or text_column:
-        raise InputError(f"no header has the columns {names[0][0]!r} and {names[1][0]!r}")
+    if numbered:
+        return _by_number(tables, [int(name) - 1 for name in given], header)
+    if any(given):
+        raise InputError(
+            f"no header has the columns {names[0][0]!r} and {names[1][0]!r}: give both by name, or both by number"
+        )
     return _without_header(tables)
 
 
 def read_labelled_text(
-    path: Path, encoding: str | None = None, label_column: str | None = None, text_column: str | None = None
+    path: Path,
+    encoding: str | None = None,
+    label_column: str | None = None,
+    text_column: str | None = None,
+    header: str | None = None,
+    quotes: str | None = None,
 ) -> list[tuple[str, str]]:
     """(label, text) for each row. Labels that differ only in letter case or a final full stop are the same."""
     try:
-        return _parse(_decode(path.read_bytes(), encoding), label_column, text_column)
+        return _parse(_decode(path.read_bytes(), encoding), label_column, text_column, header, quotes)
     except InputError as error:
         raise InputError(f"{path}: {error}") from None

@@ -99,9 +99,11 @@ def store(directory):
         np.savez_compressed(f"{prefix}.npz", **record)
 
 
-def predictor(prefix):
+def predictor(prefix, onednn=True):
     config = paddle.inference.Config(f"{prefix}.json", f"{prefix}.pdiparams")
     config.disable_glog_info()
+    if not onednn:
+        config.disable_onednn()
     engine = paddle.inference.create_predictor(config)
 
     def predict(inputs):

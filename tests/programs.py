@@ -60,6 +60,8 @@ class Model(paddle.nn.Layer):
 def train(seed, model, loss_of, ranks):
     rng = np.random.default_rng(seed)
     make, clip = OPTIMIZERS[seed % len(OPTIMIZERS)], CLIPS[rng.integers(len(CLIPS))]
+    if getattr(make, "func", make) is optim.RMSProp and paddle.get_device() != "cpu":
+        make = optim.Momentum  # Paddle's RMSProp fails on a plug-in device.
     groups = [{"params": [weight]} for weight in model.parameters()]
     grouped = rng.random() < 0.25 and make in DECAYING
     optimizer = make(0.05, parameters=groups if grouped else model.parameters(), grad_clip=clip)

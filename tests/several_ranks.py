@@ -150,7 +150,7 @@ def tables_used_differently():
     steps = [[plan[rank % 2] for rank in range(ranks)] for plan in plans]
     for each in (model, model, copy.deepcopy(model)):  # Wrapped again, and as a copy.
         with paddle.no_grad():
-            each.tables[0].weight += dist.get_rank()
+            each.tables[0].weight.scale_(1 + dist.get_rank())
         train(each, steps, lambda called, chosen: called(chosen, tensor([[1.0, 2.0]], grad=True)).sum())
         for table in each.tables:
             assert not np.ptp(array(exchange.all_gather(table.weight.detach())), axis=0).any()

@@ -32,10 +32,8 @@ def separated(separator):
     "data",
     [
         *map(separated, ",;\t|"),
-        *(
-            CSV.replace("\n", "\r\n").encode(encoding)
-            for encoding in ("utf-8-sig", "utf-16", "utf-16-be", "utf-32", "cp1252")
-        ),
+        CSV.replace("\n", "\r\n").encode("utf-8-sig"),
+        CSV.replace("text", "text_a", 1),
         CSV.replace("\n", "\r"),
         "Reviews, 2026\n\n" + CSV.replace("label,text", " Label , TEXT ") + ",\n\n",
         "sep=;\n" + separated(";"),
@@ -46,6 +44,30 @@ def separated(separator):
 )
 def test_text_files_as_people_save_them(tmp_path, data):
     assert read_labelled_text(saved(tmp_path, data)) == RECORDS
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-be", "utf-32", "cp1252"])
+def test_another_encoding_is_asked_for_and_never_guessed(tmp_path, encoding):
+    path = saved(tmp_path, CSV.encode(encoding))
+    with pytest.raises(InputError, match="pass its --encoding"):
+        read_labelled_text(path)
+    assert read_labelled_text(path, encoding) == RECORDS
+
+
+def test_columns_by_number_or_by_any_name(tmp_path):
+    rows, expected = "1,好,a\n2,差,b\n3,好,c\n", [("好", "a"), ("差", "b"), ("好", "c")]
+    assert read_labelled_text(saved(tmp_path, rows), None, "2", "3") == expected
+    path = saved(tmp_path, "id,情感（正负）,text\n" + rows)
+    assert read_labelled_text(path, None, "情感（正负）") == read_labelled_text(path, None, "2", "3", "yes") == expected
+    with pytest.raises(InputError, match="--header"):
+        read_labelled_text(path, None, "2", "3")
+
+
+def test_quotation_marks_that_would_swallow_rows_of_a_tsv(tmp_path):
+    path = saved(tmp_path, 'label\ttext\na\tone\nb\t"two\na\tthree\nb\tfour\na\tfive"\nb\tsix\n')
+    with pytest.raises(InputError, match=r"line 3 .* --quotes"):
+        read_labelled_text(path)
+    assert len(read_labelled_text(path, quotes="no")) == 6 and len(read_labelled_text(path, quotes="yes")) == 3
 
 
 def test_text_files_without_a_header_or_quoting_or_in_another_code_page(tmp_path):
@@ -65,6 +87,7 @@ def test_text_files_without_a_header_or_quoting_or_in_another_code_page(tmp_path
         ("", "empty"),
         (b"PK\x03\x04", "spreadsheet"),
         ("label,text\n好,非常好吃的饭菜\n".encode("gbk"), "--encoding"),
+        ("label,text\n好,a\n差,b\n".encode("gbk"), "--encoding"),
         ("label,text\na,\n", "no row has any text"),
         ("label,text\na,b,c\n", "line 2 has 3 cells"),
         ("label,text\n,b\n", "line 2 has no label"),
@@ -93,13 +116,43 @@ def cloud_files():
 @pytest.mark.parametrize("name", cloud_files()[1])
 def test_cloud_files_whole_and_truncated(tmp_path, name):
     points, files = cloud_files()
-    columns, labels = read_cloud(saved(tmp_path, files[name], name))
+    columns, labels, _ = read_cloud(saved(tmp_path, files[name], name), bin_columns=4)
     np.testing.assert_allclose(columns, points)
     assert (labels is not None) == ("ply" in name.lower())
     with pytest.raises(InputError, match="truncated"):
         read_cloud(saved(tmp_path, files[name][:-201], name))
     with pytest.raises(InputError, match=r"unknown type '\.las'"):
         read_cloud(saved(tmp_path, files[name], "a.las"))
+
+
+@pytest.mark.parametrize("columns", [4, 5, 6])
+def test_a_bin_files_columns_are_asked_for_unless_its_name_or_size_settles_them(tmp_path, columns):
+    points = np.random.default_rng(0).random((120, columns), np.float32)
+    with pytest.raises(InputError, match="--columns"):
+        read_cloud(saved(tmp_path, points.tobytes(), "a.bin"))
+    assert read_cloud(tmp_path / "a.bin", bin_columns=columns).columns.shape == (120, columns)
+    if columns == 5:
+        assert read_cloud(saved(tmp_path, points.tobytes(), "a.pcd.bin")).columns.shape == (120, 5)
+    if columns == 4:
+        assert read_cloud(saved(tmp_path, points[:101].tobytes(), "a.bin")).columns.shape == (101, 4)
+
+
+@pytest.mark.parametrize("name", ["binary.ply", "text.PLY"])
+def test_a_ply_with_a_comment_in_utf8_and_labels_under_another_name(tmp_path, name):
+    points, files = cloud_files()
+    data = files[name].replace(b" label", b" sem_class").replace(b"element", "comment 点云 é\nelement".encode(), 1)
+    with pytest.raises(InputError, match=r"\['sem_class'\]: pass --label-field"):
+        read_cloud(path := saved(tmp_path, data, name))
+    assert (read_cloud(path, label_field="sem_class").labels == (points[:, 2] > 0.5)).all()
+    assert read_cloud(path, label_field="none").labels is None
+
+
+def test_a_wav_file_cut_in_half_is_refused_and_a_streamed_one_is_not(tmp_path):
+    soundfile.write(tmp_path / "a.wav", np.sin(np.arange(8000)), 8000)
+    whole = (tmp_path / "a.wav").read_bytes()
+    with pytest.raises(InputError, match="truncated"):
+        audio.read_wav(saved(tmp_path, whole[:8000], "b.wav"))
+    assert len(audio.read_wav(saved(tmp_path, whole[:40] + b"\xff" * 4 + whole[44:], "c.wav"))) == 8000
 
 
 @pytest.mark.parametrize(
@@ -153,12 +206,13 @@ def test_classify_text(tmp_path):
 
 
 def test_segment_cloud(tmp_path):
-    found = scores(
-        example(
-            "segment_cloud.py", saved(tmp_path, cloud_files()[1]["binary.ply"], "a.ply"), "--steps", 80, cwd=tmp_path
-        )
-    )
-    assert found[4] > found[0] + 20 and np.load(tmp_path / "output" / "segment_cloud.npy").shape == (400,)
+    ply = PlyData.read(io.BytesIO(cloud_files()[1]["binary.ply"]))
+    ply["vertex"].data["intensity"][[3, 7]] = np.nan
+    ply.write(tmp_path / "a.ply")
+    found = scores(example("segment_cloud.py", tmp_path / "a.ply", "--steps", 80, cwd=tmp_path))
+    predicted = np.load(tmp_path / "output" / "segment_cloud.npy")
+    assert found[4] > found[0] + 20 and np.flatnonzero(predicted < 0).tolist() == [3, 7]
+    assert (predicted == ply["vertex"]["label"]).mean() > 0.75
 
 
 def test_sharded_tables_under_launch(tmp_path):

@@ -22,7 +22,7 @@ class After(paddle.nn.Layer):
         self.before, self.op, self.head = before, op, paddle.nn.Linear(WIDTH, 3)
         self.lookahead, self.norm = nn.RowConv(WIDTH, 2), sparse.nn.BatchNorm(WIDTH)
         self.conv = sparse.nn.SubmConv3D(WIDTH, WIDTH, 3)
-        self.quantized = nn.QuantizedEmbeddingBag.from_float(nn.EmbeddingBag(WIDTH, WIDTH))
+        self.quantized = nn.QuantizedEmbeddingBag.from_float(nn.EmbeddingBag(WIDTH, WIDTH, "sum"))
 
     def forward(self, x):
         return self.head(self.op(self, self.before(x)))
@@ -38,18 +38,17 @@ def ids():
 
 OPS = {
     "row_conv": lambda self, x: self.lookahead(x),
-    "step": lambda self, x: paddle.concat(self.lookahead.step(x, self.before(x)[:, :2]), 1),
-    "kl_div": lambda self, x: F.kl_div(x, F.kl_div(x, x * x, "none").abs(), "none"),
+    "step": lambda self, x: self.lookahead.step(x)[0],
+    "kl_div": lambda self, x: F.kl_div(x, self.before(x), "none"),
     "kl_div_with_logits": lambda self, x: F.kl_div_with_logits(x, self.before(x), reduction="none"),
     "table": lambda self, x: F.embedding_bag(ids(), x[0]),
     "sample_weights": lambda self, x: F.embedding_bag(ids(), self.lookahead.weight.tile([3, 1]), None, x, "sum"),
-    "quantized": lambda self, x: self.quantized(ids(), None, x * x + 1),
+    "quantized": lambda self, x: self.quantized(ids(), None, x),
     "sparse": lambda self, x: self.norm(self.conv(sparse.with_values(on_sites(x[0] * 0), x[0]))).values(),
     "joins": lambda self, x: sparse.add(sparse.nn.functional.relu(on_sites(x[0])), on_sites(x[0])).values(),
     "voxelize": lambda self, x: sparse.devoxelize(*sparse.voxelize(x[0], 4, [-8, -8, -8, 8, 8, 8])),
 }
 BEFORE = {
-    "NLC": lambda: paddle.nn.Conv1D(WIDTH, WIDTH, 3, padding=1, data_format="NLC"),
     "NCL": lambda: paddle.nn.Sequential(paddle.nn.Conv1D(WIDTH, WIDTH, 3, padding=1), paddle.nn.ReLU()),
     "linear": lambda: paddle.nn.Linear(WIDTH, WIDTH),
 }
@@ -70,12 +69,23 @@ def test_after_a_stock_layer_in_the_default_predictor(op, before, rng, tmp_path)
     close(exported(model, [InputSpec([1, WIDTH, WIDTH])], tmp_path)([x])[0], expected, 1e-4)
 
 
-def test_any_number_of_frames_after_a_convolution(rng, tmp_path):
-    model = After(BEFORE["NLC"](), OPS["row_conv"])
-    predict = exported(model, [InputSpec([None, None, WIDTH])], tmp_path)
-    for frames in (5, WIDTH, 40):
-        x = rng.standard_normal((2, frames, WIDTH), np.float32)
-        close(predict([x])[0], model(tensor(x)), 1e-4)
+@pytest.mark.parametrize("op", ["row_conv", "step", "kl_div", "kl_div_with_logits", "sample_weights", "quantized"])
+def test_after_a_convolution_with_channels_last(op, rng, tmp_path):
+    """After one, Paddle's own slices and Linear are wrong under oneDNN, so these ops take its output as it is."""
+    model = After(paddle.nn.Conv1D(WIDTH, WIDTH, 3, padding=1, data_format="NLC"), OPS[op])
+    model.head = paddle.nn.Identity()
+    sizes = [WIDTH] if op in ("sample_weights", "quantized") else [5, WIDTH, 40]
+    xs = [rng.standard_normal((1, frames, WIDTH), np.float32) for frames in sizes]
+    expected = [model(tensor(x)) for x in xs]
+    predict = exported(model, [InputSpec([1, None, WIDTH])], tmp_path)
+    for x, out in zip(xs, expected):
+        close(predict([x])[0], out, 1e-4)
+
+
+def test_a_step_that_answers_no_frames_before_a_linear_without_onednn(tmp_path):
+    model, x = After(paddle.nn.Identity(), OPS["step"]), np.ones((1, 1, WIDTH), "float32")
+    paddle.jit.save(model, str(tmp_path / "model"), [InputSpec([1, None, WIDTH])])
+    assert models.predictor(tmp_path / "model", onednn=False)([x])[0].shape == (1, 0, 3)
 
 
 class Calls(paddle.nn.Layer):

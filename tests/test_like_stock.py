@@ -57,6 +57,7 @@ CASES = {
 }
 
 
+@paddle.no_grad()
 def run(build, arrays, in_a_graph):
     function = build()
     if not in_a_graph:

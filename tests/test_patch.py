@@ -69,7 +69,7 @@ def test_the_old_static_programs():
         from paddle_ext import nn, sparse
         paddle.enable_static()
         x, ids = paddle.static.data("x", [3, 2]), paddle.static.data("ids", [1, 3], "int64")
-        losses = [paddle.nn.functional.kl_div(x, x + 2, "sum", log) for log in (False, True)]
+        losses = [paddle.nn.functional.kl_div(x, x + 2, "mean", log) for log in (False, True)]
         feed = {"x": np.zeros((3, 2), "float32"), "ids": np.zeros((1, 3), "int64")}
         print(*paddle.static.Executor().run(feed=feed, fetch_list=losses))
         for call in (
@@ -83,7 +83,7 @@ def test_the_old_static_programs():
                 call()
     """
     printed = run_python(code=code, FLAGS_enable_pir_api="0").stdout.split()
-    close(np.array(printed, float), [12 * np.log(2), 12 * np.exp(2)])
+    close(np.array(printed, float), [2 * np.log(2), 2 * np.exp(2)])
 
 
 def encoder():

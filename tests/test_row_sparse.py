@@ -20,7 +20,7 @@ OPTIMIZERS = {
     "sgd": optim.SGD,
     "momentum": optim.Momentum,
     "adagrad": optim.Adagrad,
-    "rmsprop": optim.RMSProp,
+    **({"rmsprop": optim.RMSProp} if paddle.get_device() == "cpu" else {}),  # It fails on a plug-in device.
     "lamb": optim.Lamb,
     "global_norm": partial(optim.SGD, grad_clip=paddle.nn.ClipGradByGlobalNorm(0.1)),
     "norm": partial(optim.SGD, grad_clip=paddle.nn.ClipGradByNorm(0.1)),

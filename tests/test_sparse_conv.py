@@ -202,7 +202,7 @@ def test_a_full_map_is_small(backend, maps):
     assert sum(part.numpy().nbytes for part in parts) / 8000 <= (300 if backend == "native" else 450)
 
 
-@pytest.mark.cpu_only(reason="on a plug-in device, assigning to an item makes a new buffer")
+@pytest.mark.cpu_only(reason="its twin would take minutes there")
 def test_a_map_that_is_too_large_to_hold_twice():
     """Its sites are found in several rounds, and its pairs in two searches."""
     indices = np.argwhere(np.ones((1, 30, 30, 30))).T[:, ::-1].copy()
@@ -213,6 +213,7 @@ def test_a_map_that_is_too_large_to_hold_twice():
     close(out.values().flatten(), np.einsum("i,j,k->ijk", along, along, along).ravel(), 0)
 
 
+@pytest.mark.cpu_only(reason="on a plug-in device, assigning to an item makes a new buffer")
 def test_writing_to_indices_or_reusing_a_key_stays_right():
     x = line([(1, 1), (2, 2)])[0]
     assert points(F.subm_conv3d(x, kernel(), key="k")) == [(1, 210), (2, 21)]

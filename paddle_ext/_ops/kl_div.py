@@ -55,9 +55,7 @@ def _constant_label_twin(input: Tensor, label: Tensor, reduction: str, log_targe
         p = p + target.isfinite().astype(p.dtype) * float(np.finfo("float32").tiny)  # An underflow is not a 0.
     if reduction == "none":
         return as_dtype(stock.kldiv_loss(log_q, p, "none"), dtype_of(input))
-    if reduction == "batchmean" and input.ndim > 0:
-        return stock.kldiv_loss(log_q, p, "sum") / size(input)
-    return stock.kldiv_loss(log_q, p, "mean" if reduction == "mean" else "sum")
+    return stock.kldiv_loss(log_q, p, reduction if input.ndim else "sum")
 
 
 def _kl_div_twin(input: Tensor, label: Tensor, reduction: str, log_target: bool) -> Tensor:

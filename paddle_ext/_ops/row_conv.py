@@ -47,7 +47,8 @@ def _correlate(frames: Tensor, weight: Tensor) -> Tensor:
         return frames * weight[0]
     if frames.shape[1] > 0:
         taps = min(taps, frames.shape[1])
-    filters = weight[:taps].T.reshape([channels, 1, 1, taps])
+    # Gathering makes the weight's gradient contiguous. DataParallel's reducer misreads a transposed one.
+    filters = paddle.gather(weight, positions(taps)).T.reshape([channels, 1, 1, taps])
     images = frames.transpose([0, 2, 1]).unsqueeze(2)
     if frames.shape[1] > 0:
         out = F.conv2d(images, filters, padding=[0, 0, 0, taps - 1], groups=channels)

@@ -36,6 +36,8 @@ class Geometry(NamedTuple):
 class NeighbourMap(Protocol):
     """Which fine site meets which coarse site under each tap. Only the back end that made a map can read it."""
 
+    def can_run(self) -> bool: ...
+
     def convolve(self, x: Tensor, weight: Tensor, bias: Tensor | None, kind: Kind, groups: int) -> Tensor: ...
 
     def windows(self) -> tuple[Tensor, Tensor]:
@@ -73,6 +75,9 @@ class _KernelMap:
     tensors: list[Tensor]  # The fine sites, then the pairs, starts and order of neighbour_map.h.
     taps: int
 
+    def can_run(self) -> bool:
+        return kernels.can_run(self.tensors[0])
+
     def convolve(self, x: Tensor, weight: Tensor, bias: Tensor | None, kind: Kind, groups: int) -> Tensor:
         inputs = (x, weight, kernels.optional(bias, x), *self.tensors)
         needs_grad = kernels.needs_grad(x, weight, bias)
@@ -90,6 +95,9 @@ class _TwinMap:
     pairs_by_tap: list[tuple[Tensor, Tensor]]  # Fine rows and coarse rows.
     fine_rows: Any
     coarse_rows: Any
+
+    def can_run(self) -> bool:
+        return True
 
     def convolve(self, x: Tensor, weight: Tensor, bias: Tensor | None, kind: Kind, groups: int) -> Tensor:
         transposed = kind == "transposed"

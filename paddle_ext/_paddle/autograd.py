@@ -83,7 +83,7 @@ def intercept_norms(dense_form: Callable[[Any, str], Any]) -> None:
 
 
 def loss_scale(scaler: Any) -> float:
-    return float(scaler._scale)
+    return float(scaler._scale.item())
 
 
 def report_overflow(scaler: Any) -> None:

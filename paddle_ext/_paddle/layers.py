@@ -14,6 +14,8 @@ from .._errors import ArgumentTypeError
 
 StockSparseBatchNorm: Any = BatchNorm
 StockSparseSyncBatchNorm: Any = SyncBatchNorm
+# Their own constructors cannot be chained in a class that derives from both.
+init_batch_norm = _BatchNormBase.__init__
 
 
 def own_parameters(layer: Layer) -> dict[str, Tensor]:

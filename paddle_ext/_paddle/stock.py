@@ -31,6 +31,15 @@ def widen(x: Tensor) -> Tensor:
     return as_dtype(x, wide_dtype(x))
 
 
+def detach(x: Tensor) -> Tensor:
+    """A graph's `detach` has no kernel for complex numbers."""
+    if is_eager(x) or "complex" not in dtype_of(x):
+        return x.detach()
+    copy = paddle.assign(x)
+    copy.stop_gradient = True
+    return copy
+
+
 def size(x: Tensor, axis: int = 0) -> Any:
     """An int, or a scalar tensor where a graph does not know the size yet."""
     return x.shape[axis] if x.shape[axis] >= 0 else paddle.shape(x)[axis].astype("int64")

@@ -63,7 +63,7 @@ def _joint_norm(gradients: Sequence[Tensor], order: float) -> Tensor:
 
 
 def _factor(before: Tensor, after: Tensor) -> float:
-    return float(after) / float(before) if float(before) else 1.0
+    return float(after.item() / before.item()) if before.item() else 1.0
 
 
 def clip_by_global_norm(pairs: _Pairs, clip: Callable[[_Pairs], _Pairs]) -> _Pairs:

@@ -35,7 +35,7 @@ def assign_owners(shapes: Sequence[tuple[int, int]], ranks: int) -> list[int]:
 @contextlib.contextmanager
 def seeded_by_table(table: int) -> Iterator[None]:
     """Ranks often share a seed. Every rank enters this for every table, so their generators stay in step."""
-    seed = int(paddle.randint(2**30, shape=[1])) + table
+    seed = paddle.randint(2**30, shape=[1]).item() + table
     states = {device: paddle.get_rng_state(device) for device in ("cpu", paddle.get_device())}
     paddle.seed(seed)
     try:

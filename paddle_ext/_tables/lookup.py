@@ -87,9 +87,9 @@ def look_up(tables: list[Tensor], bags: Bags, trains: bool = True, fused: FusedO
 
 
 def look_up_and_rescale(table: Tensor, bags: Bags) -> Tensor:
-    """With a dense gradient. Autograd alone would refuse a table that a second such lookup has written to."""
+    """With `max_norm`, and a dense gradient."""
     with versions.rescaling(table, bags):
-        out = op.embedding_bag(_paddle.alias(table), bags)
+        out = op.embedding_bag(table, bags)
     if not out.stop_gradient:
         check_unchanged = versions.guard([table], bags)
         out.register_hook(lambda _: check_unchanged())

@@ -62,12 +62,13 @@ class Sites:
     """Distinct sites inside a grid. Users never get hold of `own`, their indices."""
 
     def __init__(self, own: Tensor, grid: Sequence[int]) -> None:
-        self.own, self.grid, self.eager = own, tuple(grid), _paddle.is_eager(own)
+        self.grid, self.eager = tuple(grid), _paddle.is_eager(own)
+        self.own = own.contiguous() if self.eager else own
         self._reached: dict[tuple[Geometry, bool], Sites] = {}
         self._maps: dict[Geometry, tuple[weakref.ref[Sites], NeighbourMap]] = {}
         _intercept_indices()
         if self.eager:
-            _by_buffer[_buffer_key(own, self.grid)] = self
+            _by_buffer[_buffer_key(self.own, self.grid)] = self
 
     def matches(self, other: Sites) -> bool:
         return self is other or (self.eager and same_indices(self.own, other.own))
@@ -82,7 +83,7 @@ class Sites:
     def map_to(self, coarse: Sites, geometry: Geometry) -> NeighbourMap:
         """The neighbour map between these sites, on the fine grid, and `coarse`."""
         known = self._maps.get(geometry)
-        if known is None or known[0]() is not coarse:
+        if known is None or known[0]() is not coarse or not known[1].can_run():
             known = weakref.ref(coarse), sparse_conv.neighbour_map(self.own, coarse.own, geometry)
             self._maps[geometry] = known
         return known[1]

@@ -13,6 +13,7 @@ from .. import _checks, _paddle
 from .._entry import graph_breaking
 from .._errors import ArgumentTypeError, ArgumentValueError
 from .._ops import sparse_tensor as op
+from .._paddle import stock
 from .._paddle.stock import size, sparse_add
 from . import _sites
 from ._sites import Sites
@@ -74,7 +75,7 @@ def sparse_coo_tensor(
     _checks.shape("values", values, [indices.shape[1], *values.shape[1:]], "indices")
     grid, indices, values = _fit_to_shape(shape, indices, values)
     sites, merge = _sites.find_sites(indices, grid)
-    out = _sites.pack(sites, merge(values.detach() if detached else values))
+    out = _sites.pack(sites, merge(stock.detach(values) if detached else values))
     if not detached and sites.eager:
         out.stop_gradient = False
     return out

@@ -75,7 +75,7 @@ class SparseCases {
     std::vector<int32_t> coarse(4 * reached.count);
     Grid(g.coarse).coordinates(reached.keys.data(), reached.count, coarse.data());
     if (same) coarse = fine;
-    const Tiles tiles(g, fine.data(), found.count, coarse.data(), coarse.size() / 4);
+    Tiles tiles(g, fine.data(), found.count, coarse.data(), coarse.size() / 4);
     std::vector<Pair> pairs(tiles.size());
     std::vector<int64_t> starts(tiles.starts.size()), window_rows(tiles.size()),
         window_offsets(coarse.size() / 4 + 1);

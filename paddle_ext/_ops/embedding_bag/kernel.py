@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -46,6 +47,8 @@ def _look_up(op: str, table: Tensor | list[Tensor], bags: Bags, needs_grad: int)
 
 
 def embedding_bag(table: Tensor, bags: Bags) -> Tensor:
+    if bags.max_norm < math.inf and _paddle.is_eager(table):
+        table = _paddle.alias(table)  # Or autograd would refuse it after a second lookup like this.
     # A frozen table's gradient would cost as much as the table. to_static traces again if it is unfrozen.
     trained = None if table.stop_gradient and _paddle.in_to_static_mode() else table
     return _look_up("embedding_bag", table, bags, kernels.needs_grad(trained, bags.weights))[0]
@@ -113,5 +116,7 @@ def look_up_tables(tables: list[Tensor], bags: Bags, for_training: bool) -> tupl
 
 def selected_rows(gradient: RowGradient, height: int) -> Tensor:
     target = _paddle.blank_selected_rows(gradient.values)
-    kernels.call("embedding_bag_selected_rows", target, gradient.rows, gradient.values, height=height)
+    kernels.call(
+        "embedding_bag_selected_rows", target, _paddle.moved_to(gradient.rows, "cpu"), gradient.values, height=height
+    )
     return target

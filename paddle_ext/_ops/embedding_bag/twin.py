@@ -165,7 +165,7 @@ class _TableLookup:
     differentiated: bool = False
 
     def _differentiate(self, out_grad: Tensor) -> None:
-        """A lookup has one backward pass. Through `backward`, since `paddle.grad` crashes inside another `paddle.grad`."""
+        """Once. Through `backward`, since `paddle.grad` crashes inside another `paddle.grad`."""
         if not self.differentiated:
             self.differentiated = True
             self.out.backward(widen(out_grad).detach())

@@ -44,7 +44,8 @@ class BatchNorm(_paddle.StockSparseBatchNorm):
         use_global_stats: bool | None = None,
         name: str | None = None,
     ) -> None:
-        super().__init__(
+        _paddle.init_batch_norm(
+            self,
             _checks.integer("num_features", num_features, 1, 2**31),
             _checks.real("momentum", momentum, 0, 1),
             _checks.real("epsilon", epsilon, 0),
