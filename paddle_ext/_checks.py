@@ -54,8 +54,9 @@ def plain(value: Any) -> Any:
 
 
 def choice(name: str, value: Any, choices: Sequence[Any]) -> Any:
-    if type(value) is not str:
-        value = plain(value)
+    if (value is None or type(value) is str) and value in choices:
+        return value
+    value = plain(value)
     if not any(isinstance(value, type(option)) and value == option for option in choices):
         raise ArgumentValueError(f"{name} must be one of {', '.join(map(repr, choices))}, got {value!r}")
     return value

@@ -1,6 +1,7 @@
 """A table's gradient is settled once, when the backward pass ends, whatever else uses the table."""
 
 import copy
+from functools import partial
 
 import numpy as np
 import paddle
@@ -45,6 +46,25 @@ def test_a_tied_table(passes):
     for name in passes:
         (losses["rows"]() + losses["dense"]() if name == "both" else losses[name]()).backward()
     assert layer.weight.grad.tolist() == [[1, 10], [3, 12], [1, 10], [1, 10]]
+
+
+@pytest.mark.parametrize("mode", ["sum", "sqrtn"])
+def test_lookups_of_every_form_in_one_pass(mode):
+    weights = [tensor(np.ones((6, 2), "float32"), grad=True) for _ in range(2)]
+    for weight, sparse in zip(weights, (True, False)):
+        look_up, factors = partial(embedding_bag, weight=weight, mode=mode, sparse=sparse), tensor([1.0, 2.0, 3.0])
+        outs = [
+            look_up(tensor([[[1, 2]], [[2, 2]]])),
+            look_up(tensor([3, 1, 1], "int32"), offsets=tensor([0, 0, 2], "int32")),
+            look_up(tensor([4, 1]), offsets=[0, 2, 2], include_last_offset=True),
+            look_up(tensor([4, 1]), offsets=[0], padding_idx=4),
+            *(look_up(tensor([5, 0, row]), offsets=[0, 1], per_sample_weights=factors) for row in (1, 2)),
+        ]
+        sum(
+            (out.flatten() * paddle.arange(place, place + out.size, dtype="float32")).sum()
+            for place, out in enumerate(outs)
+        ).backward()
+    close(*(weight.grad for weight in weights))
 
 
 def test_accumulated_rows_are_sorted_and_merged_once():
@@ -202,7 +222,7 @@ def test_a_half_checkpoint_without_steps_loads():
 @pytest.mark.gpu_only
 @pytest.mark.parametrize("factor", [1.0, float("inf")])
 def test_a_grad_scaler_unscales_rows_and_fused_steps_or_skips_them(factor):
-    plain, own, scaler = table(), fused(), paddle.amp.GradScaler(decr_every_n_nan_or_inf=1)
+    plain, own, scaler = table(), fused(), paddle.amp.GradScaler(decr_every_n_nan_or_inf=9)
     optimizer = optim.SGD(0.1, plain.parameters())
     for first, second in ((factor, 1.0), (1.0, factor)):
         with paddle.amp.auto_cast():
@@ -211,7 +231,7 @@ def test_a_grad_scaler_unscales_rows_and_fused_steps_or_skips_them(factor):
         scaler.update()
         optimizer.clear_grad()
     close([array(plain.weight)[0, 0], array(own.weights[0])[0, 0]], [0.8, 0.8] if factor == 1 else [1, 0.9])
-    assert float(scaler.state_dict()["scale"].item()) == 2**16 / (1 if factor == 1 else 4)
+    assert scaler.state_dict()["decr_count"] == (0 if factor == 1 else 2)
 
 
 def tied_with_max_norm(weight, v, sparse):

@@ -53,7 +53,10 @@ def call(op: str, *inputs: Tensor | Sequence[Tensor] | None, **attributes: Any) 
 
 
 def bits(*flags: bool) -> int:
-    return sum(flag << place for place, flag in enumerate(flags))
+    packed = 0
+    for flag in reversed(flags):
+        packed = 2 * packed + flag
+    return packed
 
 
 def needs_grad(*inputs: Tensor | None) -> int:
@@ -62,7 +65,7 @@ def needs_grad(*inputs: Tensor | None) -> int:
         return bits(*[value is not None for value in inputs])
     if not paddle.is_grad_enabled():
         return 0
-    return bits(*[value is not None and _paddle.is_trained(value) for value in inputs])
+    return bits(*[value is not None and not value.stop_gradient for value in inputs])
 
 
 def real(value: float) -> int:

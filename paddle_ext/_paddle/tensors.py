@@ -43,11 +43,6 @@ def is_initialized(value: Tensor) -> bool:
     return bool(value._is_initialized())
 
 
-def is_trained(value: Tensor) -> bool:
-    """Paddle can mark integers as differentiable too."""
-    return not value.stop_gradient and "float" in dtype_of(value)
-
-
 def dtype_of(value: Tensor) -> str:
     dtype = value.dtype
     key = (type(dtype), int(dtype))

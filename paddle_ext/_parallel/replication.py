@@ -17,7 +17,7 @@ from .._ops.embedding_bag import RowGradient
 from .._paddle import autograd
 from .._paddle.stock import widen
 from .._tables import gradients, settlement
-from .._tables.state import BackwardPass, find_state, running, state_of
+from .._tables.state import find_state, running, state_of
 from . import exchange
 
 # Set where a table's `no_sync` is ours, and not the user's. Unlike the table's state, its copies keep it.
@@ -54,15 +54,16 @@ class Replicas:
             if _paddle.is_eager(out) and not out.stop_gradient and not out.is_leaf:
                 out.register_hook(join)
 
-    def average(self, ended: BackwardPass) -> None:
+    def average(self, touched: dict[int, RowGradient], reached_by_other_ops: set[int]) -> None:
+        """Takes what this rank's pass gave each table, by its `id`."""
         tables = [
             table
             for table in (held() for held in self._tables)
             if table is not None and state_of(table).replicas is self
         ]
-        own = [op.merge_rows(*ended.rows[id(table)]) if id(table) in ended.rows else None for table in tables]
+        own = [touched.get(id(table)) for table in tables]
         counts = [
-            _DENSE if id(table) in ended.reached_by_other_ops else rows.rows.shape[0] if rows else 0
+            _DENSE if id(table) in reached_by_other_ops else rows.rows.shape[0] if rows else 0
             for table, rows in zip(tables, own)
         ]
         if not counts:

@@ -4,20 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 from paddle import Tensor
 
 from .._ops import embedding_bag as op
-from .._ops.embedding_bag import FusedStep, TableLookup
+from .._ops.embedding_bag import FusedStep, Use
 from .._paddle import autograd
 from .._parallel import exchange
-
-
-class Use(NamedTuple):
-    lookup: TableLookup
-    out_grad: Tensor
-    scale: float
 
 
 @dataclass(frozen=True)
@@ -31,7 +25,7 @@ class FusedOptimizer:
 
     def apply(self, uses: list[Use], scaler: Any) -> None:
         """One update, however many uses there were. Under a `GradScaler`, none if a gradient is not finite."""
-        step = self.step()
+        step, uses = self.step(), op.join_uses(uses)
         updates = [(use, step) for use in uses] if len(uses) < 2 else self._merged(uses, step)
         unscale = 1.0
         if scaler is not None:
@@ -45,7 +39,7 @@ class FusedOptimizer:
     def _merged(self, uses: list[Use], step: FusedStep) -> list[tuple[Use, FusedStep]]:
         by_table = zip(*(use.lookup.row_gradients(use.out_grad, use.scale) for use in uses))
         return [
-            (Use(*op.as_lookup(table, [part for part in parts if part]), 1.0), step._replace(tables=[own]))
+            (op.as_use(table, [part for part in parts if part]), step._replace(tables=[own]))
             for table, parts, own in zip(self.tables(), by_table, step.tables)
             if any(parts)
         ]

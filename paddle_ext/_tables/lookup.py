@@ -9,9 +9,9 @@ from paddle import Tensor
 
 from .. import _paddle
 from .._ops import embedding_bag as op
-from .._ops.embedding_bag import Bags
+from .._ops.embedding_bag import Bags, Use
 from . import gradients, settlement, versions
-from .fused import FusedOptimizer, Use
+from .fused import FusedOptimizer
 from .state import BackwardPass, running, state_of
 
 
@@ -49,11 +49,8 @@ class Lookup:
         if self.trains and self.fused and current.asked is None:
             current.fused.setdefault(self.fused, []).append(Use(self.saved, out_grad, scale))
         elif self.trains and (current.asked is None or not current.asked.isdisjoint(map(id, self.tables))):
-            for table, rows in zip(self.tables, self.saved.row_gradients(out_grad, scale)):
-                if replicas := state_of(table).replicas:
-                    current.replicas.add(replicas)
-                if rows and gradients.is_watched(table) and not table.stop_gradient:
-                    current.rows.setdefault(id(table), (table, []))[1].append(rows)
+            current.uses.append(Use(self.saved, out_grad, scale))
+            current.replicas.update(filter(None, (state_of(table).replicas for table in self.tables)))
         return self.saved.weights_gradient(out_grad) if for_weights else None
 
 

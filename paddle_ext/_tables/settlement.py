@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -11,14 +12,20 @@ from paddle import Tensor
 
 from .._errors import ArgumentValueError
 from .._ops import embedding_bag as op
+from .._ops.embedding_bag import RowGradient, Use
 from .._paddle import autograd
 from . import gradients, view
 from .state import BackwardPass, find_state, running, state_of
 
 
-def _add_local_rows(ended: BackwardPass) -> None:
-    local = [ended.rows.pop(key) for key, (table, _) in list(ended.rows.items()) if not state_of(table).replicas]
-    gradients.add([(table, op.merge_rows(table, parts)) for table, parts in local])
+def _rows_by_table(uses: list[Use]) -> dict[int, tuple[Tensor, RowGradient]]:
+    """By the `id` of each trained table that was touched."""
+    found: dict[int, tuple[Tensor, list[RowGradient]]] = {}
+    for use in op.join_uses(uses):
+        for table, rows in zip(use.lookup.tables, use.lookup.row_gradients(use.out_grad, use.scale)):
+            if rows and gradients.is_watched(table) and not table.stop_gradient:
+                found.setdefault(id(table), (table, []))[1].append(rows)
+    return {key: (table, op.merge_rows(table, parts)) for key, (table, parts) in found.items()}
 
 
 def _backward(run: Callable[[], None]) -> None:
@@ -26,21 +33,19 @@ def _backward(run: Callable[[], None]) -> None:
     outer = running.current
     if outer is not None and outer.asked is not None:
         return run()
-    own = (
-        BackwardPass()
-        if outer is None
-        else BackwardPass(None, {}, outer.reached_by_other_ops, outer.replicas, outer.fused)
-    )
+    own = BackwardPass() if outer is None else dataclasses.replace(outer, uses=[])
     with running.during(own):
         run()
+    if not (own.uses or own.replicas or own.fused):
+        return
     with running.during(None), paddle.no_grad():
-        _add_local_rows(own)
+        rows = _rows_by_table(own.uses)
+        gradients.add([(table, touched) for table, touched in rows.values() if not state_of(table).replicas])
         if outer is not None:
-            for key, (table, parts) in own.rows.items():
-                outer.rows.setdefault(key, (table, []))[1].extend(parts)
+            outer.uses += [op.as_use(table, [touched]) for table, touched in rows.values() if state_of(table).replicas]
             return
         for replicas in sorted(own.replicas, key=lambda each: each.order):
-            replicas.average(own)
+            replicas.average({key: touched for key, (_, touched) in rows.items()}, own.reached_by_other_ops)
         for optimizer in sorted(own.fused, key=lambda each: each.order):
             optimizer.apply(own.fused[optimizer], own.scaler)
 
@@ -51,13 +56,13 @@ def _grad(run: Callable[[list[Tensor], bool], list[Any]], inputs: list[Tensor], 
     own = BackwardPass({id(table) for table in tables})
     with running.during(own):
         results = run([*inputs, *map(gradients.watch, tables)], allow_unused or bool(tables))[: len(inputs)]
+    with running.during(None), paddle.no_grad():
+        rows = _rows_by_table(own.uses)
     for place, value in enumerate(inputs):
-        if id(value) in own.rows:
-            with paddle.no_grad():
-                rows, dense = op.merge_rows(*own.rows[id(value)]), results[place]
-                results[place] = (
-                    view.returned(value, rows) if dense is None else gradients.add_to_dense(value, dense.clone(), rows)
-                )
+        if id(value) in rows and results[place] is None:
+            results[place] = view.returned(*rows[id(value)])
+        elif id(value) in rows:
+            results[place] = gradients.add_to_dense(value, results[place].detach().clone(), rows[id(value)][1])
         elif tables and results[place] is None and not allow_unused:
             raise ArgumentValueError(
                 f"grad: inputs[{place}] got no gradient; set allow_unused=True to have None for it"

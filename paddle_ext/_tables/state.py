@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any
 
 from paddle import Tensor
 
-from .._ops.embedding_bag import RowGradient
+from .._ops.embedding_bag import RowGradient, Use
 
 if TYPE_CHECKING:
     from .._parallel.replication import Replicas
-    from .fused import FusedOptimizer, Use
+    from .fused import FusedOptimizer
 
 _ATTRIBUTE = "_paddle_ext_table"
 
@@ -52,10 +52,10 @@ def state_of(table: Tensor) -> TableState:
 
 @dataclass
 class BackwardPass:
-    """What the lookups have recorded so far. Tables are keyed by their `id`."""
+    """What the lookups have recorded so far. Tables are known by their `id`."""
 
     asked: set[int] | None = None  # Under `paddle.grad`, the tables whose gradients it is to return.
-    rows: dict[int, tuple[Tensor, list[RowGradient]]] = field(default_factory=dict)
+    uses: list[Use] = field(default_factory=list)
     reached_by_other_ops: set[int] = field(default_factory=set)
     replicas: set[Replicas] = field(default_factory=set)
     fused: dict[FusedOptimizer, list[Use]] = field(default_factory=dict)

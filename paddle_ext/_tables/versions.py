@@ -16,14 +16,16 @@ from .state import state_of
 @contextlib.contextmanager
 def rescaling(table: Tensor, bags: Bags) -> Iterator[None]:
     """Declares the write of `max_norm`. Repeating it leaves earlier lookups' rows alone, so they do not count it."""
+    if bags.max_norm == math.inf:
+        yield
+        return
     before = table.inplace_version
     yield
-    if bags.max_norm < math.inf:
-        _paddle.declare_write(table)
-        state, settings = state_of(table), (bags.max_norm, bags.norm_type)
-        if state.rescaled_by == settings:
-            state.repeated_rescalings += table.inplace_version - before
-        state.rescaled_by = settings
+    _paddle.declare_write(table)
+    state, settings = state_of(table), (bags.max_norm, bags.norm_type)
+    if state.rescaled_by == settings:
+        state.repeated_rescalings += table.inplace_version - before
+    state.rescaled_by = settings
 
 
 def guard(tables: Sequence[Tensor], bags: Bags) -> Callable[[], None]:

@@ -10,7 +10,7 @@ from paddle import Tensor
 from ... import _paddle
 from .. import kernels
 from . import kernel, twin
-from .bags import Bags, FusedStep, RowGradient, TableLookup, TableStep, check_bags, split_tables
+from .bags import Bags, FusedStep, RowGradient, TableLookup, TableStep, Use, check_bags, split_tables
 
 __all__ = [
     "Bags",
@@ -18,9 +18,11 @@ __all__ = [
     "RowGradient",
     "TableLookup",
     "TableStep",
-    "as_lookup",
+    "Use",
+    "as_use",
     "check_bags",
     "embedding_bag",
+    "join_uses",
     "look_up_tables",
     "merge_rows",
     "quantized_embedding_bag",
@@ -53,12 +55,17 @@ def look_up_tables(tables: list[Tensor], bags: Bags, for_training: bool) -> tupl
     return twin.look_up_tables(tables, bags)
 
 
-def as_lookup(table: Tensor, parts: list[RowGradient]) -> tuple[TableLookup, Tensor]:
-    """A lookup in which each listed row is a bag, and an upstream gradient that gives the sum of the parts."""
-    rows, values = (paddle.concat(list(side)) for side in zip(*parts))
+def join_uses(uses: list[Use]) -> list[Use]:
+    """Like lookups of one table become one, so that its ids are sorted once."""
+    return kernel.join_uses(uses) if len(uses) > 1 else uses
+
+
+def as_use(table: Tensor, parts: list[RowGradient], scale: float = 1.0) -> Use:
+    """A use whose gradient is the sum of the parts: each listed row is a bag."""
+    rows, values = parts[0] if len(parts) == 1 else (paddle.concat(list(side)) for side in zip(*parts))
     if kernels.can_run(table):
-        return kernel.single_rows(table, rows), values
-    return twin.look_up_tables([table], Bags(rows.unsqueeze(1)))[1], values
+        return Use(kernel.single_rows(table, rows), values, scale)
+    return Use(twin.look_up_tables([table], Bags(rows.unsqueeze(1)))[1], values, scale)
 
 
 def merge_rows(table: Tensor, parts: list[RowGradient]) -> RowGradient:
@@ -67,7 +74,7 @@ def merge_rows(table: Tensor, parts: list[RowGradient]) -> RowGradient:
 
 def sum_rows(table: Tensor, parts: list[RowGradient], scale: float = 1.0) -> RowGradient:
     """The sum of the parts, times `scale`. Here a part's rows may be in any order, and repeat."""
-    lookup, upstream = as_lookup(table, parts)
+    lookup, upstream, _ = as_use(table, parts)
     (merged,) = lookup.row_gradients(upstream, scale)
     assert merged is not None
     return merged

@@ -50,6 +50,8 @@ class FusedStep(NamedTuple):
 class TableLookup(Protocol):
     """A forward pass through some tables, kept by the back end that ran it."""
 
+    tables: list[Tensor]
+
     def weights_gradient(self, out_grad: Tensor) -> Tensor:
         """The gradient of the per-sample weights."""
 
@@ -58,6 +60,14 @@ class TableLookup(Protocol):
 
     def update(self, out_grad: Tensor, scale: float, step: FusedStep) -> None:
         """Updates the tables that are not frozen."""
+
+
+class Use(NamedTuple):
+    """A lookup and its upstream gradient, which counts `scale` times."""
+
+    lookup: TableLookup
+    out_grad: Tensor
+    scale: float = 1.0
 
 
 def _check_offsets(offsets: np.ndarray, ids: int, include_last: bool) -> None:

@@ -7,13 +7,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import paddle
 from paddle import Tensor
 
 from ... import _paddle
 from .. import kernels
 from ..kernels import real
-from .bags import Bags, FusedStep, RowGradient
+from .bags import Bags, FusedStep, RowGradient, Use
 
 _NO_PADDING = -(2**63)
 
@@ -103,6 +104,44 @@ class _TableLookup:
             numbers=[own.number for own in step.tables],
             frozen=[place for place, table in enumerate(self.tables) if table.stop_gradient],
         )
+
+
+def _joined(lookups: list[_TableLookup], uses: list[Use]) -> Use:
+    all_bags = [lookup.bags for lookup in lookups]
+    grads = [use.out_grad.reshape([-1, use.out_grad.shape[-1]]) for use in uses]
+    counts, sizes = [grad.shape[0] for grad in grads], [math.prod(bags.ids.shape) for bags in all_bags]
+    starts = paddle.concat(
+        [
+            paddle.arange(count) * bags.ids.shape[-1]
+            if bags.offsets is None
+            else _paddle.as_dtype(bags.offsets, "int64")[:count]
+            for bags, count in zip(all_bags, counts)
+        ]
+    )
+    starts += paddle.to_tensor(np.repeat(np.cumsum([0, *sizes[:-1]]), counts))
+    ids = paddle.concat([_paddle.as_dtype(bags.ids, "int64").flatten() for bags in all_bags])
+    weights = [bags.weights.flatten() for bags in all_bags if bags.weights is not None]
+    joined = all_bags[0]._replace(
+        ids=ids, offsets=starts, weights=paddle.concat(weights) if weights else None, include_last_offset=False
+    )
+    return Use(_TableLookup(lookups[0].tables, joined, lookups[0].winners), paddle.concat(grads), uses[0].scale)
+
+
+def join_uses(uses: list[Use]) -> list[Use]:
+    alike: dict[object, list[Any]] = {}
+    for place, use in enumerate(uses):
+        key: object = place
+        if isinstance(use.lookup, _TableLookup) and len(use.lookup.tables) == 1:
+            bags = use.lookup.bags
+            # Winners and frequencies belong to one call.
+            if (
+                bags.mode not in ("max", "min")
+                and not bags.scale_grad_by_freq
+                and 0 not in (*bags.ids.shape, *use.out_grad.shape)
+            ):
+                key = id(use.lookup.tables[0]), bags.mode, bags.padding_idx, bags.weights is None, use.scale
+        alike.setdefault(key, []).append(use)
+    return [group[0] if len(group) == 1 else _joined([use.lookup for use in group], group) for group in alike.values()]
 
 
 def single_rows(table: Tensor, rows: Tensor) -> _TableLookup:
