@@ -10,7 +10,7 @@ namespace paddle_ext::sparse_conv {
 namespace {
 
 // About how many keys are listed at once, with their repeats.
-constexpr int64_t kRoundKeys = 1 << 21;
+constexpr int64_t kRoundKeys = 1 << 20;
 
 // The coordinates, times `scale`, that a site reaches along one axis.
 struct AxisReach {
