@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 CXX_SOURCES := $(shell find custom_ops tests benchmarks -name '*.cc' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
-BUILD_INPUTS := $(filter custom_ops/%,$(CXX_SOURCES)) setup.py paddle_ext/_build/extension.py paddle_ext/_build/toolchain.py
+BUILD_INPUTS := $(filter custom_ops/%,$(CXX_SOURCES)) setup.py $(wildcard paddle_ext/_build/*.py)
 PYTEST := $(BIN)/python -m pytest -q -rs -n 2 --dist loadgroup
 APT := $(if $(filter 0,$(shell id -u)),,sudo) apt-get
 apt_install = dpkg -s $(1) >/dev/null 2>&1 || { $(APT) update -qq && $(APT) install -y -qq $(1); }

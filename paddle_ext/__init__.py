@@ -2,11 +2,12 @@
 
 from . import nn, sparse, testing
 from ._patch import patch, unpatch
-from ._runtime import empty_cache, get_num_threads, info, set_num_threads
+from ._runtime import defer_errors, empty_cache, get_num_threads, info, set_num_threads
 from ._version import __version__
 
 __all__ = [
     "__version__",
+    "defer_errors",
     "empty_cache",
     "get_num_threads",
     "info",

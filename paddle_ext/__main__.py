@@ -11,6 +11,7 @@ import paddle
 from paddle import Tensor
 
 from . import info, sparse
+from ._ops import devices, kernels
 from .nn import functional as F
 
 
@@ -63,8 +64,12 @@ def _verdict(op: Callable[[Tensor], Tensor], output: list[float], gradient: list
 
 
 def _main() -> int:
-    for name, value in {**info(), "numpy": np.__version__, "device": paddle.get_device()}.items():
+    facts = {**info(), "numpy": np.__version__, "device": paddle.get_device()}
+    del facts["devices"]
+    for name, value in facts.items():
         print(f"{name:20}{value}")
+    for name, chosen in devices.describe(kernels.library, try_all=True).items():
+        print(f"{name:20}{chosen['backend']}: {chosen['reason']}")
     verdicts = {name: _verdict(*check) for name, check in _CHECKS.items()}
     for name, verdict in verdicts.items():
         print(f"{name:20}{verdict}")

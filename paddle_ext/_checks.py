@@ -101,7 +101,9 @@ def index_tensor(name: str, value: Any) -> Tensor:
             raise ArgumentTypeError(f"{name} must hold integers, got {value!r:.60}") from error
         if array.size and array.dtype.kind not in "iu":
             raise ArgumentTypeError(f"{name} must hold integers, got {array.dtype} in {value!r:.60}")
-        value = paddle.to_tensor(array if array.dtype == np.int32 else array.astype(np.int64))
+        array = array if array.dtype == np.int32 else array.astype(np.int64)
+        # On the host, a kernel's binding can check them without waiting for a GPU.
+        value = paddle.to_tensor(array, place=paddle.CPUPlace() if paddle.in_dynamic_mode() else None)
     tensor(name, value, INDICES)
     return value
 

@@ -13,13 +13,16 @@ _F = TypeVar("_F", bound=Callable[..., Any])
 
 
 def named(op: str) -> Callable[[_F], _F]:
-    """Starts each refusal's message with the name that the user called, however deep it was raised."""
+    """Starts each refusal's message with the name that the user called, however deep it was raised.
+
+    It also keeps `auto_cast` from the stock ops inside.
+    """
 
     def decorate(function: _F) -> _F:
         @functools.wraps(function)
         def call(*args: Any, **kwargs: Any) -> Any:
             try:
-                return function(*args, **kwargs)
+                return _paddle.without_auto_cast(function, *args, **kwargs)
             except Refusal as refusal:
                 refusal.args = (f"{op}: {refusal.reason}",)
                 raise

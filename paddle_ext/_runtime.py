@@ -12,7 +12,7 @@ import paddle
 from . import _checks
 from ._entry import named
 from ._errors import ArgumentValueError
-from ._ops import kernels
+from ._ops import devices, kernels
 from ._version import __version__
 
 _MAX_THREADS = 1024
@@ -81,12 +81,28 @@ def empty_cache() -> None:
         kernels.library.functions.paddle_ext_empty_cache()
 
 
+@named("defer_errors")
+def defer_errors(enabled: bool = True) -> None:
+    """Stops GPU calls from waiting to report bad ids, offsets, lengths and masks.
+
+    Bad values are still never used and change no weight, but the error comes from a later call. `defer_errors(False)`
+    waits, and raises one that is still to come. The CPU and the twins always raise at once.
+
+    Examples:
+        >>> paddle_ext.defer_errors()
+        >>> paddle_ext.defer_errors(False)
+    """
+    kernels.defer_errors(_checks.flag("enabled", enabled))
+
+
 def info() -> dict[str, Any]:
     """Versions, the back end (`native` or `composed`), the instruction set, threads and cached memory.
 
+    `devices` gives each device's own back end, and the reason for it.
+
     Examples:
         >>> sorted(paddle_ext.info())
-        ['backend', 'cached_bytes', 'cuda', 'isa', 'paddle', 'threads', 'version']
+        ['backend', 'cached_bytes', 'cuda', 'devices', 'isa', 'paddle', 'threads', 'version']
     """
     loaded = kernels.library
     return {
@@ -95,6 +111,7 @@ def info() -> dict[str, Any]:
         "backend": "native" if loaded else "composed",
         "isa": loaded.functions.paddle_ext_isa().decode() if loaded else None,
         "cuda": bool(loaded and loaded.gpu_type),
+        "devices": devices.describe(loaded, try_all=False),
         "threads": _threads,
         "cached_bytes": loaded.functions.paddle_ext_cached_bytes() if loaded else 0,
     }

@@ -97,6 +97,15 @@ class Checks:
         self.beside("3.3.1")
         self.self_check(self.python("p3.3.1", "--no-build-isolation", "-e", self.checkout))
 
+    def gpu(self):
+        """A plain install beside the real GPU wheel keeps it, and builds, links and loads the CUDA kernels."""
+        python = self.python("gpu", "paddlepaddle-gpu==2.6.2", "numpy<2")
+        run(python, "-m", "pip", "install", self.checkout, cwd=self.directory, PADDLE_CUDA_ARCH_LIST="7.5")
+        installed = run(python, "-m", "pip", "list", "--format=freeze", cwd=self.directory).split()
+        assert [name for name in installed if name.startswith("paddlepaddle")] == ["paddlepaddle-gpu==2.6.2"]
+        output = self.self_check(python)
+        assert "building" not in output and ["cuda", "True"] in map(str.split, output.splitlines()), output
+
     def older(self, version):
         """The wheel is for 3.3.1. Without a compiler the twins run; with one, three processes share one rebuild."""
         self.beside(version)
@@ -117,7 +126,7 @@ class Checks:
 def main():
     with tempfile.TemporaryDirectory() as temporary:
         checks = Checks(Path(os.environ.get("PACKAGE_CHECK_DIR", temporary)))
-        for name in sys.argv[1:] or ("wheel", *OLDER, "git", "editable"):
+        for name in sys.argv[1:] or ("wheel", *OLDER, "git", "editable", "gpu"):
             print(f"{name}: ", end="", flush=True)
             checks.older(name) if name in OLDER else getattr(checks, name)()
             print("ok", flush=True)

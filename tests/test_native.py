@@ -1,20 +1,17 @@
 """The C++ programs in native/, which run the kernels without Paddle, and what the compilers say of the sources."""
 
 import re
-import shutil
 import sys
 from pathlib import Path
 
 import pytest
 from native import standalone
 
-from paddle_ext._build import extension, toolchain
+from paddle_ext._build import cuda, extension, toolchain
 
 pytestmark = pytest.mark.xdist_group("compilers")
 every_isa = pytest.mark.parametrize("isa", standalone.host_isas())
-needs_nvcc = pytest.mark.skipif(
-    not shutil.which(toolchain.nvcc_command()[0]), reason="no nvcc: the CUDA kernels were not compiled"
-)
+needs_nvcc = pytest.mark.skipif(not cuda.find_nvcc(), reason="no nvcc: the CUDA kernels were not compiled")
 
 
 @pytest.mark.parametrize("threads", [1, 7, 16])
@@ -41,7 +38,15 @@ def test_sparse_kernels_compute_in_float32_over_half_storage(isa):
 
 
 def test_cuda_kernels_match_the_cpus_on_the_emulator():
-    assert re.search(r"cuda: \d{3,} passed, 0 failed", standalone.run(standalone.emulated_check_program()))
+    assert re.search(r"cuda: \d{3,} passed, 0 failed", standalone.run(standalone.emulated_program("cuda_check")))
+
+
+def test_the_speed_check_runs_every_case_beside_pytorch(capsys):
+    """Tiny, on the emulator and the CPU: its times mean nothing here."""
+    standalone.print_speeds(standalone.emulated_program("cuda_speed"), "cpu", shrink=4096)
+    lines = capsys.readouterr().out.splitlines()[1:]
+    without_peer = [line.split()[-3] for line in lines if line.rstrip().endswith("%")]
+    assert len(lines) > 30 and without_peer == ["GiB", "8-bit", "rowwise_adagrad"]
 
 
 def compiler_output(units, directory=standalone.OBJECTS):
@@ -67,8 +72,9 @@ def test_a_warning_in_a_binding_would_show(tmp_path):
 
 
 @needs_nvcc
-def test_cuda_kernels_compile_without_warnings_or_spills():
+def test_cuda_kernels_compile_without_warnings_or_spills(monkeypatch):
+    monkeypatch.setenv("PADDLE_CUDA_ARCH_LIST", "9.0")  # `make cuda-check` reports on the others.
     gpu = extension.cuda_gpu()
     log = compiler_output([*gpu.units, *binding_units(gpu, [gpu.bridge])])
-    assert "'sm_80'" in log and "'sm_90'" in log and "warning" not in log
+    assert "'sm_90'" in log and "warning" not in log
     assert set(re.findall(r"(\d+) bytes spill", log)) == {"0"}

@@ -8,6 +8,7 @@ namespace paddle_ext {
 // Paddle's name for the devices that this build has CUDA kernels for, or "".
 const char* gpu_type();
 bool is_on_gpu(const paddle::Tensor& tensor);
+// The tensor's device must be the current one.
 void* stream_of(const paddle::Tensor& tensor);
 
 }  // namespace paddle_ext

@@ -6,10 +6,6 @@
 #include "core/cpu/isa.h"
 #include "paddle/phi/api/ext/op_meta_info.h"
 
-#ifdef PADDLE_EXT_CUDA
-#include "core/cuda/runtime.h"
-#endif
-
 namespace paddle_ext {
 
 using Shapes = std::vector<Shape>;

@@ -3,12 +3,29 @@
 #include "core/cpu/isa.h"
 #include "core/cpu/memory.h"
 #include "core/cpu/threads.h"
+#include "core/cuda/faults.h"
+#include "core/error.h"
 
 extern "C" {
 void paddle_ext_set_num_threads(int count) { paddle_ext::set_num_threads(count); }
 const char* paddle_ext_gpu_type() { return paddle_ext::gpu_type(); }
 const char* paddle_ext_isa() { return paddle_ext::active_isa_name(); }
 int paddle_ext_select_isa(const char* name) { return paddle_ext::select_isa(name); }
+// Returns "", or the kind of an Error as a digit and then its message.
+const char* paddle_ext_defer_errors([[maybe_unused]] int enabled) {
+  static thread_local std::string text;
+  text.clear();
+#ifdef PADDLE_EXT_CUDA
+  try {
+    paddle_ext::cuda::defer_errors(enabled);
+  } catch (const paddle_ext::Error& error) {
+    text = std::to_string(error.kind) + error.message;
+  } catch (const std::exception& error) {
+    text = std::string("0") + error.what();
+  }
+#endif
+  return text.c_str();
+}
 size_t paddle_ext_cached_bytes() { return paddle_ext::cached_bytes(); }
 void paddle_ext_empty_cache() { paddle_ext::empty_cache(); }
 void paddle_ext_prefer_huge_pages(void* memory, size_t bytes) {

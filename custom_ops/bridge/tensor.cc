@@ -56,10 +56,27 @@ Tensor in_plain_layout(const Tensor& tensor) {
   return Tensor(plain);
 }
 
-Device::Device(const Tensor& tensor) : copies_(std::make_shared<Tensors>()) {
-  if (!is_on_gpu(tensor)) return;
-  place_ = tensor.place();
-  stream_ = stream_of(tensor);
+Tensors sent_back(Tensors grads, const std::vector<MaybeTensor>& inputs) {
+  for (size_t i = 0; i < grads.size(); ++i) {
+    if (present(inputs[i]) && grads[i].shape() == inputs[i]->shape() &&
+        grads[i].place() != inputs[i]->place()) {
+      grads[i] = grads[i].copy_to(inputs[i]->place(), /*blocking=*/true);
+    }
+  }
+  return grads;
+}
+
+Device::Device([[maybe_unused]] const Tensor& tensor) : copies_(std::make_shared<Tensors>()) {
+#ifdef PADDLE_EXT_CUDA
+  if (!is_on_gpu(tensor) && !tensor.is_gpu_pinned()) return;
+  place_ = is_on_gpu(tensor) ? tensor.place() : phi::GPUPlace(cuda::current_device());
+  selected_ = std::make_shared<cuda::OnDevice>(place_.GetDeviceId());
+  stream_ = {stream_of(tensor), [place = place_](size_t bytes) {
+               const auto block = std::make_shared<Tensor>(
+                   paddle::experimental::empty({int64_t(bytes)}, DType::UINT8, place));
+               return std::shared_ptr<void>(block, block->data());
+             }};
+#endif
 }
 
 bool Device::holds(const Tensor& tensor) const {
@@ -67,7 +84,24 @@ bool Device::holds(const Tensor& tensor) const {
 }
 
 Tensor Device::fetch(const Tensor& tensor) const {
-  return tensor.numel() == 0 || holds(tensor) ? tensor : tensor.copy_to(place_, /*blocking=*/true);
+  if (tensor.numel() == 0 || holds(tensor)) return tensor;
+#ifdef PADDLE_EXT_CUDA
+  if (!is_cpu() && !is_on_gpu(tensor)) {
+    // Paddle's copy would wait. Ours need not, as long as it is from pageable memory.
+    const size_t bytes = tensor.numel() * phi::SizeOf(tensor.dtype());
+    const char* from = static_cast<const char*>(tensor.data());
+    const auto pageable = tensor.is_cpu() ? Buffer<char>() : Buffer<char>::copy_of(from, bytes);
+    Tensor copy = empty(tensor.shape(), tensor.dtype());
+    cuda::copy(copy.data(), tensor.is_cpu() ? from : pageable.data(), bytes, stream_);
+    return copy;
+  }
+#endif
+  return tensor.copy_to(place_, /*blocking=*/true);
+}
+
+void Device::require_here(const Tensor& tensor, const char* name) const {
+  if (tensor.numel() > 0 && !holds(tensor))
+    fail(Error::kValue, name, " must be on ", place_.DebugString(), ", got ", tensor.place().DebugString());
 }
 
 void* Device::address(const Tensor& tensor, const char* name, DType dtype) const {
@@ -78,9 +112,24 @@ void* Device::address(const Tensor& tensor, const char* name, DType dtype) const
   require(static_cast<const phi::DenseTensor*>(tensor.impl().get())->meta().is_contiguous(), name,
           " must be contiguous");
   if (holds(tensor)) return const_cast<void*>(tensor.data());
-  if (!copies_)
-    fail(Error::kValue, name, " must be on ", place_.DebugString(), ", got ", tensor.place().DebugString());
+  if (!copies_) require_here(tensor, name);
   return copies_->emplace_back(fetch(tensor)).data();
+}
+
+void Device::zero(void* to, size_t bytes) const {
+#ifdef PADDLE_EXT_CUDA
+  if (!is_cpu()) return cuda::fill(to, 0, bytes, stream_);
+#endif
+  if (bytes > 0) memset(to, 0, bytes);
+}
+
+void Device::copy_rows(Pitched to, Pitched from, size_t bytes, size_t rows) const {
+#ifdef PADDLE_EXT_CUDA
+  if (!is_cpu()) return cuda::copy_rows(to.first, to.pitch, from.first, from.pitch, bytes, rows, stream_);
+#endif
+  for (size_t row = 0; row < rows; ++row)
+    memcpy(static_cast<char*>(to.first) + row * to.pitch, static_cast<char*>(from.first) + row * from.pitch,
+           bytes);
 }
 
 Tensor Device::empty(const Shape& shape, DType dtype) const {
@@ -95,10 +144,14 @@ Tensor Device::indices(const Tensor& tensor, const char* name) const {
   dispatch<int32_t, int64_t>(tensor, name, [](auto) {});
   if (tensor.numel() == 0) return empty(tensor.shape(), DType::INT64);
   if (tensor.dtype() == DType::INT64) return fetch(tensor);
-  if (!tensor.is_cpu()) return fetch(tensor.cast(DType::INT64));
-  Tensor wide = kCpu.empty(tensor.shape(), DType::INT64);
-  std::copy_n(kCpu.data<int32_t>(tensor, name), tensor.numel(), kCpu.data<int64_t>(wide, name));
-  return fetch(wide);
+  const Tensor narrow = fetch(tensor);
+  const int32_t* from = data<int32_t>(narrow, name);
+  Tensor wide = empty(tensor.shape(), DType::INT64);
+  if (is_cpu()) std::copy_n(from, tensor.numel(), data<int64_t>(wide, name));
+#ifdef PADDLE_EXT_CUDA
+  if (!is_cpu()) cuda::widen_indices(from, data<int64_t>(wide, name), tensor.numel(), stream_);
+#endif
+  return wide;
 }
 
 }  // namespace paddle_ext

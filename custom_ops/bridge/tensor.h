@@ -3,6 +3,7 @@
 #pragma once
 
 #include "core/cpu/memory.h"
+#include "core/cuda/runtime.h"
 #include "core/error.h"
 #include "paddle/phi/api/include/tensor.h"
 #include "paddle/utils/optional.h"
@@ -65,16 +66,25 @@ inline void declare_write(Tensor tensor) { tensor.bump_inplace_version(); }
 // The tensor in row-major order. The predictor can hand over one in a layout of oneDNN's own.
 Tensor in_plain_layout(const Tensor& tensor);
 
+// Each gradient, on the device of the input that it belongs to.
+Tensors sent_back(Tensors grads, const std::vector<MaybeTensor>& inputs);
+
+// Memory in which one row begins every `pitch` bytes.
+struct Pitched {
+  void* first;
+  size_t pitch;
+};
+
 // Where an op runs. It gives the inputs' addresses there, and allocates the outputs there.
 class Device {
  public:
   Device() = default;  // The CPU. It refuses an input that is elsewhere.
-  // That of `tensor` if this build has CUDA kernels, else the CPU. It reads an input that is elsewhere from a
-  // copy: a graph leaves a value wherever the op before put it.
+  // That of `tensor` if this build has CUDA kernels, else the CPU. It is the current device while this lives,
+  // and reads an input that is elsewhere from a copy.
   explicit Device(const Tensor& tensor);
 
   bool is_cpu() const { return place_.GetType() == phi::AllocationType::CPU; }
-  void* stream() const { return stream_; }
+  const cuda::Stream& stream() const { return stream_; }
 
   template <class T>
   T* data(const Tensor& tensor, const char* name) const {
@@ -85,6 +95,13 @@ class Device {
     shape_like(tensor, name, pattern);
     return data<T>(tensor, name);
   }
+  // For an input that the op writes to, which therefore cannot be a copy.
+  template <class T>
+  T* own_data(const Tensor& tensor, const char* name, const Shape& pattern) const {
+    require_here(tensor, name);
+    return data<T>(tensor, name, pattern);
+  }
+  void require_here(const Tensor& tensor, const char* name) const;
   // Null for an absent input.
   template <class T>
   T* data(const MaybeTensor& tensor, const char* name, const Shape& pattern) const {
@@ -97,6 +114,9 @@ class Device {
     outputs.push_back(empty(wanted ? shape : Shape{kPlaceholderSize}, dtype_of<T>()));
     return wanted ? data<T>(outputs.back(), "output") : nullptr;
   }
+
+  void zero(void* to, size_t bytes) const;
+  void copy_rows(Pitched to, Pitched from, size_t bytes, size_t rows) const;
 
   Tensor empty(const Shape& shape, DType dtype) const;
   // The tensor, or a copy of it on this device.
@@ -112,7 +132,8 @@ class Device {
   void* address(const Tensor& tensor, const char* name, DType dtype) const;
 
   phi::Place place_{phi::AllocationType::CPU};
-  void* stream_ = nullptr;
+  cuda::Stream stream_{};
+  std::shared_ptr<void> selected_;
   std::shared_ptr<Tensors> copies_;
 };
 

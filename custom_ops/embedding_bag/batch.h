@@ -29,7 +29,8 @@ struct BagAttributes {
   }
 };
 
-// One call's ids and offsets, checked, as int64 with the last offset.
+// One call's ids and offsets, as int64. Offsets are checked here if they are on the host, and else by a
+// kernel.
 class Batch {
  public:
   Batch(const Device& on, const BagAttributes& attributes, int64_t tables, const MaybeTensor& weights,
@@ -39,21 +40,19 @@ class Batch {
     require(size <= kMaxItems, "x may hold at most ", kMaxItems, " ids, got ", size);
     // Paddle hands over an empty optional input as an absent one.
     const bool flat = offsets || ids_.dims().size() == 1;
-    const Tensor complete = flat ? given_offsets(offsets ? *offsets : kCpu.empty({0}, DType::INT64),
-                                                 attributes.include_last_offset)
-                                 : regular_offsets();
-    const int64_t count = complete.numel() - 1;
+    const int64_t count =
+        flat ? take_offsets(offsets ? *offsets : kCpu.empty({0}, DType::INT64)) : take_regular_bags();
     require(tables > 0 && count % tables == 0, "offsets must have ", tables, " * batch + 1 entries, got ",
             count + 1);
     if (flat || tables > 1) bag_shape_ = {count / tables};
-    offsets_ = device.indices(complete, "offsets");
     bags = {device.data<int64_t>(ids_, "x"),
-            device.data<int64_t>(offsets_, "offsets"),
+            offsets_.defined() ? device.data<int64_t>(offsets_, "offsets") : nullptr,
             tables,
             count / tables,
             size,
             attributes.padding_idx,
-            choose<Mode>("mode", attributes.mode, {"sum", "mean", "sqrtn", "max", "min"})};
+            choose<Mode>("mode", attributes.mode, {"sum", "mean", "sqrtn", "max", "min"}),
+            !offsets_.defined() || offsets_.numel() > count};
     require_if_given(attributes.needs_grad[kSampleWeights], weights, "per_sample_weights", ids_.shape());
     require(!present(weights) || !bags.picks_winners(), "per_sample_weights cannot be used with mode '",
             attributes.mode, "'");
@@ -76,8 +75,8 @@ class Batch {
   void look_up(const Problem<S>& p, Tensors& outputs) const {
     const bool keep_winners = attributes_.needs_grad[kTable] && bags.picks_winners();
     const Shape shape = out_shape(p.width);
-    run_kernel<S>(Forward<S>{p, device.output<Value<S>>(outputs, shape),
-                             device.output<int32_t>(outputs, shape, keep_winners)});
+    run(device, Forward<S>{p, device.output<Value<S>>(outputs, shape),
+                           device.output<int32_t>(outputs, shape, keep_winners)});
   }
 
   template <class S>
@@ -86,7 +85,7 @@ class Batch {
         p, device.data<Value<S>>(out_grad, "the output's gradient", out_shape(p.width)),
         device.output<Wide<S>>(grads, ids_.shape(), attributes_.needs_grad[kSampleWeights])};
     if (!args.weights_grad) return;
-    run_kernel<S>(args);
+    run(device, args);
   }
 
   template <class S>
@@ -102,22 +101,13 @@ class Batch {
   Bags bags;
 
  private:
-  // Quantised tables have no CUDA kernels.
-  template <class S, class Args>
-  void run_kernel(const Args& args) const {
-    if constexpr (std::is_same_v<S, Value<S>>) {
-      run(device, args);
-    } else {
-      run(args);
-    }
-  }
-
-  static int64_t* new_offsets(Tensors& holder, int64_t count) {
+  static int64_t checked_count(int64_t count) {
     require(count <= kMaxItems, "there may be at most ", kMaxItems, " bags, got ", count);
-    return kCpu.output<int64_t>(holder, {count + 1});
+    return count;
   }
 
-  Tensor regular_offsets() {
+  // Each returns the number of bags.
+  int64_t take_regular_bags() {
     bag_shape_ = ids_.shape();
     require(bag_shape_.size() > 1, "x must have shape [..., bag] when there are no offsets, got ",
             bag_shape_);
@@ -125,32 +115,36 @@ class Batch {
     bag_shape_.pop_back();
     int64_t count = 1;
     for (int64_t size : bag_shape_) count = checked_product(count, size);
-    Tensors complete;
-    int64_t* offsets = new_offsets(complete, count);
+    checked_count(count);
+    if (!device.is_cpu()) return count;
+    offsets_ = kCpu.empty({count + 1}, DType::INT64);
+    int64_t* offsets = kCpu.data<int64_t>(offsets_, "offsets");
     for (int64_t bag = 0; bag <= count; ++bag) offsets[bag] = bag * length;
-    return complete[0];
+    return count;
   }
 
-  Tensor given_offsets(const Tensor& tensor, bool include_last) const {
+  int64_t take_offsets(const Tensor& tensor) {
+    const bool include_last = attributes_.include_last_offset;
     const int64_t size = shape_like(ids_, "x", {kAny})[0], given = shape_like(tensor, "offsets", {kAny})[0];
     require(given > 0 || (size == 0 && !include_last), "offsets is empty, with ", size, " ids",
             include_last ? " and include_last_offset" : "");
-    const int64_t count = include_last ? given - 1 : given;
-    Tensors complete;
-    int64_t* offsets = new_offsets(complete, count);
+    const int64_t count = checked_count(include_last ? given - 1 : given);
+    if (!device.is_cpu() && !tensor.is_cpu() && given > 0) {
+      offsets_ = device.indices(tensor, "offsets");
+      return count;
+    }
+    const Tensor complete = kCpu.empty({count + 1}, DType::INT64);
+    int64_t* offsets = kCpu.data<int64_t>(complete, "offsets");
     offsets[count] = size;
     std::copy_n(kCpu.data<int64_t>(kCpu.indices(tensor, "offsets"), "offsets"), given, offsets);
-    require(offsets[0] == 0, "offsets[0] must be 0, got ", offsets[0]);
-    if (const int64_t i = std::is_sorted_until(offsets, offsets + given) - offsets; i < given) {
-      fail(Error::kValue, "offsets must not decrease, but offsets[", i, "] = ", offsets[i], " follows ",
-           offsets[i - 1]);
-    }
-    if (const int64_t i = std::upper_bound(offsets, offsets + given, size) - offsets; i < given) {
-      fail(Error::kValue, "offsets[", i, "] = ", offsets[i], " is past the ", size, " ids");
-    }
-    require(offsets[count] == size, "the last of offsets is ", offsets[count], ", which leaves ",
-            size - offsets[count], " of ", size, " ids in no bag");
-    return complete[0];
+    if (offsets[0] != 0) fail_at(kFirstOffset, 0, offsets[0], size);
+    if (const int64_t i = std::is_sorted_until(offsets, offsets + given) - offsets; i < given)
+      fail_at(kDecreasingOffset, i, offsets[i], offsets[i - 1]);
+    if (const int64_t i = std::upper_bound(offsets, offsets + given, size) - offsets; i < given)
+      fail_at(kOffsetPastEnd, i, offsets[i], size);
+    if (offsets[count] != size) fail_at(kLastOffset, count, offsets[count], size);
+    offsets_ = device.fetch(complete);
+    return count;
   }
 
   const BagAttributes& attributes_;

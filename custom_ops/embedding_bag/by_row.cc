@@ -11,7 +11,7 @@ void check_ids(const Bags& bags, int64_t table, int64_t rows) {
                 *end = bags.ids + bags.offsets[(table + 1) * bags.batch];
   const int64_t* bad =
       std::find_if(begin, end, [&](int64_t id) { return !within(id, rows) && !bags.pads(id); });
-  if (bad < end) fail_id(bags, table, bad - bags.ids, *bad, rows);
+  if (bad < end) fail_at(kBadId, bad - bags.ids, *bad, rows, bags.tables > 1 ? table : -1);
 }
 
 UsesByRow::UsesByRow(const Bags& bags, int64_t table, int64_t rows) {

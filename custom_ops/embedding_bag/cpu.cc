@@ -1,5 +1,7 @@
 // The CPU kernels that walk the bags: the lookup, and the gradient of the per-sample weights.
 // Both wait on memory, so they prefetch rows well ahead and keep their sums in registers.
+#include <algorithm>
+
 #include "core/cpu/kernel.h"
 #include "embedding_bag/by_row.h"
 
@@ -148,14 +150,22 @@ void sum_bags(const Forward<S>& args, const BagRun<S>& run, const Strip strip) {
   for (int64_t b = 0; b < run.count; ++b) {
     prefetch(args.out, run.first_output + (b + 8) * width + strip.first, strip.width());
     Vec<T> total[Strip::kVectors] = {};
-    sum_in_runs(run.starts[b], run.starts[b + 1], total,
-                [&, factors = weights](int64_t i, auto& sum) PADDLE_EXT_LAMBDA {
-                  reader.prefetch_strip(ids[i + run.kAhead], strip);
-                  const auto row = reader.row(ids[i]);
-                  const Vec<T> weight = splat<T>(factors ? factors[positions[i]] : 1);
-                  strip.each([&](int v, int64_t column, auto n)
-                                 PADDLE_EXT_LAMBDA { sum[v] = fma(weight, row(column, n), sum[v]); });
-                });
+    const int64_t end = run.starts[b + 1], position_end = bags.offsets[run.first_bag + b + 1];
+    int64_t i = run.starts[b];
+    for (int64_t position = bags.offsets[run.first_bag + b] + kRun; i < end; position += kRun) {
+      const int64_t stop = position >= position_end
+                               ? end
+                               : std::lower_bound(positions + i, positions + end, position) - positions;
+      Vec<T> sum[Strip::kVectors] = {};
+      for (const T* factors = weights; i < stop; ++i) {
+        reader.prefetch_strip(ids[i + run.kAhead], strip);
+        const auto row = reader.row(ids[i]);
+        const Vec<T> weight = splat<T>(factors ? factors[positions[i]] : 1);
+        strip.each([&](int v, int64_t column, auto n)
+                       PADDLE_EXT_LAMBDA { sum[v] = fma(weight, row(column, n), sum[v]); });
+      }
+      strip.each([&](int v, int64_t, auto) PADDLE_EXT_LAMBDA { total[v] += sum[v]; });
+    }
     const T by = divides ? divisor(bags, weights, run.first_bag + b) : 1;
     auto* out = args.out + run.first_output + b * width;
     strip.each([&](int v, int64_t column, auto n) PADDLE_EXT_LAMBDA {
@@ -201,6 +211,16 @@ void pick_winners(const Forward<S>& args, const BagRun<S>& run, const Strip stri
   }
 }
 
+// Turns a bag's dots into its weights' gradients.
+template <class T>
+void through_divisor(const Bags& bags, const T* weights, int64_t bag, T* dots) {
+  const int64_t begin = bags.offsets[bag], end = bags.offsets[bag + 1];
+  const double by = divisor(bags, weights, bag),
+               weighted_dots = weighted_dots_of(bags, weights, dots, begin, end);
+  for (int64_t i = begin; i < end; ++i)
+    dots[i] = bags.pads(bags.ids[i]) ? 0 : weight_gradient(bags.mode, weights[i], dots[i], by, weighted_dots);
+}
+
 }  // namespace
 
 template <class S>
@@ -231,7 +251,7 @@ void kernel(Target, const embedding_bag::WeightsBackward<S>& args) {
         });
         args.weights_grad[run.positions[i]] = dot.sum();
       }
-      dots_to_weight_grads(p.bags, p.weights, run.first_bag + b, args.weights_grad);
+      if (p.bags.divides()) through_divisor(p.bags, p.weights, run.first_bag + b, args.weights_grad);
     }
   });
 }

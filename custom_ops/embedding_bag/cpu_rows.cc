@@ -5,7 +5,7 @@
 
 #include "core/cpu/math.h"
 #include "embedding_bag/by_row.h"
-#include "embedding_bag/rounding.h"
+#include "embedding_bag/update.h"
 
 namespace paddle_ext::PADDLE_EXT_TARGET {
 namespace {
@@ -143,9 +143,7 @@ PADDLE_EXT_INLINE void narrow_into(S* to, const Wide<S>* from, int64_t size) {
 template <class S, class T>
 void regularise(const TableStep<T>& step, const S* row, int64_t dim, T* grad) {
   for_vectors<T>(dim, [&](int64_t at, auto n) PADDLE_EXT_LAMBDA {
-    const Vec<T> weight = load(row + at, n);
-    const Vec<T> pull = weight > 0 ? splat(step.l1) : weight < 0 ? splat(-step.l1) : Vec<T>{};
-    store(grad + at, fma(splat(step.l2), weight, load(grad + at, n) + pull), n);
+    store(grad + at, regularised<Math>(load(grad + at, n), load(row + at, n), step.l1, step.l2), n);
   });
 }
 

@@ -25,14 +25,23 @@ constexpr int64_t quantized_row_bytes(int64_t dim, int bits) {
 template <class S>
 using Value = std::conditional_t<sizeof(S) == 1, float, S>;
 
-// Bag b of table t holds ids[offsets[t * batch + b], offsets[t * batch + b + 1]).
-// The offsets have been checked; the ids have not.
+// A bag is summed in runs of this many positions, which are then added in order. So rounding does not grow
+// with its length, and a GPU can share out a long one and still give the same bits.
+constexpr int64_t kRun = 1024;
+
+// Bag b of table t holds ids[offset(t * batch + b), offset(t * batch + b + 1)). The ids have not been
+// checked.
 struct Bags {
   const int64_t* ids;
   const int64_t* offsets;
   int64_t tables, batch, size, padding;
   Mode mode;
+  // The CPU gets every offset, checked. A GPU may get them unchecked and without the last, or else null for
+  // bags that all have one length.
+  bool has_last = true;
 
+  PADDLE_EXT_ANYWHERE int64_t count() const { return tables * batch; }
+  PADDLE_EXT_ANYWHERE bool divides() const { return mode == Mode::kMean || mode == Mode::kSqrtn; }
   PADDLE_EXT_ANYWHERE bool pads(int64_t id) const { return id == padding && padding != kNoPadding; }
   PADDLE_EXT_ANYWHERE bool picks_winners() const { return mode == Mode::kMax || mode == Mode::kMin; }
 };
@@ -52,48 +61,73 @@ struct Problem {
   int64_t width;           // Of the output.
 };
 
-// What a bag's weighted sum is divided by. A bag whose divisor is 0 gives zeros and no gradient.
+// What the ids in [begin, end) add to their bag's mass: their count, or the sum of their weights or squares.
 template <class T>
-PADDLE_EXT_ANYWHERE T divisor(const Bags& bags, const T* weights, int64_t bag) {
-  if (bags.mode != Mode::kMean && bags.mode != Mode::kSqrtn) return 1;
-  const int64_t begin = bags.offsets[bag], end = bags.offsets[bag + 1];
-  double sum = 0;
+PADDLE_EXT_ANYWHERE double mass_of(const Bags& bags, const T* weights, int64_t begin, int64_t end) {
   if (weights) {
+    double sum = 0;
     for (int64_t i = begin; i < end; ++i) {
-      if (bags.ids[i] != bags.padding)
+      if (!bags.pads(bags.ids[i]))
         sum += bags.mode == Mode::kMean ? weights[i] : double(weights[i]) * weights[i];
     }
-  } else {
-    int64_t count = end - begin;
-    if (bags.padding != kNoPadding) {
-      for (int64_t i = begin; i < end; ++i) count -= bags.ids[i] == bags.padding;
-    }
-    sum = count;
+    return sum;
   }
-  return bags.mode == Mode::kMean ? sum : __builtin_sqrt(sum);
+  int64_t count = end - begin;
+  if (bags.padding != kNoPadding) {
+    for (int64_t i = begin; i < end; ++i) count -= bags.ids[i] == bags.padding;
+  }
+  return count;
 }
 
-// Turns a bag's dots[i] = out_grad . row(ids[i]) into its weights' gradients, through the divisor too.
+// What a bag's weighted sum is divided by. A bag whose divisor is 0 gives zeros and no gradient.
+PADDLE_EXT_ANYWHERE double divisor_of(Mode mode, double mass) {
+  return mode == Mode::kMean ? mass : __builtin_sqrt(mass);
+}
+
+// On the CPU.
 template <class T>
-PADDLE_EXT_ANYWHERE void dots_to_weight_grads(const Bags& bags, const T* weights, int64_t bag, T* dots) {
-  if (bags.mode == Mode::kSum) return;
-  const int64_t begin = bags.offsets[bag], end = bags.offsets[bag + 1];
-  const double by = divisor(bags, weights, bag);
-  double grad_dot_sum = 0;
-  for (int64_t i = begin; i < end; ++i)
-    grad_dot_sum += bags.ids[i] == bags.padding ? 0 : double(weights[i]) * dots[i];
-  for (int64_t i = begin; i < end; ++i) {
-    const double divisor_slope = bags.mode == Mode::kMean ? 1 : weights[i] / by;
-    const bool counts = bags.ids[i] != bags.padding && by != 0;
-    dots[i] = counts ? (dots[i] - grad_dot_sum / by * divisor_slope) / by : 0;
-  }
+T divisor(const Bags& bags, const T* weights, int64_t bag) {
+  if (!bags.divides()) return 1;
+  double mass = 0;
+  for (int64_t first = bags.offsets[bag], end = bags.offsets[bag + 1]; first < end; first += kRun)
+    mass += mass_of(bags, weights, first, lesser(end, first + kRun));
+  return divisor_of(bags.mode, mass);
 }
 
-[[noreturn]] inline void fail_id(const Bags& bags, int64_t table, int64_t position, int64_t id,
-                                 int64_t rows) {
-  const bool several = bags.tables > 1;
-  fail(Error::kIndex, several ? "ids" : "x", " holds the id ", id, " at position ", position,
-       ", outside [0, ", rows, ")", several ? " of table " + describe(table) : "");
+// dots[i] is out_grad . row(ids[i]).
+template <class T>
+PADDLE_EXT_ANYWHERE double weighted_dots_of(const Bags& bags, const T* weights, const T* dots, int64_t begin,
+                                            int64_t end) {
+  double sum = 0;
+  for (int64_t i = begin; i < end; ++i) sum += bags.pads(bags.ids[i]) ? 0 : double(weights[i]) * dots[i];
+  return sum;
+}
+
+// The gradient of a weight in a bag that is divided `by` something, through that divisor too.
+PADDLE_EXT_ANYWHERE double weight_gradient(Mode mode, double weight, double dot, double by,
+                                           double weighted_dots) {
+  const double divisor_slope = mode == Mode::kMean ? 1 : weight / by;
+  return by == 0 ? 0 : (dot - weighted_dots / by * divisor_slope) / by;
+}
+
+// What can be wrong with the offsets and ids, in the order in which it is reported.
+enum Flaw { kFirstOffset, kDecreasingOffset, kOffsetPastEnd, kLastOffset, kBadId };
+
+// For a bad id, `limit` is its table's rows, and `table` is -1 if there is only one. For a decreasing offset
+// `limit` is the one before, and otherwise the number of ids.
+[[noreturn]] inline void fail_at(Flaw flaw, int64_t position, int64_t value, int64_t limit,
+                                 int64_t table = -1) {
+  if (flaw == kFirstOffset) fail(Error::kValue, "offsets[0] must be 0, got ", value);
+  if (flaw == kDecreasingOffset)
+    fail(Error::kValue, "offsets must not decrease, but offsets[", position, "] = ", value, " follows ",
+         limit);
+  if (flaw == kOffsetPastEnd)
+    fail(Error::kValue, "offsets[", position, "] = ", value, " is past the ", limit, " ids");
+  if (flaw == kLastOffset)
+    fail(Error::kValue, "the last of offsets is ", value, ", which leaves ", limit - value, " of ", limit,
+         " ids in no bag");
+  fail(Error::kIndex, table < 0 ? "x" : "ids", " holds the id ", value, " at position ", position,
+       ", outside [0, ", limit, ")", table < 0 ? "" : " of table " + describe(table));
 }
 
 // Rescales, in place, each looked-up row of a single table whose norm exceeds max_norm. A bad id leaves every
@@ -139,7 +173,7 @@ struct DenseBackward {
 // Memory for one table's touched rows, which are known only after sorting.
 template <class S>
 struct RowsOutput {
-  int64_t* rows;
+  int64_t* rows;  // In host memory, where Paddle keeps a gradient's rows.
   S* values;
 };
 

@@ -34,8 +34,9 @@ Tensors tables_forward(const LookupAttributes& attributes, const Tensors& tables
   Tensors outputs;
   with_problem(batch, tables, [&](auto type, auto problem) {
     if (attributes.max_norm < kInfinity<double>) {
-      require(batch.device.is_cpu(), "max_norm has no CUDA kernel");
-      run(Renorm<decltype(type)>{problem, attributes.max_norm, attributes.norm_type});
+      require(tables.size() == 1, "max_norm takes one table, got ", tables.size());
+      batch.device.require_here(tables[0], "weight");
+      run(batch.device, Renorm<decltype(type)>{problem, attributes.max_norm, attributes.norm_type});
       declare_write(tables[0]);
     }
     batch.look_up(problem, outputs);
@@ -60,7 +61,7 @@ Tensors backward(const LookupAttributes& attributes, const Tensor& table, const 
     }
     batch.append_weights_grad(problem, out_grad, grads);
   });
-  return grads;
+  return sent_back(grads, {table, weights});
 }
 
 // Calls body(problem).
@@ -72,7 +73,7 @@ void with_quantized(const Batch& batch, const QuantizedAttributes& attributes, c
   require((bits == 8 || bits == 4) && within(dim, kMaxItems), "bits must be 8 or 4 and dim small, got ", bits,
           " and ", dim);
   shape_like(table, "weight", {kAny, quantized_row_bytes(dim, bits)});
-  const Table<uint8_t> bytes = tables_of<uint8_t>(kCpu, {table})[0];
+  const Table<uint8_t> bytes = tables_of<uint8_t>(batch.device, {table})[0];
   const auto run_as = [&](auto codes) {
     using S = decltype(codes);
     body(batch.problem(std::vector<Table<S>>{{reinterpret_cast<S*>(bytes.data), bytes.rows, dim, 0}}));
@@ -86,7 +87,7 @@ void with_quantized(const Batch& batch, const QuantizedAttributes& attributes, c
 
 Tensors quantized_forward(const QuantizedAttributes& attributes, const Tensor& table,
                           const MaybeTensor& weights, const Tensor& x, const MaybeTensor& offsets) {
-  const Batch batch(kCpu, attributes, 1, weights, x, offsets);
+  const Batch batch(Device(table), attributes, 1, weights, x, offsets);
   Tensors outputs;
   with_quantized(batch, attributes, table, [&](auto problem) { batch.look_up(problem, outputs); });
   return {outputs[0]};
@@ -95,11 +96,11 @@ Tensors quantized_forward(const QuantizedAttributes& attributes, const Tensor& t
 Tensors quantized_backward(const QuantizedAttributes& attributes, const Tensor& table,
                            const MaybeTensor& weights, const Tensor& x, const MaybeTensor& offsets,
                            const Tensor& out_grad) {
-  const Batch batch(kCpu, attributes, 1, weights, x, offsets);
+  const Batch batch(Device(table), attributes, 1, weights, x, offsets);
   Tensors grads;
   with_quantized(batch, attributes, table,
                  [&](auto problem) { batch.append_weights_grad(problem, out_grad, grads); });
-  return grads;
+  return sent_back(grads, {weights});
 }
 
 Shape out_shape(const BagAttributes& attributes, const Shapes& inputs, int64_t width) {

@@ -56,15 +56,17 @@ struct SelectedRowsAttributes {
   }
 };
 
-// Appends the touched rows and their gradients, table after table and flattened, and each table's count.
+// Appends the touched rows and their gradients, table after table and flattened, and each table's count. The
+// rows and counts are on the host.
 template <class S>
-void append_row_gradients(const Upstream<S>& upstream, Tensors& grads) {
+void append_row_gradients(const Device& device, const Upstream<S>& upstream, Tensors& grads) {
   struct Destination {
+    const Device& device;
     const Problem<S>& problem;
     Tensors& grads;
-  } destination{upstream.problem, grads};
+  } destination{device, upstream.problem, grads};
   const auto reserve = [](void* erased, const int64_t* counts, RowsOutput<S>* outputs) {
-    const auto& [problem, tensors] = *static_cast<Destination*>(erased);
+    const auto& [on, problem, tensors] = *static_cast<Destination*>(erased);
     const int64_t tables = problem.bags.tables;
     int64_t rows = 0, values = 0;
     for (int64_t t = 0; t < tables; ++t) {
@@ -73,35 +75,36 @@ void append_row_gradients(const Upstream<S>& upstream, Tensors& grads) {
     }
     // Never empty, which older Paddles refuse.
     RowsOutput<S> next{kCpu.output<int64_t>(tensors, {greater(1, rows)}),
-                       kCpu.output<S>(tensors, {greater(1, values)})};
+                       on.template output<S>(tensors, {greater(1, values)})};
     *next.rows = 0;
-    *next.values = {};
+    if (values == 0) on.zero(next.values, sizeof(S));
     std::copy_n(counts, tables, kCpu.output<int64_t>(tensors, {tables}));
     for (int64_t t = 0; t < tables; ++t) {
       outputs[t] = next;
       next = {next.rows + counts[t], next.values + counts[t] * problem.tables[t].dim};
     }
   };
-  run(RowsBackward<S>{upstream, reserve, &destination});
+  run(device, RowsBackward<S>{upstream, reserve, &destination});
 }
 
 Tensors tables_backward(const RowsAttributes& attributes, const Tensors& tables, const MaybeTensor& weights,
                         const Tensor& x, const MaybeTensor& offsets, const Tensor& winners,
                         const Tensor& out_grad) {
-  const Batch batch(kCpu, attributes, tables.size(), weights, x, offsets);
+  const Batch batch(Device(tables.at(0)), attributes, tables.size(), weights, x, offsets);
   Tensors grads;
   with_problem(batch, tables, [&](auto, auto problem) {
     batch.append_weights_grad(problem, out_grad, grads);
     if (!attributes.needs_grad[kTable]) problem.bags.batch = 0;  // So that no row is touched.
-    append_row_gradients(batch.upstream(problem, out_grad, winners, attributes.scale), grads);
+    append_row_gradients(batch.device, batch.upstream(problem, out_grad, winners, attributes.scale), grads);
   });
+  grads[0] = sent_back({grads[0]}, {weights})[0];
   return grads;
 }
 
 Tensors tables_step(const StepAttributes& attributes, const Tensors& tables, const MaybeTensor& weights,
                     const Tensor& x, const MaybeTensor& offsets, const Tensor& winners,
                     const Tensor& out_grad, const Tensors& accumulators, const Tensors& steps) {
-  const Batch batch(kCpu, attributes, tables.size(), weights, x, offsets);
+  const Batch batch(Device(tables.at(0)), attributes, tables.size(), weights, x, offsets);
   const auto optimizer =
       choose<Optimizer>("optimizer", attributes.optimizer, {"sgd", "adagrad", "rowwise_adagrad"});
   for (size_t count : {attributes.learning_rates.size(), attributes.l1.size(), attributes.l2.size(),
@@ -115,12 +118,15 @@ Tensors tables_step(const StepAttributes& attributes, const Tensors& tables, con
     using T = Wide<S>;
     std::vector<TableStep<T>> by_table;
     for (size_t t = 0; t < tables.size(); ++t) {
+      batch.device.require_here(tables[t], "weight");
       const Shape shape =
           optimizer == Optimizer::kAdagrad ? tables[t].shape() : Shape{problem.tables[t].rows};
-      T* accumulator =
-          optimizer == Optimizer::kSgd ? nullptr : kCpu.data<T>(accumulators[t], "accumulators", shape);
+      T* accumulator = optimizer == Optimizer::kSgd
+                           ? nullptr
+                           : batch.device.own_data<T>(accumulators[t], "accumulators", shape);
       by_table.push_back({T(attributes.learning_rates[t]), T(attributes.l1[t]), T(attributes.l2[t]),
-                          accumulator, kCpu.data<int64_t>(steps[t], "steps", {1}), attributes.numbers[t]});
+                          accumulator, batch.device.own_data<int64_t>(steps[t], "steps", {1}),
+                          attributes.numbers[t]});
     }
     std::vector<Table<S>> trained(problem.tables, problem.tables + tables.size());
     for (int64_t t : attributes.frozen) {
@@ -131,7 +137,7 @@ Tensors tables_step(const StepAttributes& attributes, const Tensors& tables, con
     auto upstream = batch.upstream(problem, out_grad, winners, attributes.scale);
     batch.append_weights_grad(problem, out_grad, grads);  // Before the rows change.
     upstream.problem.tables = trained.data();
-    run(FusedUpdate<S>{upstream, optimizer, by_table.data()});
+    run(batch.device, FusedUpdate<S>{upstream, optimizer, by_table.data()});
     for (size_t t = 0; t < tables.size(); ++t) {
       if (trained[t].data) declare_write(tables[t]);
     }
@@ -146,7 +152,8 @@ Tensors tables_update(const UpdateAttributes& attributes, const Tensors& tables,
   const size_t count = tables.size();
   const std::vector<double> rates(count, attributes.learning_rate), zeros(count);
   Tensors steps;
-  for (size_t t = 0; t < count; ++t) *kCpu.output<int64_t>(steps, {1}) = 0;
+  const Device device(tables.at(0));
+  for (size_t t = 0; t < count; ++t) device.zero(device.output<int64_t>(steps, {1}), sizeof(int64_t));
   return tables_step({attributes, attributes.optimizer, rates, zeros, zeros, Shape(count), attributes.frozen},
                      tables, weights, x, offsets, winners, out_grad, accumulators, steps);
 }

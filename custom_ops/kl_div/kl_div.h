@@ -6,6 +6,9 @@
 
 namespace paddle_ext::kl_div {
 
+// As a divisor, on a GPU: the number of rows that the mask keeps, or 1 if there are none.
+constexpr double kKeptRows = -1;
+
 // Either `each` receives one loss per item, or `total` their sum over `divisor`. Also used for the gradient.
 template <class X>
 struct Loss {
@@ -87,18 +90,22 @@ struct LogitsBackward {
   Y* label_grad;
 };
 
-// Applies EXPORT to every argument struct that has a kernel.
-#define PADDLE_EXT_KL_DIV_TYPES(EXPORT, X, Y) \
-  EXPORT(kl_div::Forward<X, Y>);              \
-  EXPORT(kl_div::Backward<X, Y>);             \
-  EXPORT(kl_div::LogitsForward<X, Y>);        \
-  EXPORT(kl_div::LogitsBackward<X, Y>)
-#define PADDLE_EXT_KL_DIV_KERNELS(EXPORT)                                    \
-  PADDLE_EXT_KL_DIV_TYPES(EXPORT, float, float);                             \
-  PADDLE_EXT_KL_DIV_TYPES(EXPORT, double, double);                           \
-  PADDLE_EXT_KL_DIV_TYPES(EXPORT, float, paddle_ext::Float16);               \
-  PADDLE_EXT_KL_DIV_TYPES(EXPORT, float, paddle_ext::BFloat16);              \
-  PADDLE_EXT_KL_DIV_TYPES(EXPORT, paddle_ext::Float16, paddle_ext::Float16); \
-  PADDLE_EXT_KL_DIV_TYPES(EXPORT, paddle_ext::BFloat16, paddle_ext::BFloat16)
+// Turns a mask of numbers into flags, on a GPU. If `checks`, a number other than 0 and 1 is an error.
+template <class M>
+struct MaskFlags {
+  const M* mask;
+  int64_t rows;
+  bool* flags;
+  bool checks;
+};
+
+// Applies EXPORT to an argument struct, for each pair of types that has a kernel.
+#define PADDLE_EXT_KL_DIV_KERNELS(EXPORT, Args)                   \
+  EXPORT(kl_div::Args<float, float>);                             \
+  EXPORT(kl_div::Args<double, double>);                           \
+  EXPORT(kl_div::Args<float, paddle_ext::Float16>);               \
+  EXPORT(kl_div::Args<float, paddle_ext::BFloat16>);              \
+  EXPORT(kl_div::Args<paddle_ext::Float16, paddle_ext::Float16>); \
+  EXPORT(kl_div::Args<paddle_ext::BFloat16, paddle_ext::BFloat16>)
 
 }  // namespace paddle_ext::kl_div

@@ -115,21 +115,38 @@ Tensors backward(const Attributes& attributes, const Tensor& input, const Tensor
                                device.output<X>(grads, input.shape(), attributes.needs_grad[kInput]),
                                device.output<Y>(grads, input.shape(), attributes.needs_grad[kLabel])});
   });
-  return grads;
+  return sent_back(grads, {input, label});
 }
 
 struct Rows {
-  Rows(const Device& device, const Tensor& input, const MaybeTensor& kept, const std::string& name)
+  Rows(const Device& device, const Tensor& input, const MaybeTensor& kept, const std::string& name,
+       bool checks)
       : loss{input.shape(), parse(name) != Reduction::kNone, 1} {
     require(!loss.each.empty(), "input must have an axis of classes, got shape []");
     classes = loss.each.back();
     loss.each.pop_back();
     for (int64_t size : loss.each) count = checked_product(count, size);
-    if (kept) mask = device.data<bool>(*kept, "mask", loss.each);
+    if (kept) mask = flags_of(device, *kept, checks);
     if (parse(name) != Reduction::kMean) return;
-    const Tensor on_host = mask ? kCpu.fetch(*kept) : Tensor();
-    const bool* flags = mask ? kCpu.data<bool>(on_host, "mask") : nullptr;
-    loss.divisor = greater(1, flags ? std::count(flags, flags + count, true) : count);
+    if (mask && !device.is_cpu()) {
+      loss.divisor = kKeptRows;
+    } else {
+      loss.divisor = greater(1, mask ? std::count(mask, mask + count, true) : count);
+    }
+  }
+
+  // On the CPU, Python checks and converts a mask of numbers. On a GPU that would have to wait.
+  const bool* flags_of(const Device& device, const Tensor& kept, [[maybe_unused]] bool checks) {
+    shape_like(kept, "mask", loss.each);
+    if (device.is_cpu() || kept.dtype() == DType::BOOL) return device.data<bool>(kept, "mask");
+    bool* flags = device.output<bool>(converted, loss.each);
+#ifdef PADDLE_EXT_CUDA
+    dispatch<uint8_t, int32_t, int64_t, float, double, Float16, BFloat16>(kept, "mask", [&](auto type) {
+      run_on_cuda(MaskFlags<decltype(type)>{device.data<decltype(type)>(kept, "mask"), count, flags, checks},
+                  device.stream());
+    });
+#endif
+    return flags;
   }
 
   template <class X, class Y>
@@ -142,6 +159,7 @@ struct Rows {
   LossLayout loss;
   int64_t count = 1, classes;
   const bool* mask = nullptr;
+  Tensors converted;
 };
 
 Tensors logits_forward(const LogitsAttributes& attributes, const Tensor& input, const Tensor& label,
@@ -151,7 +169,7 @@ Tensors logits_forward(const LogitsAttributes& attributes, const Tensor& input, 
   dispatch_pair(input, label, [&](auto x, auto y) {
     using X = decltype(x);
     using Y = decltype(y);
-    const Rows rows(device, input, mask, attributes.reduction);
+    const Rows rows(device, input, mask, attributes.reduction, /*checks=*/true);
     require_if_given(attributes.needs_grad[kMask], mask, "mask", rows.loss.each);
     const Loss<X> loss = rows.loss.allocate<X>(device, outputs);
     Wide<X>* summaries = device.output<Wide<X>>(outputs, {rows.count, kSummaryFields});
@@ -168,7 +186,7 @@ Tensors logits_backward(const LogitsAttributes& attributes, const Tensor& input,
   dispatch_pair(input, label, [&](auto x, auto y) {
     using X = decltype(x);
     using Y = decltype(y);
-    const Rows rows(device, input, mask, attributes.reduction);
+    const Rows rows(device, input, mask, attributes.reduction, /*checks=*/false);
     const Wide<X>* saved = device.data<Wide<X>>(summaries, "summaries", {rows.count, kSummaryFields});
     run(device, LogitsBackward<X, Y>{rows.problem<X, Y>(device, input, label, attributes.temperature),
                                      reinterpret_cast<const RowSummary<Wide<X>>*>(saved),
@@ -176,7 +194,7 @@ Tensors logits_backward(const LogitsAttributes& attributes, const Tensor& input,
                                      device.output<X>(grads, input.shape(), attributes.needs_grad[kInput]),
                                      device.output<Y>(grads, input.shape(), attributes.needs_grad[kLabel])});
   });
-  return grads;
+  return sent_back(grads, {input, label});
 }
 
 Shapes logits_shapes(const LogitsAttributes& attributes, const Shapes& inputs) {

@@ -1,7 +1,9 @@
+// RowConv for any filter; cuda_walk.cu is faster for the usual ones.
 // As on the CPU, one correlation gives the output and both gradients. A thread holds a run of sums for a
 // packet of channels and slides a window of frames along in registers; a warp covers neighbouring channels.
-#include "core/cuda/kernel.cuh"
-#include "row_conv/row_conv.h"
+#include <optional>
+
+#include "row_conv/cuda.cuh"
 
 namespace paddle_ext::row_conv {
 namespace {
@@ -12,10 +14,7 @@ using cuda::Packet;
 
 constexpr int kRun = 8, kBlockFrames = kRun * cuda::kThreads / kWarp;
 
-struct Block {
-  Sequence sequence;
-  int64_t first;
-};
+enum Flaw { kBadLength, kBadTotal };
 
 // sums[r] += the sum over k of taps[k] * signal[origin + r + kStep * k], within the signal's `length` rows.
 template <int kStep, int kCount, class A, class B, class T>
@@ -52,13 +51,13 @@ enum class Result { kOutput, kActivationGrad, kInputGrad };
 
 // Correlates `signal` with the filter, and writes frames of `to`.
 template <Result kResult, int kCount, class S, class Signal, class To>
-PADDLE_EXT_KERNEL write_frames(Problem<S> p, const Block* blocks, const Signal* signal,
+PADDLE_EXT_KERNEL write_frames(Problem<S> p, Pieces pieces, const Signal* signal,
                                [[maybe_unused]] const S* out_grad, To* to) {
   using Values = Packet<Wide<S>, kCount>;
   constexpr bool kBackwards = kResult == Result::kInputGrad;
   const int64_t strips = ceil_div(p.channels, kWarp * kCount);
   const int64_t channel = (blockIdx.x % strips * kWarp + threadIdx.x % kWarp) * kCount;
-  const Block block = blocks[blockIdx.x / strips];
+  const Piece block = pieces[blockIdx.x / strips];
   const Span from = kBackwards ? block.sequence.out : block.sequence.in;
   const Span span = kBackwards ? block.sequence.in : block.sequence.out;
   const int64_t first = block.first + threadIdx.x / kWarp * kRun;
@@ -87,19 +86,20 @@ PADDLE_EXT_KERNEL write_frames(Problem<S> p, const Block* blocks, const Signal* 
   }
 }
 
-// partials is [parts, taps, channels]. Each part sums its own blocks, in order.
+// partials is [parts, taps, channels]. Each part sums its own pieces, in order.
 template <int kCount, class S, class G>
-PADDLE_EXT_KERNEL filter_partials(Problem<S> p, const Block* blocks, int64_t count, int64_t parts,
-                                  const G* grad, Wide<S>* partials) {
+PADDLE_EXT_KERNEL filter_partials(Problem<S> p, Pieces pieces, int64_t parts, const G* grad,
+                                  Wide<S>* partials) {
   const int64_t item = cuda::item(), packets = p.channels / kCount, runs = ceil_div(p.taps, kRun);
   const int64_t channel = item % packets * kCount;
   const int64_t tap = item / packets % runs * kRun;
   const int64_t part = item / packets / runs;
   if (part >= parts) return;
   Packet<Wide<S>, kCount> sums[kRun] = {};
-  for (int64_t b = count * part / parts; b < count * (part + 1) / parts; ++b) {
-    const Span in = blocks[b].sequence.in, out = blocks[b].sequence.out;
-    const int64_t first = blocks[b].first;
+  for (int64_t b = pieces.count() * part / parts; b < pieces.count() * (part + 1) / parts; ++b) {
+    const Piece piece = pieces[b];
+    const Span in = piece.sequence.in, out = piece.sequence.out;
+    const int64_t first = piece.first;
     if (first >= out.length) continue;
     correlate<1>(grad + (out.first + first) * p.channels + channel, lesser(kBlockFrames, out.length - first),
                  p.x + in.first * p.channels + channel, first + tap, in.length, p.channels, sums);
@@ -110,24 +110,55 @@ PADDLE_EXT_KERNEL filter_partials(Problem<S> p, const Block* blocks, int64_t cou
   }
 }
 
-template <class S>
-PADDLE_EXT_KERNEL sum_parts(const Wide<S>* partials, int64_t parts, int64_t size, S* out) {
-  const int64_t item = cuda::item();
-  if (item >= size) return;
-  double sum = 0;
-  for (int64_t part = 0; part < parts; ++part) sum += partials[part * size + item];
-  out[item] = narrow<S>(sum);
+// For one block, in which each thread takes a stretch of the lengths. Whatever they are, packed sequences
+// come to cover x exactly.
+PADDLE_EXT_KERNEL sum_lengths(Frames frames, int64_t* starts, cuda::Reporter reporter) {
+  const int64_t stretch = ceil_div(frames.count, cuda::kThreads);
+  const int64_t begin = threadIdx.x * stretch, end = lesser(frames.count, begin + stretch);
+  const auto length = [&](int64_t i) {
+    return within(frames.lengths[i], frames.time + 1) ? frames.lengths[i] : 0;
+  };
+  auto& sums = cuda::shared<int64_t[cuda::kThreads]>();
+  int64_t sum = 0;
+  for (int64_t i = begin; i < end; ++i) {
+    if (length(i) != frames.lengths[i]) cuda::report(reporter, kBadLength, i, frames.lengths[i], frames.time);
+    sum += length(i);
+  }
+  sums[threadIdx.x] = sum;
+  cuda::barrier();
+  sum = 0;
+  for (unsigned other = 0; other < threadIdx.x; ++other) sum += sums[other];
+  for (int64_t i = begin; i < end; ++i) {
+    starts[i] = frames.packed ? lesser(sum, frames.time) : sum;
+    sum += length(i);
+  }
+  if (threadIdx.x < cuda::kThreads - 1) return;
+  starts[frames.count] = frames.packed ? frames.time : sum;
+  if (frames.packed && sum != frames.time) cuda::report(reporter, kBadTotal, 0, sum, frames.time);
+}
+
+void raise_fault(const cuda::Fault& fault) {
+  if (fault.kind == kBadLength) fail_length(fault.position, fault.values[0], fault.values[1]);
+  fail_total(fault.values[0], fault.values[1]);
+}
+
+cuda::Array<int64_t> starts_of(const Frames& frames, cuda::Reporter reporter, const cuda::Stream& stream) {
+  const cuda::Array<int64_t> starts(frames.lengths ? frames.count + 1 : 0, stream);
+  if (frames.lengths) cuda::launch(sum_lengths, 1, stream, frames, starts.data, reporter);
+  return starts;
 }
 
 template <class S>
 class Launcher {
  public:
-  Launcher(const Problem<S>& problem, void* stream) : Launcher(problem, list_blocks(problem), stream) {}
+  Launcher(const Problem<S>& problem, const int64_t* starts, const cuda::Stream& stream)
+      : p_(problem), pieces_{problem.frames, starts, kBlockFrames}, stream_(stream) {}
 
   template <Result kResult, int kCount, class Signal, class To>
   void frames(const Signal* signal, const S* out_grad, To* to) const {
-    cuda::launch(write_frames<kResult, kCount, S, Signal, To>, count_ * ceil_div(p_.channels, kWarp * kCount),
-                 stream_, p_, blocks_.data, signal, out_grad, to);
+    cuda::launch(write_frames<kResult, kCount, S, Signal, To>,
+                 pieces_.count() * ceil_div(p_.channels, kWarp * kCount), stream_, p_, pieces_, signal,
+                 out_grad, to);
   }
 
   template <int kCount, class G>
@@ -135,54 +166,70 @@ class Launcher {
     if (x_grad) frames<Result::kInputGrad, kCount>(grad, nullptr, x_grad);
     if (!weight_grad) return;
     // Enough parts to fill a large GPU, chosen by shape alone.
-    const int64_t size = p_.taps * p_.channels, parts = lesser(count_, ceil_div(int64_t{1} << 22, size));
+    const int64_t size = p_.taps * p_.channels,
+                  parts = lesser(pieces_.count(), ceil_div(int64_t{1} << 22, size));
     const cuda::Array<Wide<S>> partials(parts * size, stream_);
     cuda::launch_items(filter_partials<kCount, S, G>,
-                       parts * ceil_div(p_.taps, kRun) * (p_.channels / kCount), stream_, p_, blocks_.data,
-                       count_, parts, grad, partials.data);
-    cuda::launch_items(sum_parts<S>, size, stream_, partials.data, parts, size, weight_grad);
+                       parts * ceil_div(p_.taps, kRun) * (p_.channels / kCount), stream_, p_, pieces_, parts,
+                       grad, partials.data);
+    cuda::launch(sum_parts<S>, ceil_div(size, kWarp), stream_, partials.data, parts, size, weight_grad);
   }
 
  private:
-  Launcher(const Problem<S>& problem, const std::vector<Block>& blocks, void* stream)
-      : p_(problem), count_(blocks.size()), blocks_(blocks, stream), stream_(stream) {}
-
-  static std::vector<Block> list_blocks(const Problem<S>& p) {
-    std::vector<Block> blocks;
-    for (const Sequence* sequence = p.sequences; sequence < p.sequences + p.count; ++sequence) {
-      for (int64_t t = 0; t < sequence->in.stored; t += kBlockFrames) blocks.push_back({*sequence, t});
-    }
-    return blocks;
-  }
-
   const Problem<S> p_;
-  const int64_t count_;
-  const cuda::Array<Block> blocks_;
-  void* const stream_;
+  const Pieces pieces_;
+  const cuda::Stream& stream_;
 };
 
-}  // namespace
-
 template <class S>
-void launch_kernels(const Forward<S>& args, void* stream) {
+void convolve(const Forward<S>& args, const int64_t* starts, const cuda::Stream& stream) {
   const Problem<S>& p = args.problem;
-  const Launcher<S> launcher(p, stream);
+  if constexpr (!std::is_same_v<S, double>) {
+    if (can_walk(p)) return walk_forward<S>(p, starts, nullptr, args.out, stream);
+  }
   const auto body = [&](auto count) {
-    launcher.template frames<Result::kOutput, decltype(count)::value>(p.x, nullptr, args.out);
+    Launcher<S>(p, starts, stream)
+        .template frames<Result::kOutput, decltype(count)::value>(p.x, nullptr, args.out);
   };
   cuda::with_packets<Wide<S>>(p.channels, body, p.x, p.weight, args.out);
 }
 
+}  // namespace
+
 template <class S>
-void launch_kernels(const Backward<S>& args, void* stream) {
+void launch_kernels(const Forward<S>& args, const cuda::Stream& stream) {
+  const Frames& frames = args.problem.frames;
+  if (frames.count == 0) return;
+  std::optional<cuda::Checked> checked;
+  if (!frames.checked) checked.emplace(raise_fault, stream);
+  convolve(args, starts_of(frames, checked ? checked->reporter : cuda::Reporter{}, stream).data, stream);
+  if (checked) checked->finish();
+}
+
+template <class S>
+void launch_kernels(const Backward<S>& args, const cuda::Stream& stream) {
   const Problem<S>& p = args.problem;
-  const Launcher<S> launcher(p, stream);
+  if (p.frames.count == 0)
+    return cuda::fill(args.weight_grad, 0, args.weight_grad ? p.taps * p.channels * sizeof(S) : 0, stream);
+  const cuda::Array<int64_t> starts = starts_of(p.frames, {}, stream);
+  const bool activates = p.activation != Activation::kNone;
+  const int64_t outputs = (p.frames.packed ? 1 : p.frames.count) * p.frames.answered() * p.channels;
+  // The gradient before the activation. The walk reads gradients as S, so it leaves a half type's to the
+  // rest.
+  const cuda::Array<Wide<S>> grad(activates ? outputs : 0, stream);
+  if constexpr (std::is_same_v<S, float>) {
+    if (activates && can_walk(p)) {
+      walk_forward(p, starts.data, args.out_grad, grad.data, stream);
+      return walk_backward<S>({p, grad.data, args.x_grad, args.weight_grad}, starts.data, stream);
+    }
+  }
+  if constexpr (!std::is_same_v<S, double>) {
+    if (!activates && can_walk(p)) return walk_backward(args, starts.data, stream);
+  }
+  const Launcher<S> launcher(p, starts.data, stream);
   const auto body = [&](auto count) {
     constexpr int kCount = decltype(count)::value;
-    if (p.activation == Activation::kNone)
-      return launcher.template gradients<kCount>(args.out_grad, args.x_grad, args.weight_grad);
-    const Span last = p.count ? p.sequences[p.count - 1].out : Span{};
-    const cuda::Array<Wide<S>> grad((last.first + last.stored) * p.channels, stream);
+    if (!activates) return launcher.template gradients<kCount>(args.out_grad, args.x_grad, args.weight_grad);
     launcher.template frames<Result::kActivationGrad, kCount>(p.x, args.out_grad, grad.data);
     launcher.template gradients<kCount>(grad.data, args.x_grad, args.weight_grad);
   };

@@ -26,7 +26,8 @@ struct Attributes {
 
 // How x divides into sequences. A streaming call leaves the frames whose lookahead is incomplete unanswered.
 struct Layout {
-  Layout(const Tensor& x, const Tensor& weight, const MaybeTensor& lengths, bool streaming)
+  Layout(const Device& device, const Tensor& x, const Tensor& weight, const MaybeTensor& lengths,
+         bool streaming)
       : out_shape(x.shape()) {
     const Shape shape = x.shape();
     const bool padded = shape.size() == 3;
@@ -36,39 +37,36 @@ struct Layout {
     taps = shape_like(weight, "weight", {kAny, channels})[0];
     require(taps > 0, "weight must have at least one row, got shape ", weight.shape());
     const int time_axis = padded ? 1 : 0;
-    const int64_t time = shape[time_axis];
-    const int64_t held = streaming ? taps - 1 : 0;
-    const int64_t answered = greater(0, time - held);
-    out_shape[time_axis] = answered;
-
-    const Tensor given = lengths ? kCpu.indices(*lengths, "lengths") : Tensor();
-    const int64_t* values =
-        lengths ? kCpu.data<int64_t>(given, "lengths", {padded ? shape[0] : kAny}) : nullptr;
-    int64_t count = 0;
-    if (lengths) {
-      count = given.numel();
-    } else if (x.numel() > 0) {
-      count = padded ? shape[0] : 1;
+    frames = {0, shape[time_axis], streaming ? taps - 1 : 0, !padded, nullptr, true};
+    out_shape[time_axis] = frames.answered();
+    if (!lengths) {
+      frames.count = x.numel() == 0 ? 0 : padded ? shape[0] : 1;
+      if (device.is_cpu()) sequences = list_sequences(frames);
+      return;
     }
-    int64_t total = 0;
-    for (int64_t i = 0; i < count; ++i) {
-      const int64_t length = lengths ? values[i] : time;
-      require(within(length, time + 1), "lengths[", i, "] = ", length, " is outside [0, ", time, "]");
-      const Span packed{total, length, length};
-      if (x.numel() > 0) {
-        sequences.push_back(
-            padded ? Sequence{{i * time, length, time}, {i * answered, greater(0, length - held), answered}}
-                   : Sequence{packed, packed});
-      }
-      total += length;
+    frames.count = shape_like(*lengths, "lengths", {padded ? shape[0] : kAny})[0];
+    // Lengths that are on the host cost no wait to check there.
+    frames.checked = device.is_cpu() || lengths->is_cpu() || x.numel() == 0;
+    if (frames.checked) {
+      wide_lengths = kCpu.indices(*lengths, "lengths");
+      frames.lengths = kCpu.data<int64_t>(wide_lengths, "lengths");
+      sequences = list_sequences(frames);
     }
-    require(padded || !lengths || total == time, "lengths must sum to the ", time, " rows of x, got ", total);
+    if (!device.is_cpu()) {
+      wide_lengths = device.indices(*lengths, "lengths");
+      frames.lengths = device.data<int64_t>(wide_lengths, "lengths");
+    }
+    if (x.numel() == 0) {
+      sequences.clear();
+      frames.count = 0;
+    }
   }
 
   template <class S>
   Problem<S> problem(const Device& device, const Tensor& x, const Tensor& weight,
                      const std::string& act) const {
-    return {sequences.data(),
+    return {frames,
+            sequences.data(),
             int64_t(sequences.size()),
             channels,
             taps,
@@ -79,13 +77,15 @@ struct Layout {
 
   Shape out_shape;
   int64_t channels, taps;
+  Frames frames;
+  Tensor wide_lengths;
   std::vector<Sequence> sequences;
 };
 
 Tensors forward(const Attributes& attributes, const Tensor& x, const Tensor& weight,
                 const MaybeTensor& lengths) {
   const Device device(weight);
-  const Layout layout(x, weight, lengths, attributes.streaming);
+  const Layout layout(device, x, weight, lengths, attributes.streaming);
   require_if_given(attributes.needs_grad[kLengths], lengths, "lengths",
                    {x.shape().size() == 3 || x.numel() == 0 ? x.shape()[0] : kAny});
   Tensors outputs;
@@ -101,7 +101,7 @@ Tensors forward(const Attributes& attributes, const Tensor& x, const Tensor& wei
 Tensors backward(const Attributes& attributes, const Tensor& x, const Tensor& weight,
                  const MaybeTensor& lengths, const Tensor& out_grad) {
   const Device device(weight);
-  const Layout layout(x, weight, lengths, attributes.streaming);
+  const Layout layout(device, x, weight, lengths, attributes.streaming);
   Tensors grads;
   dispatch_floats_and_halves(x, "x", [&](auto type) {
     using S = decltype(type);
@@ -110,7 +110,7 @@ Tensors backward(const Attributes& attributes, const Tensor& x, const Tensor& we
                             device.output<S>(grads, x.shape(), attributes.needs_grad[kX]),
                             device.output<S>(grads, weight.shape(), attributes.needs_grad[kWeight])});
   });
-  return grads;
+  return sent_back(grads, {x, weight});
 }
 
 Shapes shapes(const Attributes& attributes, const Shapes& inputs) {
@@ -153,16 +153,17 @@ class Layout {
     shape[1] = std::clamp<int64_t>(most, 0, frames_[kState] + frames_[kChunk]);
   }
 
-  // Calls copy(offset in the input, offset in the result, elements) for each stream.
-  template <class Copy>
-  void for_each_run(Input input, const Copy& copy) const {
+  // Copies an input's kept frames to the result, or the other way if `back`.
+  template <class S>
+  void copy(const Device& device, Input input, S* own, S* result, bool back) const {
     const int64_t streams = shape[0], frames = shape[1], channels = shape[2];
     const int64_t after = input == kState ? frames_[kChunk] : 0;
     const int64_t kept = std::clamp<int64_t>(frames - after, 0, frames_[input]);
-    for (int64_t b = 0; b < streams && kept * channels > 0; ++b) {
-      copy(((b + 1) * frames_[input] - kept) * channels, ((b + 1) * frames - after - kept) * channels,
-           kept * channels);
-    }
+    if (streams == 0 || kept == 0 || channels == 0) return;
+    Pitched from{own + (frames_[input] - kept) * channels, frames_[input] * channels * sizeof(S)};
+    Pitched to{result + (frames - after - kept) * channels, frames * channels * sizeof(S)};
+    if (back) std::swap(from, to);
+    device.copy_rows(to, from, kept * channels * sizeof(S), streams);
   }
 
   Shape shape;
@@ -172,17 +173,14 @@ class Layout {
 };
 
 Tensors forward(const Attributes& attributes, const MaybeTensor& state, const Tensor& chunk) {
+  const Device device(chunk);
   const Layout layout(state, chunk, attributes.most);
   Tensors outputs;
   dispatch_floats_and_halves(chunk, "chunk", [&](auto type) {
     using S = decltype(type);
-    const S* inputs[] = {kCpu.data<S>(state, "state", {kAny, kAny, kAny}), kCpu.data<S>(chunk, "chunk")};
-    S* out = kCpu.output<S>(outputs, layout.shape);
-    for (Input input : {kState, kChunk}) {
-      layout.for_each_run(input, [&](int64_t from, int64_t to, int64_t size) {
-        std::copy_n(inputs[input] + from, size, out + to);
-      });
-    }
+    S* inputs[] = {device.data<S>(state, "state", {kAny, kAny, kAny}), device.data<S>(chunk, "chunk")};
+    S* out = device.output<S>(outputs, layout.shape);
+    for (Input input : {kState, kChunk}) layout.copy(device, input, inputs[input], out, /*back=*/false);
   });
   return outputs;
 }
@@ -190,20 +188,19 @@ Tensors forward(const Attributes& attributes, const MaybeTensor& state, const Te
 Tensors backward(const Attributes& attributes, const MaybeTensor& state, const Tensor& chunk,
                  const Tensor& out_grad) {
   const Layout layout(state, chunk, attributes.most);
+  const Device device(chunk);
   const Shape shapes[] = {state ? state->shape() : Shape{0}, chunk.shape()};
   Tensors grads;
   dispatch_floats_and_halves(chunk, "chunk", [&](auto type) {
     using S = decltype(type);
-    const S* upstream = kCpu.data<S>(out_grad, "the output's gradient", layout.shape);
+    S* upstream = device.data<S>(out_grad, "the output's gradient", layout.shape);
     for (Input input : {kState, kChunk}) {
-      S* grad = kCpu.output<S>(grads, shapes[input]);
-      std::fill_n(grad, grads.back().numel(), S{});
-      layout.for_each_run(input, [&](int64_t to, int64_t from, int64_t size) {
-        std::copy_n(upstream + from, size, grad + to);
-      });
+      S* grad = device.output<S>(grads, shapes[input]);
+      device.zero(grad, grads.back().numel() * sizeof(S));
+      layout.copy(device, input, grad, upstream, /*back=*/true);
     }
   });
-  return grads;
+  return sent_back(grads, {state, chunk});
 }
 
 Shapes shapes(const Shapes& inputs) { return {{size_at(inputs[kChunk], 0), -1, size_at(inputs[kChunk], 2)}}; }

@@ -20,8 +20,8 @@ from setuptools import Distribution, Extension
 from setuptools.command.build_ext import build_ext
 from setuptools.errors import CCompilerError
 
-from .._paddle.version import VERSION_FLAG
-from . import seal, toolchain
+from .._paddle.version import VERSION_FLAG, paddle_architectures
+from . import cuda, seal, toolchain
 from .toolchain import BuildError, Unit
 
 
@@ -36,12 +36,24 @@ class Gpu:
 
 
 def cuda_gpu() -> Gpu:
-    home = toolchain.cuda_home()
+    home = cuda.home()
     # CUDA 13 moved Thrust, which Paddle includes, into cccl.
     includes = [f"-isystem{home / 'include'}", f"-isystem{home / 'include' / 'cccl'}"]
-    return Gpu(toolchain.cuda_units(), includes, [f"-L{home / 'lib64'}", "-lcudart_static", "-ldl", "-lrt"])
+    return Gpu(cuda.units(paddle_architectures()), includes, [*cuda.library_flags(), "-lcudart_static", "-ldl", "-lrt"])
 
 
+@contextlib.contextmanager
+def _without_arch_list() -> Iterator[None]:
+    """With it, Paddle would take the bindings for CUDA sources, and fail."""
+    arch_list = os.environ.pop("PADDLE_CUDA_ARCH_LIST", None)
+    try:
+        yield
+    finally:
+        if arch_list is not None:
+            os.environ["PADDLE_CUDA_ARCH_LIST"] = arch_list
+
+
+@_without_arch_list()
 def extension(gpu: Gpu | None) -> Extension:
     """Its sources are the bindings. The kernels need flags of their own, so they come in as objects."""
     sources = [source for source in toolchain.binding_sources() if source != Gpu.bridge]
@@ -96,6 +108,7 @@ def _quiet() -> Iterator[None]:
         logging.disable(disabled)
 
 
+@_without_arch_list()
 def link_library(described: Extension, target: Path) -> None:
     """`target` appears whole or not at all.
 

@@ -15,13 +15,29 @@ from pathlib import Path
 import paddle
 from .. import _paddle
 from .._paddle import version
+from . import cuda as cuda_toolkit
 from . import seal, toolchain
 
 _HERE = Path(__file__).resolve().parent
 
 
-def wants_cuda() -> bool:
-    return os.environ.get("PADDLE_EXT_CUDA") == "1"
+def reason_against_cuda() -> str | None:
+    """Why a library built now would have no CUDA kernels. PADDLE_EXT_CUDA=1 insists on them."""
+    asked = os.environ.get("PADDLE_EXT_CUDA")
+    if asked in ("0", "1"):
+        return "PADDLE_EXT_CUDA is 0" if asked == "0" else None
+    if not paddle.is_compiled_with_cuda() or paddle.is_compiled_with_rocm():
+        return "this Paddle has no CUDA"
+    return None if cuda_toolkit.find_nvcc() else "nvcc is not on the path, under CUDA_HOME, or from pip or conda"
+
+
+def build_into(directory: Path, objects: Path) -> None:
+    """For setup.py."""
+    from . import extension
+
+    reason = reason_against_cuda()
+    print(f"paddle_ext: building {f'without CUDA kernels: {reason}' if reason else 'with CUDA kernels'}", file=sys.stderr)
+    extension.build_library(directory / file_name(not reason), objects, None if reason else extension.cuda_gpu())
 
 
 def file_name(cuda: bool) -> str:
@@ -32,7 +48,7 @@ def file_name(cuda: bool) -> str:
 class Library:
     def __init__(self, path: Path) -> None:
         self.functions = ctypes.CDLL(str(path))
-        for name in ("isa", "gpu_type", "schemas"):
+        for name in ("isa", "gpu_type", "schemas", "defer_errors"):
             getattr(self.functions, f"paddle_ext_{name}").restype = ctypes.c_char_p
         self.functions.paddle_ext_cached_bytes.restype = ctypes.c_size_t
         self.functions.paddle_ext_prefer_huge_pages.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
@@ -57,7 +73,9 @@ def _try_loading(*paths: Path) -> Library | None:
 
 def _cached_path(cuda: bool) -> Path:
     digest = hashlib.sha256(repr((platform.machine(), platform.libc_ver())).encode())
-    for source in (*toolchain.source_files(), _HERE / "toolchain.py", _HERE / "extension.py"):
+    if cuda:  # Machines that share a home folder may have other cards.
+        digest.update(repr(cuda_toolkit.architectures(version.paddle_architectures())).encode())
+    for source in (*toolchain.source_files(), *sorted(_HERE.glob("*.py"))):
         digest.update(source.read_bytes())
     cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
     return cache / "paddle_ext" / digest.hexdigest()[:16] / file_name(cuda)
@@ -71,7 +89,7 @@ def _rebuild(target: Path, cuda: bool) -> Library:
     toolchain.execute([*toolchain.default_compiler(), "--version"])
     target.parent.mkdir(parents=True, exist_ok=True)
     message = f"paddle_ext: building the kernels for Paddle {paddle.__version__}, once, in {target.parent}"
-    print(f"{message} (about two minutes)", file=sys.stderr, flush=True)
+    print(f"{message} (about {'ten' if cuda else 'two'} minutes)", file=sys.stderr, flush=True)
     # Of several processes that start together, one builds and the others wait for it here.
     with target.with_suffix(".lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
@@ -82,20 +100,29 @@ def _rebuild(target: Path, cuda: bool) -> Library:
     return Library(target)
 
 
+def _cached_or_rebuilt(cuda: bool) -> Library:
+    target = _cached_path(cuda)
+    return _try_loading(target) or _rebuild(target, cuda)
+
+
 def load() -> Library | None:
     """None, after a warning, if there is no library and none can be built."""
     if {"paddlepaddle", "paddlepaddle-gpu"} <= set(version.distributions()):
         warnings.warn(
             "paddle_ext: paddlepaddle and paddlepaddle-gpu are both installed, and overwrite each other's files. "
-            "Uninstall both, install the one you want, then install paddle_ext with pip's --no-build-isolation.",
+            "Uninstall both, install the one you want, then install paddle_ext again.",
             stacklevel=2,
         )
     if library := _try_loading(*(_HERE / file_name(cuda) for cuda in (True, False))):
         return library
     try:
-        cuda = wants_cuda()
-        target = _cached_path(cuda)
-        return _try_loading(target) or _rebuild(target, cuda)
+        try:
+            return _cached_or_rebuilt(cuda=not reason_against_cuda())
+        except toolchain.BuildError as error:
+            if reason_against_cuda():
+                raise
+            warnings.warn(f"paddle_ext: the CUDA kernels did not build; PADDLE_EXT_CUDA=0 stops it trying. The cause: {str(error)[-600:]}", stacklevel=2)
+            return _cached_or_rebuilt(cuda=False)
     except (toolchain.BuildError, OSError, ImportError) as error:
         warnings.warn(
             f"paddle_ext: there are no kernels for Paddle {paddle.__version__} and building them failed, so the slower "

@@ -36,17 +36,6 @@ _ISA_FLAGS: dict[str, dict[str, list[str]]] = {
     },
     "aarch64": {"neon": []},
 }
-_NVCC_FLAGS = [
-    "-std=c++17",
-    "-O3",
-    "--expt-relaxed-constexpr",
-    "--fmad=false",
-    "--resource-usage",
-    "-Xcompiler=-fPIC,-ffp-contract=off",
-]
-_CUDA_TARGETS = ["-gencode=arch=compute_80,code=sm_80", "-gencode=arch=compute_90,code=[sm_90,compute_90]"]
-
-
 class BuildError(RuntimeError):
     """A compiler is missing or reported an error."""
 
@@ -62,19 +51,6 @@ class Unit:
 def default_compiler() -> list[str]:
     """Paddle's check of the ABI knows GCC by its name."""
     return shlex.split(os.environ.get("CXX") or ("g++" if shutil.which("g++") else "c++"))
-
-
-def nvcc_command() -> list[str]:
-    return [os.environ.get("NVCC") or "nvcc", *_NVCC_FLAGS, *_CUDA_TARGETS, f"-I{SOURCES}"]
-
-
-def cuda_home() -> Path:
-    plan = execute([nvcc_command()[0], "--dryrun", "-E", "-x", "cu", os.devnull])
-    return Path(plan.split("#$ TOP=", 1)[1].splitlines()[0]).resolve()
-
-
-def cuda_units() -> list[Unit]:
-    return [Unit(source, tuple(nvcc_command())) for source in sorted(SOURCES.rglob("*.cu"))]
 
 
 def source_files() -> list[Path]:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import os
 import re
 import struct
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,6 +17,7 @@ from paddle import Tensor
 from .. import _checks, _paddle
 from .._build.library import load
 from .._errors import ArgumentIndexError, ArgumentTypeError, ArgumentValueError, OutOfMemoryError
+from . import devices
 
 _requested = os.environ.get("PADDLE_EXT_BACKEND") or "native"
 library = load() if _checks.choice("PADDLE_EXT_BACKEND", _requested, ("native", "composed")) == "native" else None
@@ -29,12 +32,27 @@ _REFUSALS = {
 }
 
 
-def can_run(tensor: Tensor, *, has_cuda_kernel: bool = False) -> bool:
-    """Whether an op has a kernel for this tensor's device."""
+def can_run(tensor: Tensor, *, has_cuda_kernel: bool = False, quiet: bool = False) -> bool:
+    """Whether an op has a kernel for this tensor's device. Unless `quiet`, warns if a GPU could have had one."""
     if library is None:
         return False
-    device = _paddle.device_type(tensor)
-    return device == "cpu" or (has_cuda_kernel and device == library.gpu_type)
+    device = _paddle.device_of(tensor)
+    if device == "cpu" or not has_cuda_kernel:
+        return device == "cpu"
+    verdict = devices.verdict_for(library, device)
+    if not (quiet or library.gpu_type) and device.startswith("gpu") and os.environ.get("PADDLE_EXT_CUDA") != "0":
+        _warn_once(f"paddle_ext: GPU tensors get the slower twins, because {verdict.reason}")
+    return verdict.backend == "native"
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    warnings.warn(message, stacklevel=2)
+
+
+def defer_errors(enabled: bool) -> None:
+    if library and (text := library.functions.paddle_ext_defer_errors(enabled).decode()):
+        raise (ArgumentValueError, ArgumentTypeError, ArgumentIndexError)[int(text[0])](text[1:])
 
 
 def call(op: str, *inputs: Tensor | Sequence[Tensor] | None, **attributes: Any) -> list[Tensor]:

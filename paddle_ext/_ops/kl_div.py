@@ -8,6 +8,7 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
+from .._errors import ArgumentValueError
 from .._paddle import as_dtype, device_type, dtype_of, in_old_static_mode, is_eager, stock
 from .._paddle.stock import keep, scalar, size, widen
 from . import kernels
@@ -15,7 +16,7 @@ from . import kernels
 
 def kl_div(input: Tensor, label: Tensor, reduction: str, log_target: bool) -> Tensor:
     # This replaces a stock function, so it must not tie a captured model to our library.
-    if is_eager(input) and kernels.can_run(input, has_cuda_kernel=True):
+    if is_eager(input) and kernels.can_run(input, has_cuda_kernel=True, quiet=True):
         needs_grad = kernels.needs_grad(input, label)
         return kernels.call("kl_div", input, label, reduction=reduction, log_target=log_target, needs_grad=needs_grad)[
             0
@@ -28,7 +29,13 @@ def kl_div(input: Tensor, label: Tensor, reduction: str, log_target: bool) -> Te
 
 
 def kl_div_with_logits(input: Tensor, label: Tensor, mask: Tensor | None, reduction: str, temperature: float) -> Tensor:
-    if not kernels.can_run(input, has_cuda_kernel=True):
+    has_kernel = kernels.can_run(input, has_cuda_kernel=True)
+    # A GPU's kernel checks a mask of numbers itself, which saves a wait.
+    if mask is not None and not (
+        has_kernel and is_eager(mask) and device_type(input) != "cpu" and dtype_of(mask) not in ("int8", "int16")
+    ):
+        mask = _as_flags(mask)
+    if not has_kernel:
         return _logits_twin(input, label, mask, reduction, temperature)
     loss, summaries = kernels.call(
         "kl_div_with_logits",
@@ -41,6 +48,15 @@ def kl_div_with_logits(input: Tensor, label: Tensor, mask: Tensor | None, reduct
     )
     summaries.stop_gradient = True
     return loss
+
+
+def _as_flags(mask: Tensor) -> Tensor:
+    if dtype_of(mask) != "bool" and is_eager(mask):
+        values = mask.astype("float64").numpy()
+        others = values[(values != 0) & (values != 1)]
+        if others.size:
+            raise ArgumentValueError(f"mask must hold only 0 and 1, got {others[0]:g}")
+    return as_dtype(mask, "bool")
 
 
 def _plus_infinity(condition: Tensor, loss: Tensor) -> Tensor:

@@ -25,7 +25,7 @@ def row_conv(x: Tensor, weight: Tensor, lengths: Tensor | None, act: str | None,
 
 def recent_frames(state: Tensor | None, chunk: Tensor, most: int | None) -> Tensor:
     """A copy of the last `most` frames, or of all, of the state followed by the chunk."""
-    if not kernels.can_run(chunk):
+    if not kernels.can_run(chunk, has_cuda_kernel=True):
         return _recent_frames_twin(state, chunk, most)
     state = kernels.optional(state, chunk)
     return kernels.call("row_conv_recent_frames", state, chunk, most=_ALL_FRAMES if most is None else most)[0]

@@ -1,5 +1,6 @@
 """Every private Paddle name, version branch and wrapper of stock code. Elsewhere, only Paddle's public API is used."""
 
+from .amp import half_dtype, without_auto_cast
 from .custom_ops import CUSTOM_OPS_TAKE_SPARSE, register_ops, run_custom_op
 from .layers import (
     LayerWithTypedBuffers,
@@ -22,8 +23,10 @@ from .tensors import (
     as_dtype,
     blank_selected_rows,
     declare_write,
+    device_of,
     device_type,
     dtype_of,
+    eagerly_on,
     gradient_of,
     height_of,
     is_coo,
@@ -36,6 +39,8 @@ from .tensors import (
     replace_contents,
     selected_rows,
     selected_values,
+    stretch,
+    tensor_from,
     wide_dtype,
 )
 from .tracing import in_graph, in_old_static_mode, in_to_static_mode, keep_for_earlier_uses, untraced
@@ -50,9 +55,12 @@ __all__ = [
     "as_dtype",
     "blank_selected_rows",
     "declare_write",
+    "device_of",
     "device_type",
     "dtype_of",
+    "eagerly_on",
     "gradient_of",
+    "half_dtype",
     "height_of",
     "in_graph",
     "in_old_static_mode",
@@ -80,7 +88,10 @@ __all__ = [
     "selected_values",
     "share_norm_state",
     "step_settings",
+    "stretch",
+    "tensor_from",
     "to_param_attr",
     "untraced",
     "wide_dtype",
+    "without_auto_cast",
 ]

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
+import math
+from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import paddle
 from paddle import Tensor
 from paddle.base import core
 from paddle.base.data_feeder import convert_dtype
-from paddle.base.framework import _get_paddle_place
+from paddle.base.framework import _current_expected_place, _dygraph_place_guard, _get_paddle_place
 
 _GRAPH_VALUES = (paddle.static.Variable, getattr(paddle.pir, "Value", paddle.static.Variable))
 _dtype_names: dict[tuple[type, int], str] = {}
@@ -60,18 +64,37 @@ def as_dtype(value: Tensor, dtype: str) -> Tensor:
     return value if dtype_of(value) == dtype else value.astype(dtype)
 
 
-def device_type(value: Tensor) -> str:
-    """ "cpu", "gpu", a plug-in's name, or "other". A graph's values have no device yet, so the current one decides."""
+def device_of(value: Tensor) -> str:
+    """A name such as "cpu" or "gpu:1". The current device stands in for a graph's values, and for pinned memory."""
     if not is_eager(value):
-        return str(paddle.get_device().partition(":")[0])
+        return str(paddle.get_device())
     place = value.place
     if value.is_dist():
         return "other"
     if place.is_cpu_place():
         return "cpu"
     if place.is_gpu_place():
-        return "gpu"
-    return place.custom_device_type() if place.is_custom_place() else "other"
+        return f"gpu:{place.gpu_device_id()}"
+    if place.is_custom_place():
+        return f"{place.custom_device_type()}:{place.custom_device_id()}"
+    return str(paddle.get_device()) if place.is_cuda_pinned_place() else "other"
+
+
+def device_type(value: Tensor) -> str:
+    return device_of(value).partition(":")[0]
+
+
+@contextlib.contextmanager
+def eagerly_on(device: str) -> Iterator[None]:
+    """Even while a graph is being built."""
+    place = paddle.device._convert_to_place(device)
+    with _dygraph_place_guard(place) if paddle.in_dynamic_mode() else paddle.base.dygraph.guard(place):
+        yield
+
+
+def tensor_from(array: np.ndarray, stop_gradient: bool = True) -> Tensor:
+    """On the current device, by a plain copy."""
+    return core.eager.Tensor(value=array, place=_current_expected_place(), stop_gradient=stop_gradient)
 
 
 def moved_to(value: Tensor, place: Any) -> Tensor:
@@ -94,6 +117,14 @@ def alias(value: Tensor) -> Tensor:
     view = paddle._C_ops.reshape(value, value.shape)  # The public function would return `value` itself.
     replace_contents(view, fresh)
     return view
+
+
+def stretch(flat: Tensor, first: int, shape: list[int]) -> Tensor:
+    """Part of a tensor's memory, outside autograd. Stock slicing would copy it, or move it to the current device."""
+    part = flat._slice(first, first + math.prod(shape))
+    part.value().get_tensor()._set_dims(shape)
+    part.stop_gradient = True
+    return part
 
 
 def declare_write(value: Tensor) -> None:

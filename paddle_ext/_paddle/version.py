@@ -19,6 +19,12 @@ def build_name() -> str:
     return f"{paddle.__version__}-{paddle.version.commit[:8]}-{'gpu' if paddle.is_compiled_with_cuda() else 'cpu'}"
 
 
+def paddle_architectures() -> list[int]:
+    """The CUDA architectures that this Paddle has code for, as in 86, or [] if it does not say."""
+    listed: object = getattr(paddle.version, "cuda_archs", list)()
+    return [int(architecture) for architecture in listed] if isinstance(listed, list) else []
+
+
 def distributions() -> list[str]:
     """The installed distributions that provide `paddle`, the one that is imported first."""
     names = ["paddlepaddle", "paddlepaddle-gpu", "paddlepaddle-xpu", "paddlepaddle-dcu"]

@@ -32,7 +32,8 @@ def _is_sharded(parameter: Tensor) -> bool:
 
 def marker() -> Tensor:
     """A frozen parameter that makes `must_join` true, for a rank whose tables have no gradient."""
-    frozen = paddle.zeros([1])
+    frozen = paddle.create_parameter([1], "float32", default_initializer=paddle.nn.initializer.Constant())
+    frozen.stop_gradient = True
     setattr(frozen, _SHARDED, True)
     return frozen
 

@@ -14,28 +14,29 @@ from .. import _paddle
 from .._ops import embedding_bag as op
 from .._ops.embedding_bag import RowGradient
 from .._paddle import autograd
+from .._paddle.notes import Notes
 from .._paddle.stock import set_rows, take_rows, widen
 from .state import BackwardPass, find_state, running, state_of
 
-_ROWS = "_paddle_ext_rows"
+_rows: Notes[RowGradient] = Notes()
 
 
 def as_selected_rows(table: Tensor, gradient: RowGradient) -> Tensor:
     selected = op.selected_rows(gradient, table.shape[0])
-    setattr(selected, _ROWS, gradient)
+    _rows.set(selected, gradient)
     return selected
 
 
 def rows_of(gradient: Tensor | None) -> RowGradient | None:
     """For what `read` and `as_selected_rows` return."""
-    return getattr(gradient, _ROWS, None)
+    return _rows.get(gradient)
 
 
 def add_to_dense(table: Tensor, dense: Tensor | None, gradient: RowGradient) -> Tensor:
     """In place, where it can be. None stands for zeros."""
     rows, values = gradient
     if dense is None:
-        dense = paddle.zeros_like(table)
+        dense = _paddle.moved_to(paddle.zeros_like(table), table.place)
     else:
         dense = dense.contiguous()
         values = widen(take_rows(dense, rows)) + widen(values)
@@ -48,7 +49,7 @@ def _parts(table: Tensor, selected: Tensor) -> list[RowGradient]:
     parts, values = state_of(table).parts, _paddle.selected_values(selected)
     if parts and parts[-1].values.data_ptr() == values.data_ptr():
         return parts
-    rows = _paddle.moved_to(paddle.to_tensor(selected.rows(), "int64"), values.place)
+    rows = paddle.to_tensor(selected.rows(), "int64", paddle.CPUPlace())
     return [op.sum_rows(table, [RowGradient(rows, values)])]
 
 
@@ -71,7 +72,7 @@ def read(table: Tensor) -> Tensor | None:
     parts = _parts(table, held)
     if parts is not state_of(table).parts or len(parts) > 1:
         return _store(table, [op.merge_rows(table, parts)])
-    setattr(held, _ROWS, parts[0])
+    _rows.set(held, parts[0])
     return held
 
 

@@ -10,6 +10,7 @@ from typing import Any
 import paddle
 from paddle import Tensor
 
+from .. import _paddle
 from .._errors import ArgumentValueError
 from .._ops import embedding_bag as op
 from .._ops.embedding_bag import RowGradient, Use
@@ -39,15 +40,19 @@ def _backward(run: Callable[[], None]) -> None:
     if not (own.uses or own.replicas or own.fused):
         return
     with running.during(None), paddle.no_grad():
-        rows = _rows_by_table(own.uses)
-        gradients.add([(table, touched) for table, touched in rows.values() if not state_of(table).replicas])
-        if outer is not None:
-            outer.uses += [op.as_use(table, [touched]) for table, touched in rows.values() if state_of(table).replicas]
-            return
-        for replicas in sorted(own.replicas, key=lambda each: each.order):
-            replicas.average({key: touched for key, (_, touched) in rows.items()}, own.reached_by_other_ops)
-        for optimizer in sorted(own.fused, key=lambda each: each.order):
-            optimizer.apply(own.fused[optimizer], own.scaler)
+        _paddle.without_auto_cast(_settle, own, outer)
+
+
+def _settle(own: BackwardPass, outer: BackwardPass | None) -> None:
+    rows = _rows_by_table(own.uses)
+    gradients.add([(table, touched) for table, touched in rows.values() if not state_of(table).replicas])
+    if outer is not None:
+        outer.uses += [op.as_use(table, [touched]) for table, touched in rows.values() if state_of(table).replicas]
+        return
+    for replicas in sorted(own.replicas, key=lambda each: each.order):
+        replicas.average({key: touched for key, (_, touched) in rows.items()}, own.reached_by_other_ops)
+    for optimizer in sorted(own.fused, key=lambda each: each.order):
+        optimizer.apply(own.fused[optimizer], own.scaler)
 
 
 def _grad(run: Callable[[list[Tensor], bool], list[Any]], inputs: list[Tensor], allow_unused: bool) -> list[Any]:

@@ -11,12 +11,11 @@ from typing import TYPE_CHECKING, Any
 from paddle import Tensor
 
 from .._ops.embedding_bag import RowGradient, Use
+from .._paddle.notes import Notes
 
 if TYPE_CHECKING:
     from .._parallel.replication import Replicas
     from .fused import FusedOptimizer
-
-_ATTRIBUTE = "_paddle_ext_table"
 
 
 @dataclass
@@ -33,21 +32,13 @@ class TableState:
     under_data_parallel: bool = False
     replicas: Replicas | None = None
 
-    def __reduce__(self) -> Any:
-        """A copy of a table starts afresh."""
-        return type(None), ()
 
-
-def find_state(table: Tensor) -> TableState | None:
-    return getattr(table, _ATTRIBUTE, None)
+_states: Notes[TableState] = Notes()
+find_state = _states.get
 
 
 def state_of(table: Tensor) -> TableState:
-    state = find_state(table)
-    if state is None:
-        state = TableState()
-        setattr(table, _ATTRIBUTE, state)
-    return state
+    return find_state(table) or _states.set(table, TableState())
 
 
 @dataclass

@@ -59,7 +59,7 @@ def checked_bags(ids: Any, offsets: Any, weights: Any, dtype: str, options: dict
     if weights is not None:
         if options["mode"] in ("max", "min"):
             raise ArgumentValueError(f"per_sample_weights cannot be used with mode {options['mode']!r}")
-        _checks.tensor("per_sample_weights", weights, [dtype, "float32"] if dtype in _checks.HALVES else [dtype])
+        _checks.tensor("per_sample_weights", weights, [dtype] if dtype == "float64" else ["float32", *_checks.HALVES])
         _checks.shape("per_sample_weights", weights, ids.shape, name)
         weights = _paddle.as_dtype(weights, _paddle.wide_dtype(weights))
     return Bags(ids, offsets, weights, **options)

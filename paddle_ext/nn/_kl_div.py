@@ -58,18 +58,6 @@ def kl_div(
     return op.kl_div(input, label, _reduction(reduction), logarithmic)
 
 
-def _boolean_mask(mask: Tensor) -> Tensor:
-    dtype = _checks.tensor(
-        "mask", mask, ("bool", "uint8", "int8", "int16", *_checks.INDICES, *_checks.FLOATS_AND_HALVES)
-    )
-    if dtype != "bool" and _paddle.is_eager(mask):
-        values = mask.astype("float64").numpy()
-        others = values[(values != 0) & (values != 1)]
-        if others.size:
-            raise ArgumentValueError(f"mask must hold only 0 and 1, got {others[0]:g}")
-    return _paddle.as_dtype(mask.detach(), "bool")
-
-
 @traceable("kl_div_with_logits")
 def kl_div_with_logits(
     input: Tensor,
@@ -100,7 +88,8 @@ def kl_div_with_logits(
     if input.ndim == 0:
         raise ArgumentValueError("input must have an axis of classes, got shape []")
     if mask is not None:
-        mask = _boolean_mask(mask)
+        _checks.tensor("mask", mask, ("bool", "uint8", "int8", "int16", *_checks.INDICES, *_checks.FLOATS_AND_HALVES))
+        mask = mask.detach()
         _checks.shape("mask", mask, input.shape[:-1], "the rows of input")
     reduction = _reduction(reduction, ("mean", "sum", "none"))
     return op.kl_div_with_logits(input, label, mask, reduction, _checks.real("temperature", temperature, 1e-30, 1e30))

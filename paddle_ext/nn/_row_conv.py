@@ -16,7 +16,15 @@ from .._ops import row_conv as op
 _ACTIVATIONS = (None, "relu", "tanh", "sigmoid", "silu")
 
 
+def _auto_cast(value: Any) -> Any:
+    """In the half type of the caller's `auto_cast`, if there is one. As for stock ops, float64 stays."""
+    half = _paddle.half_dtype("row_conv")
+    casts = half and _paddle.is_dense(value) and _paddle.dtype_of(value) in ("float32", *_checks.HALVES)
+    return _paddle.as_dtype(value, half) if half and casts else value
+
+
 def _convolve(x: Tensor, weight: Tensor, lengths: Any, act: str | None, streaming: bool = False) -> Tensor:
+    x, weight = _auto_cast(x), _auto_cast(weight)
     _checks.tensor("weight", weight, [_checks.tensor("x", x, _checks.FLOATS_AND_HALVES)])
     shape = list(x.shape)
     if len(shape) not in (2, 3):
@@ -45,7 +53,7 @@ def row_conv(
 
     Args:
         x: Padded `[batch, time, channels]`, or packed `[frames, channels]`.
-        weight: `[future_context_size + 1, channels]`, of x's dtype.
+        weight: `[future_context_size + 1, channels]`, of x's dtype. Under `auto_cast`, both are cast to its type.
         lengths: Each sequence's length. Padding is never read and gives zeros. For packed input they sum to its
             rows; without them it is one sequence.
         act: None, "relu", "tanh", "sigmoid" or "silu".
@@ -107,13 +115,15 @@ class RowConv(paddle.nn.Layer):
             [3, 0, 8]
         """
         size = batch if _paddle.is_tensor(batch) and not _paddle.is_eager(batch) else _checks.integer("batch", batch, 0)
-        return paddle.zeros([size, 0, self._channels], self.weight.dtype)
+        return _auto_cast(paddle.zeros([size, 0, self._channels], self.weight.dtype))
 
-    def _check_frames(self, name: str, frames: Tensor, batch: int | str = "batch") -> None:
-        _checks.tensor(name, frames, [_paddle.dtype_of(self.weight)])
+    def _checked_frames(self, name: str, frames: Tensor, batch: int | str = "batch") -> Tensor:
+        frames, own = _auto_cast(frames), _paddle.dtype_of(self.weight)
+        _checks.tensor(name, frames, [own if own == "float64" else _paddle.half_dtype("row_conv") or own])
         _checks.shape(name, frames, [batch, "frames", self._channels])
         if name == "state" and frames.shape[1] > self._context:
             raise ArgumentValueError(f"state may hold at most {self._context} frames, got shape {list(frames.shape)}")
+        return frames
 
     @graph_breaking("RowConv.step")
     def step(self, chunk: Tensor, state: Tensor | None = None) -> tuple[Tensor, Tensor]:
@@ -126,9 +136,9 @@ class RowConv(paddle.nn.Layer):
             >>> out.shape[1], state.shape[1]
             (3, 2)
         """
-        self._check_frames("chunk", chunk)
+        chunk = self._checked_frames("chunk", chunk)
         if state is not None:
-            self._check_frames("state", state, chunk.shape[0])
+            state = self._checked_frames("state", state, chunk.shape[0])
         out = _convolve(op.recent_frames(state, chunk, None), self.weight, None, self._act, streaming=True)
         return out, op.recent_frames(state, chunk, self._context)
 
@@ -142,8 +152,7 @@ class RowConv(paddle.nn.Layer):
             >>> layer.flush(state).shape[1]
             2
         """
-        self._check_frames("state", state)
-        return _convolve(state, self.weight, None, self._act)
+        return _convolve(self._checked_frames("state", state), self.weight, None, self._act)
 
     def extra_repr(self) -> str:
         return f"{self._channels}, future_context_size={self._context}" + (f", act={self._act}" if self._act else "")

@@ -23,23 +23,22 @@ from .._ops import embedding_bag, sparse_conv, sparse_tensor
 from .._ops.sparse_conv import Geometry, NeighbourMap
 from .._ops.sparse_tensor import Groups
 from .._paddle import coo
+from .._paddle.notes import Notes
 from .._paddle.stock import append, size, sum_by
 
 _memcmp = ctypes.CDLL(None).memcmp
 _memcmp.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t]
 
-_COPIES = "_paddle_ext_indices_given_out"
 # Keyed by the indices' buffer, which stock ops pass on: the Sites that own it, or that it held when last seen.
 _by_buffer: weakref.WeakValueDictionary[Any, Sites] = weakref.WeakValueDictionary()
-# By a live sparse tensor's id, since graph values take no attributes. A graph value's own values are kept too:
-# Paddle cannot differentiate through a sparse one.
-_held: dict[int, tuple[Sites, Tensor | None]] = {}
+# Each sparse tensor's Sites. A graph value's own values are kept too: Paddle cannot differentiate through a sparse one.
+_held: Notes[tuple[Sites, Tensor | None]] = Notes()
+# The copies of its indices that a differentiable tensor has given the user.
+_given_out: Notes[list[Tensor]] = Notes()
 
 
 def _hold(x: Tensor, sites: Sites, values: Tensor | None = None) -> Tensor:
-    if id(x) not in _held:
-        weakref.finalize(x, _held.pop, id(x), None)
-    _held[id(x)] = sites, values
+    _held.set(x, (sites, values))
     return x
 
 
@@ -100,7 +99,7 @@ def _indices_for_the_user(x: Tensor) -> Tensor:
         indices = indices.clone()
         coo.replace_indices(x, indices)
         _by_buffer[_buffer_key(indices, grid)] = sites
-        if (copies := getattr(x, _COPIES, None)) is not None:
+        if (copies := _given_out.get(x)) is not None:
             copies.append(indices)
     return indices
 
@@ -167,7 +166,7 @@ def split(name: str, x: Any) -> tuple[Sites, Tensor, Callable[[Tensor], Tensor]]
     if not _paddle.is_coo(x):
         kind = "a dense or CSR Tensor" if _paddle.is_tensor(x) else type(x).__name__
         raise ArgumentTypeError(f"{name} must be a SparseCooTensor, got {kind}")
-    if (held := _held.get(id(x))) and held[1] is not None:
+    if (held := _held.get(x)) and held[1] is not None:
         return held[0], held[1], lambda values: values
     indices, values = coo.indices_of(x), x.values()
     _checks.tensor(f"{name}'s indices", indices, _checks.INDICES)
@@ -221,5 +220,5 @@ def pack(sites: Sites, values: Tensor) -> Tensor:
     if paddle.is_grad_enabled() and not values.stop_gradient:
         given_out: list[Tensor] = []
         out = sparse_tensor.link_to_values(out, values, functools.partial(_on_own_sites, sites, given_out))
-        setattr(out, _COPIES, given_out)
+        _given_out.set(out, given_out)
     return _hold(out, sites)

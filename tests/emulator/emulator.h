@@ -9,6 +9,7 @@
 namespace emulator {
 
 constexpr unsigned kWarp = 32;
+constexpr int kDevices = 2;
 
 // Held by every call from the host: Paddle's executors use several threads.
 inline std::recursive_mutex device_mutex;
@@ -32,6 +33,11 @@ Counts take_counts();
 
 // ---- memory.cc ----
 
+// The calling thread's. Memory is allocated on it, and kernels run on it.
+int& current_device();
+// A word of host memory that kernels may write to.
+uint32_t* allocate_flag();
+bool is_flag(const void* address);
 // Null if the device is full.
 void* allocate(size_t bytes);
 void release(void* block);

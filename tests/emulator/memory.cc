@@ -1,4 +1,5 @@
-// Device memory is one range of addresses that the host may not touch, with a state for each byte.
+// Device memory is one range of addresses that the host may not touch, with a state for each byte. Each
+// device has an equal part of it.
 #include <dlfcn.h>
 #include <execinfo.h>
 #include <signal.h>
@@ -7,6 +8,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <iterator>
 #include <map>
 
 #include "emulator.h"
@@ -14,7 +16,7 @@
 namespace emulator {
 namespace {
 
-constexpr size_t kCapacity = size_t{4} << 30;
+constexpr size_t kCapacity = size_t{4} << 30, kDeviceCapacity = kCapacity / kDevices;
 constexpr size_t kAlignment = 256;  // As cudaMalloc's. It is also the least gap between two blocks.
 
 enum State : char { kFree, kUnwritten, kWritten };
@@ -29,6 +31,9 @@ char* const memory = reserve(PROT_NONE);
 char* const states = reserve(PROT_READ | PROT_WRITE);
 // Sizes by offset. Never destroyed, because Paddle frees tensors after static destructors have run.
 auto& blocks = *new std::map<size_t, size_t>;
+
+uint32_t flags[4096];
+size_t flags_used;
 
 size_t offset_of(const void* address) { return uintptr_t(address) - uintptr_t(memory); }
 
@@ -80,6 +85,18 @@ bool is_allocated(const void* address, size_t bytes) {
 
 bool is_device_memory(const void* address) { return offset_of(address) < kCapacity; }
 
+int& current_device() {
+  static thread_local int device = 0;
+  return device;
+}
+
+uint32_t* allocate_flag() {
+  const Lock lock(device_mutex);
+  return flags + flags_used++ % std::size(flags);
+}
+
+bool is_flag(const void* address) { return uintptr_t(address) - uintptr_t(flags) < sizeof flags; }
+
 void close_touched_pages() {
   if (left_open) mprotect(memory, kCapacity, PROT_NONE);
   left_open = false;
@@ -95,12 +112,13 @@ bool take_host_touch() {
 void* allocate(size_t bytes) {
   const Lock lock(device_mutex);
   watch_for_touches();
-  size_t offset = kAlignment;
-  for (const auto& [start, size] : blocks) {
-    if (offset + bytes + kAlignment <= start) break;
-    offset = (start + size + 2 * kAlignment - 1) / kAlignment * kAlignment;
+  const size_t base = current_device() * kDeviceCapacity, limit = base + kDeviceCapacity;
+  size_t offset = base + kAlignment;
+  for (auto block = blocks.lower_bound(base); block != blocks.end() && block->first < limit; ++block) {
+    if (offset + bytes + kAlignment <= block->first) break;
+    offset = (block->first + block->second + 2 * kAlignment - 1) / kAlignment * kAlignment;
   }
-  if (bytes > kCapacity || offset + bytes + kAlignment > kCapacity) return nullptr;
+  if (bytes > kCapacity || offset + bytes + kAlignment > limit) return nullptr;
   blocks[offset] = bytes;
   memset(states + offset, kUnwritten, bytes);
   return memory + offset;
@@ -115,6 +133,8 @@ void release(void* address) {
 }
 
 const char* check_access(const void* address, size_t bytes, bool writes) {
+  if (offset_of(address) / kDeviceCapacity != size_t(current_device()))
+    return "touched another device's memory";
   char* const first = states + offset_of(address);
   for (char* state = first; state < first + bytes; ++state) {
     if (*state == kWritten) continue;

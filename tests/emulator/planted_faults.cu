@@ -4,16 +4,18 @@
 #include <map>
 #include <stdexcept>
 
+#include "../native/stream.h"
 #include "core/cuda/kernel.cuh"
 
 namespace paddle_ext {
 namespace {
 
 using cuda::kThreads;
+using testing::kStream;
 using Floats = cuda::Array<float>;
 using Shared = float[kThreads];
 
-Floats ones(int count = kThreads) { return Floats(std::vector<float>(count, 1), nullptr); }
+Floats ones(int count = kThreads) { return Floats(std::vector<float>(count, 1), kStream); }
 
 PADDLE_EXT_KERNEL copy_items(const float* from, float* to, int count) {
   if (cuda::item() < count) to[cuda::item()] = from[cuda::item()];
@@ -48,14 +50,15 @@ PADDLE_EXT_KERNEL sum_warps(float* items, unsigned threads) {
 PADDLE_EXT_KERNEL sign_in(int* next, int* order) { order[(*next)++] = cuda::item(); }
 
 void copy(const float* from, float* to, int count = kThreads) {
-  cuda::launch(copy_items, 1, nullptr, from, to, count);
+  cuda::launch(copy_items, 1, kStream, from, to, count);
 }
 
 const std::map<std::string, void (*)(bool)> kPrograms{
     {"host_reads_device",
      [](bool faulty) {
        const Floats items = ones();
-       [[maybe_unused]] volatile float first = faulty ? items.data[0] : items.download()[0];
+       [[maybe_unused]] volatile float first =
+           faulty ? items.data[0] : cuda::download(items.data, SIZE_items, kStream)[0];
      }},
     {"kernel_reads_host",
      [](bool faulty) {
@@ -69,33 +72,33 @@ const std::map<std::string, void (*)(bool)> kPrograms{
      }},
     {"past_the_end", [](bool faulty) { copy(ones().data, ones(faulty ? kThreads - 1 : kThreads).data); }},
     {"misaligned_packet",
-     [](bool faulty) { cuda::launch(copy_packet, 1, nullptr, ones().data + (faulty ? 2 : 4), ones().data); }},
+     [](bool faulty) { cuda::launch(copy_packet, 1, kStream, ones().data + (faulty ? 2 : 4), ones().data); }},
     {"no_barrier_before_reading",
-     [](bool faulty) { cuda::launch(reverse_twice, 1, nullptr, ones().data, !faulty, true); }},
+     [](bool faulty) { cuda::launch(reverse_twice, 1, kStream, ones().data, !faulty, true); }},
     {"no_barrier_before_rewriting",
-     [](bool faulty) { cuda::launch(reverse_twice, 1, nullptr, ones().data, true, !faulty); }},
+     [](bool faulty) { cuda::launch(reverse_twice, 1, kStream, ones().data, true, !faulty); }},
     {"unwritten_input",
      [](bool faulty) {
-       const Floats scratch(kThreads, nullptr);
+       const Floats scratch(kThreads, kStream);
        copy(ones().data, scratch.data, faulty ? kThreads - 1 : kThreads);
        copy(scratch.data, ones().data);
      }},
     {"unwritten_output",
      [](bool faulty) {
-       const Floats out(kThreads, nullptr);
+       const Floats out(kThreads, kStream);
        copy(ones().data, out.data, faulty ? kThreads - 1 : kThreads);
-       out.download();
+       cuda::download(out.data, kThreads, kStream);
      }},
     {"unwritten_shared",
      [](bool faulty) {
-       cuda::launch(read_shared, 1, nullptr, ones().data, faulty ? kThreads - 1 : kThreads);
+       cuda::launch(read_shared, 1, kStream, ones().data, faulty ? kThreads - 1 : kThreads);
      }},
     {"lane_misses_shuffle",
-     [](bool faulty) { cuda::launch(sum_warps, 1, nullptr, ones().data, faulty ? 63 : 64); }},
+     [](bool faulty) { cuda::launch(sum_warps, 1, kStream, ones().data, faulty ? 63 : 64); }},
     {"order", [](bool) {
-       const cuda::Array<int> next(std::vector<int>{0}, nullptr), order(8 * kThreads, nullptr);
-       cuda::launch(sign_in, 8, nullptr, next.data, order.data);
-       for (int item : order.download()) std::printf("%d ", item);
+       const cuda::Array<int> next(std::vector<int>{0}, kStream), order(8 * kThreads, kStream);
+       cuda::launch(sign_in, 8, kStream, next.data, order.data);
+       for (int item : cuda::download(order.data, 8 * kThreads, kStream)) std::printf("%d ", item);
      }}};
 
 }  // namespace

@@ -1,5 +1,8 @@
-// Makes the emulator a Paddle plug-in device, "emulated:0". Stock ops on it copy their inputs to the CPU.
+// Makes the emulator two Paddle plug-in devices, "emulated:0" and "emulated:1". Stock ops on them copy their
+// inputs to the CPU.
 #include <cstdlib>
+#include <numeric>
+#include <utility>
 
 #include "emulator.h"
 #include "paddle/phi/backends/device_ext.h"
@@ -32,12 +35,24 @@ C_Status answer(size_t* result) {
 }
 
 C_Status get_device(C_Device device) {
-  device->id = 0;
+  device->id = emulator::current_device();
   return C_SUCCESS;
 }
 
-C_Status allocate(C_Device, void** block, size_t bytes) {
+C_Status set_device(C_Device device) {
+  emulator::current_device() = device->id;
+  return C_SUCCESS;
+}
+
+C_Status list_devices(size_t* ids) {
+  std::iota(ids, ids + emulator::kDevices, 0);
+  return C_SUCCESS;
+}
+
+C_Status allocate(C_Device device, void** block, size_t bytes) {
+  const int before = std::exchange(emulator::current_device(), device->id);
   *block = emulator::allocate(bytes);
+  emulator::current_device() = before;
   return *block ? C_SUCCESS : C_FAILED;
 }
 
@@ -81,10 +96,10 @@ extern "C" void InitPlugin(CustomRuntimeParams* params) {
   C_DeviceInterface& device = *params->interface;
   device = {};
   device.size = sizeof device;
-  device.set_device = succeed;
+  device.set_device = set_device;
   device.get_device = get_device;
-  device.get_device_count = answer<1>;
-  device.get_device_list = answer<0>;
+  device.get_device_count = answer<emulator::kDevices>;
+  device.get_device_list = list_devices;
   device.create_stream = create;
   device.destroy_stream = succeed;
   device.create_event = create;
@@ -104,4 +119,7 @@ extern "C" void InitPlugin(CustomRuntimeParams* params) {
   device.memory_copy_h2d = copy;
   device.memory_copy_d2h = copy;
   device.memory_copy_d2d = copy;
+  device.memory_copy_p2p = [](C_Device to_device, C_Device, void* to, const void* from, size_t bytes) {
+    return copy(to_device, to, from, bytes);
+  };
 }

@@ -9,25 +9,35 @@
 
 namespace paddle_ext::cuda {
 
-void* allocate(size_t bytes, void*) {
-  if (bytes == 0) return nullptr;
-  if (void* block = emulator::allocate(bytes)) return block;
+int current_device() { return emulator::current_device(); }
+
+void set_device(int device) { emulator::current_device() = device; }
+
+std::shared_ptr<void> allocate_from_driver(size_t bytes) {
+  if (void* block = emulator::allocate(bytes)) return {block, emulator::release};
   throw std::bad_alloc();
 }
 
-void release(void* block, void*) {
-  if (block) emulator::release(block);
+uint32_t* allocate_flag() { return emulator::allocate_flag(); }
+
+void synchronize(const Stream&) { emulator::count_wait(); }
+
+void synchronize_device() { emulator::count_wait(); }
+
+void copy(void* to, const void* from, size_t bytes, const Stream&) { emulator::copy(to, from, bytes); }
+
+void copy_rows(void* to, size_t to_pitch, const void* from, size_t from_pitch, size_t bytes, size_t rows,
+               const Stream&) {
+  for (size_t row = 0; row < rows; ++row)
+    emulator::copy(static_cast<char*>(to) + row * to_pitch, static_cast<const char*>(from) + row * from_pitch,
+                   bytes);
 }
 
-void copy(void* to, const void* from, size_t bytes, void*) { emulator::copy(to, from, bytes); }
-
-void zero(void* to, size_t bytes, void*) { emulator::fill(to, 0, bytes); }
-
-void synchronize(void*) { emulator::count_wait(); }
+void fill(void* to, int byte, size_t bytes, const Stream&) { emulator::fill(to, byte, bytes); }
 
 // It counts as one launch, though CUB makes several.
 void sort_pairs(const uint32_t* keys, uint32_t* sorted_keys, const uint32_t* values, uint32_t* sorted_values,
-                int64_t count, int bits, void*) {
+                int64_t count, int bits, const Stream&) {
   const emulator::Lock lock(emulator::device_mutex);
   const auto check = [&](const uint32_t* array, bool writes) {
     const char* wrong = emulator::is_device_memory(array)

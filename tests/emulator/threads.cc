@@ -197,7 +197,7 @@ void exchange(const void* post, size_t bytes, void* all) {
 }
 
 void on_access(const void* address, size_t bytes, bool writes) {
-  if (!running || lies_in(address, bytes, running->stack, kStackBytes)) return;
+  if (!running || lies_in(address, bytes, running->stack, kStackBytes) || is_flag(address)) return;
   const char* wrong = nullptr;
   if (is_device_memory(address)) {
     wrong = check_access(address, bytes, writes);

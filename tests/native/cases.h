@@ -32,8 +32,10 @@ struct Random {
 struct Result {
   std::string name;
   std::vector<double> values;
-  double epsilon;  // Of its storage type.
+  double epsilon;  // Of its storage type, or 0 if every processor must give the same bits.
 };
+
+constexpr bool kExact = true;
 
 // Every array is a heap block of its exact size, so that the address sanitizer sees any stray access.
 class Host {
@@ -48,9 +50,8 @@ class Host {
   std::vector<T> get(const T* data, int64_t size) {
     return {data, data + size};
   }
-  // `bytes` is what the kernel must move at the least.
   template <class Args>
-  void launch(const char*, const Args& args, [[maybe_unused]] int64_t bytes) {
+  void launch(const Args& args) {
     run(args);
   }
 
@@ -71,7 +72,8 @@ class Cases : public Machine {
       sequences.push_back(
           {{i * time, lengths[i], time}, {i * answered, greater(0, lengths[i] - held), answered}});
     const int64_t in = count * time * channels, out = count * answered * channels;
-    const Problem<S> p{sequences.data(),
+    const Problem<S> p{{count, time, held, false, this->put(lengths), false},
+                       sequences.data(),
                        count,
                        channels,
                        taps,
@@ -80,9 +82,9 @@ class Cases : public Machine {
                        draw<S>(taps * channels, -0.5, 0.5)};
     const Forward<S> forward{p, blank<S>(out)};
     const Backward<S> backward{p, draw<S>(out), blank<S>(in), blank<S>(taps * channels)};
-    this->launch("row_conv forward", forward, (in + out) * sizeof(S));
-    this->launch("row_conv backward", backward, (2 * in + out) * sizeof(S));
-    record("row_conv out", forward.out, out);
+    this->launch(forward);
+    this->launch(backward);
+    record("row_conv out", forward.out, out, activation == 0);
     record("row_conv x_grad", backward.x_grad, in);
     record("row_conv weight_grad", backward.weight_grad, taps * channels);
   }
@@ -90,7 +92,7 @@ class Cases : public Machine {
   template <class X, class Y>
   void kl_div(int64_t rows, int64_t classes, bool reduced, bool variant) {
     using namespace kl_div;
-    const int64_t size = rows * classes, both = size * (sizeof(X) + sizeof(Y));
+    const int64_t size = rows * classes;
     const auto loss = [&](int64_t items) {
       return reduced ? Loss<X>{nullptr, blank<Wide<X>>(1), 3} : Loss<X>{blank<X>(items), nullptr, 1};
     };
@@ -112,8 +114,8 @@ class Cases : public Machine {
     const Problem<X, Y> p{draw<X>(size, -4, 0), draw<Y>(size, -0.5, 1), size, variant};
     const Forward<X, Y> forward{p, loss(size)};
     const Backward<X, Y> backward{p, upstream(size), blank<X>(size), blank<Y>(size)};
-    this->launch("kl_div forward", forward, both + !reduced * size * sizeof(X));
-    this->launch("kl_div backward", backward, 2 * both + !reduced * size * sizeof(X));
+    this->launch(forward);
+    this->launch(backward);
     record_all("kl_div", forward, backward, size);
 
     // The variant has a mask, rows that nearly agree, and classes without probability.
@@ -136,12 +138,12 @@ class Cases : public Machine {
     const LogitsForward<X, Y> logits{q, loss(rows), this->put(std::vector<RowSummary<Wide<X>>>(rows))};
     const LogitsBackward<X, Y> logits_backward{q, logits.summaries, upstream(rows), blank<X>(size),
                                                blank<Y>(size)};
-    this->launch("kl_div_with_logits forward", logits, both);
-    this->launch("kl_div_with_logits backward", logits_backward, 2 * both);
+    this->launch(logits);
+    this->launch(logits_backward);
     record_all("kl_div_with_logits", logits, logits_backward, rows);
   }
 
-  // Returns the upstream gradient's description, for kernels that only the CPU has.
+  // Returns the upstream gradient's description.
   template <class S>
   embedding_bag::Upstream<S> embedding_bag(int64_t rows, int64_t dim, int64_t batch, int64_t longest,
                                            int mode, bool variant, bool bad_id = false) {
@@ -158,19 +160,18 @@ class Cases : public Machine {
     const auto* table = tables_.put(std::vector<Table<S>>{{draw<S>(rows * dim), rows, dim, 0}});
     const Problem<S> p{bags, table,
                        variant && !bags.picks_winners() ? draw<Wide<S>>(bags.size, 0.5, 2) : nullptr, dim};
-    const int64_t out = batch * dim, looked_up = bags.size * (dim * sizeof(S) + sizeof(int64_t));
+    const int64_t out = batch * dim;
 
     const Forward<S> forward{p, blank<S>(out),
                              bags.picks_winners() ? this->put(std::vector<int32_t>(out)) : nullptr};
     const DenseBackward<S> backward{{p, draw<S>(out), forward.winners, variant, 0.5}, blank<S>(rows * dim)};
-    this->launch("embedding_bag forward", forward, looked_up + out * sizeof(S));
-    this->launch("embedding_bag backward", backward,
-                 bags.size * sizeof(int64_t) + (out + rows * dim) * sizeof(S));
-    record("embedding_bag out", forward.out, out);
+    this->launch(forward);
+    this->launch(backward);
+    record("embedding_bag out", forward.out, out, kExact);
     record("embedding_bag table_grad", backward.table_grad, rows * dim);
     if (p.weights && bags.size > 0) {
       const WeightsBackward<S> weights{p, backward.upstream.out_grad, blank<Wide<S>>(bags.size)};
-      this->launch("embedding_bag weights' gradient", weights, looked_up + out * sizeof(S));
+      this->launch(weights);
       record("embedding_bag weights_grad", weights.weights_grad, bags.size);
     }
     return backward.upstream;
@@ -189,6 +190,18 @@ class Cases : public Machine {
     row_conv<S>({}, 5, 4, 3, 1, false);
     embedding_bag<S>(3, 4, 0, 1, 0, true);
     if constexpr (sizeof(S) == 2) kl_div<float, S>(5, 1028, true, true);
+  }
+
+  // Each of the GPU's tilings, over several pieces, and rows that are cut into segments.
+  template <class S>
+  void tilings() {
+    const int64_t shapes[][2] = {{16, 4}, {16, 24}, {6, 3}, {5, 24}, {4, 25}, {3, 48}, {4, 49}};
+    for (int i = 0; i < 14; ++i) {
+      const auto [channels, taps] = shapes[i / 2];
+      row_conv<S>({150, i % 4 == 3 ? 150 : 97}, 150, channels, taps, i % 2 * (1 + i / 2 % 4), i % 4 == 3);
+    }
+    kl_div<S, S>(2, 70000, true, true);
+    kl_div<S, S>(9, 1000, false, true);
   }
 
   void all_ragged() {
@@ -210,13 +223,18 @@ class Cases : public Machine {
   }
 
   template <class S>
-  void record(const std::string& name, const S* data, int64_t size) {
+  void record(const std::string& name, const S* data, int64_t size, bool exact = false) {
     results.push_back({name,
                        {},
                        std::is_same_v<S, BFloat16> ? 0x1p-7
                        : sizeof(S) == 2            ? 0x1p-10
                                                    : std::numeric_limits<Wide<S>>::epsilon()});
     for (S value : this->get(data, size)) results.back().values.push_back(widen(value));
+    if (exact) results.back().epsilon = 0;
+  }
+
+  void record_numbers(const std::string& name, const std::vector<int64_t>& numbers) {
+    results.push_back({name, {numbers.begin(), numbers.end()}, 0});
   }
 
   Random random;

@@ -1,13 +1,11 @@
-// Compares every CUDA kernel with the CPU one, and two runs with each other. Built by nvcc it runs on a GPU
-// and also measures bandwidth; built by a host compiler it runs on the emulator.
-#include <chrono>
+// Compares every CUDA kernel with the CPU one, and two runs with each other. Built by nvcc it runs on a GPU;
+// built by a host compiler it runs on the emulator.
 #include <cmath>
 #include <cstdio>
-#include <functional>
 
-#include "cases.h"
 #include "core/cpu/threads.h"
-#include "core/cuda/runtime.h"
+#include "stream.h"
+#include "table_cases.h"
 
 #ifdef __CUDACC__
 #include <cuda_runtime.h>
@@ -23,41 +21,22 @@ bool reductions_sum();
 
 namespace {
 
-double seconds_each(const std::function<void()>& work) {
-  constexpr int kRepeats = 20;
-  work();
-  cuda::synchronize(nullptr);
-  const auto start = std::chrono::steady_clock::now();
-  for (int i = 0; i < kRepeats; ++i) work();
-  cuda::synchronize(nullptr);
-  return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count() / kRepeats;
-}
-
 class Gpu {
  public:
   template <class T>
   T* put(const std::vector<T>& items) {
-    const auto block = std::make_shared<cuda::Array<T>>(items, nullptr);
+    const auto block = std::make_shared<cuda::Array<T>>(items, kStream);
     blocks_.push_back(block);
     return block->data;
   }
   template <class T>
   std::vector<T> get(const T* data, int64_t size) {
-    std::vector<T> items(size);
-    cuda::copy(items.data(), data, size * sizeof(T), nullptr);
-    cuda::synchronize(nullptr);
-    return items;
+    return cuda::download(data, size, kStream);
   }
   template <class Args>
-  void launch(const char* name, const Args& args, int64_t bytes) {
-    run_on_cuda(args, nullptr);
-    if (copy_rate == 0) return;
-    const double rate = bytes / seconds_each([&] { run_on_cuda(args, nullptr); });
-    std::printf("%-34s %7.0f GB/s  %3.0f%% of a copy%s\n", name, rate / 1e9, 100 * rate / copy_rate,
-                rate < 0.7 * copy_rate ? "  (goal: 70%)" : "");
+  void launch(const Args& args) {
+    run_on_cuda(args, kStream);
   }
-
-  double copy_rate = 0;  // Set to time the kernels.
 
  private:
   std::vector<std::shared_ptr<void>> blocks_;
@@ -72,6 +51,7 @@ void expect(bool holds, const std::string& what) {
 
 // Within one step of a half type, or a few hundred of a wide one, at the scale of the largest value.
 bool agrees(const Result& ours, const Result& reference) {
+  if (ours.values.size() != reference.values.size()) return false;
   double scale = 0;
   for (double value : reference.values)
     scale = std::isfinite(value) ? std::fmax(scale, std::abs(value)) : scale;
@@ -84,10 +64,9 @@ bool agrees(const Result& ours, const Result& reference) {
 }
 
 template <class Script>
-void compare(const Script& script, double copy_rate = 0) {
-  Cases<Host> cpu;
-  Cases<Gpu> first, second;
-  second.copy_rate = copy_rate;
+void compare(const Script& script) {
+  TableCases<Host> cpu;
+  TableCases<Gpu> first, second;
   script(cpu);
   script(first);
   script(second);
@@ -111,23 +90,6 @@ std::string bad_id_message(int mode) {
   return "";
 }
 
-[[maybe_unused]] void measure_bandwidth() {
-  constexpr int64_t kBytes = int64_t{1} << 30;
-  const cuda::Array<char> from(kBytes, nullptr), to(kBytes, nullptr);
-  const double rate = 2 * kBytes / seconds_each([&] { cuda::copy(to.data, from.data, kBytes, nullptr); });
-  std::printf("%-34s %7.0f GB/s\n", "device copy", rate / 1e9);
-  compare(
-      [](auto& cases) {
-        cases.template row_conv<float>(std::vector<int64_t>(64, 1000), 1000, 1024, 20, 0, false);
-      },
-      rate);
-  compare([](auto& cases) { cases.template kl_div<float, float>(2048, 32000, true, false); }, rate);
-  for (bool weighted : {false, true}) {
-    compare([=](auto& cases) { cases.template embedding_bag<float>(1000000, 128, 65536, 63, 0, weighted); },
-            rate);
-  }
-}
-
 }  // namespace
 }  // namespace paddle_ext::testing
 
@@ -140,18 +102,22 @@ int main() {
     return 1;
   }
   std::puts(device.name);
+  const bool has_mma = device.major >= 8;
+#else
+  const bool has_mma = true;
 #endif
   paddle_ext::set_num_threads(2);
-  expect(mma_multiplies(), "mma gives the matrix product");
+  if (has_mma) expect(mma_multiplies(), "mma gives the matrix product");
   expect(reductions_sum(), "reductions give the sums");
   compare([](auto& cases) { cases.all_ragged(); });
+  compare([](auto& cases) { cases.all_collections(); });
+  compare([](auto& cases) { cases.template tilings<float>(); });
+  compare([](auto& cases) { cases.template tilings<paddle_ext::BFloat16>(); });
   for (int mode : {0, 3}) {
     expect(!bad_id_message<Gpu>(mode).empty() && bad_id_message<Gpu>(mode) == bad_id_message<Host>(mode),
            "a bad id is reported as on the CPU");
   }
-#ifdef __CUDACC__
-  measure_bandwidth();
-#else
+#ifndef __CUDACC__
   const std::string faults = emulator::take_faults();
   expect(faults.empty(), faults);
 #endif

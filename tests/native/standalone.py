@@ -2,8 +2,11 @@
 
 import importlib.util
 import platform
+import re
+import shutil
 import subprocess
 import sys
+import types
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
@@ -12,10 +15,11 @@ OBJECTS = BUILD / "objects"  # The package's own build keeps its objects here to
 EMULATOR = HERE.parent / "emulator"
 MACHINE = platform.machine()
 
-# Loaded by path, since importing the package needs Paddle.
-_spec = importlib.util.spec_from_file_location("toolchain", HERE.parents[1] / "paddle_ext" / "_build" / "toolchain.py")
-toolchain = sys.modules["toolchain"] = importlib.util.module_from_spec(_spec)
-_spec.loader.exec_module(toolchain)
+# Loaded apart from the package, since importing that needs Paddle.
+sys.modules["_build"] = types.ModuleType("_build")
+sys.modules["_build"].__path__ = [str(HERE.parents[1] / "paddle_ext" / "_build")]
+sys.path.append(str(HERE.parent))
+toolchain, cuda = (importlib.import_module(f"_build.{name}") for name in ("toolchain", "cuda"))
 Unit, CXX = toolchain.Unit, toolchain.default_compiler()
 SANITIZE = ("-fno-sanitize-recover=all", "-g1")
 
@@ -69,28 +73,24 @@ def emulated(source):
 
 
 def emulated_kernel_units():
-    return [emulated(source) for source in sorted(toolchain.SOURCES.glob("*/cuda*.cu"))]
+    return [emulated(source) for source in sorted(toolchain.SOURCES.rglob("*.cu")) if source.name != "runtime.cu"]
 
 
 def planted_faults_program():
     return link(BUILD / "planted_faults", [emulated(EMULATOR / "planted_faults.cu"), *emulator_units()], CXX, UBSAN)
 
 
-def emulated_check_program():
+def emulated_program(name):
     # The linker keeps the first copy of an inline function, which must be the one that reports its accesses.
     units = [*emulated_kernel_units(), emulated(HERE / "warp_calls.cu"), *emulator_units()]
-    units += [Unit(HERE / "cuda_check.cc", toolchain.cxx_command("-O1", f"-iquote{EMULATOR}")), *cpu_units()]
-    return link(BUILD / "emulated_check", units, [*CXX, "-pthread"], UBSAN)
+    units += [Unit(HERE / f"{name}.cc", toolchain.cxx_command("-O1", f"-iquote{EMULATOR}")), *cpu_units()]
+    return link(BUILD / f"emulated_{name}", units, [*CXX, "-pthread"], UBSAN)
 
 
-def cuda_check_program():
-    nvcc = tuple(toolchain.nvcc_command())
-    units = [
-        *toolchain.cuda_units(),
-        Unit(HERE / "warp_calls.cu", nvcc),
-        Unit(HERE / "cuda_check.cc", (*nvcc, "-x", "cu")),
-    ]
-    return link(BUILD / "cuda_check", units + cpu_units(), [nvcc[0], "-lpthread"])
+def cuda_program(name):
+    nvcc = tuple(cuda.nvcc_command())
+    units = [*cuda.units(), Unit(HERE / "warp_calls.cu", nvcc), Unit(HERE / f"{name}.cc", (*nvcc, "-x", "cu"))]
+    return link(BUILD / name, units + cpu_units(), [nvcc[0], "-lpthread", *cuda.library_flags()])
 
 
 def run(*command):
@@ -143,8 +143,47 @@ def sanitize():
         check_every_isa(f"{sanitizers} sanitizer", host_isas(), "setarch", MACHINE, "-R", program, threads=4)
 
 
+def print_speeds(program, device="cuda", shrink=1):
+    has_torch = importlib.util.find_spec("torch") and (
+        device == "cpu" or importlib.import_module("torch").cuda.is_available()
+    )
+    peer = importlib.import_module("native.torch_speed") if has_torch else None
+    print(f"{'':72}{'µs':>8}{'of a copy':>11}{'PyTorch':>9}")
+    for line in run(program, shrink).splitlines():
+        name, microseconds, share = line.split("\t")
+        theirs = peer and peer.microseconds(name, device, shrink)
+        print(f"{name:72}{microseconds:>8}{share:>11}{f'{theirs:.0f}' if theirs else '':>9}", flush=True)
+
+
+def print_resources():
+    """The most registers that each kernel takes, over its types and the architectures."""
+    most = {}
+    for name in toolchain.compile_units(cuda.units(), OBJECTS):
+        log = Path(name).with_suffix(".log").read_text()
+        for symbol, spilled, registers in re.findall(
+            r"entry function '(\w+)'.*?(\d+) bytes spill stores.*?Used (\d+) reg", log, re.DOTALL
+        ):
+            plain = toolchain.execute(["c++filt", symbol]).replace("(anonymous namespace)::", "")
+            if found := re.search(
+                r"paddle_ext::(\w+::\w+)(<[\w:]*Tiling<[^>]*>)?", plain if "cub::" not in plain else ""
+            ):
+                key = found[1] + (found[2] or "").partition("Tiling")[2]
+                most[key] = tuple(map(max, most.get(key, (0, 0)), (int(registers), int(spilled))))
+    for key, (registers, spilled) in sorted(most.items()):
+        print(f"{key:48}{registers:4} registers, {spilled} bytes spilled")
+
+
 def cuda_check():
-    sys.exit(subprocess.run([cuda_check_program()], check=False).returncode)
+    check, speed = cuda_program("cuda_check"), cuda_program("cuda_speed")
+    print_resources()
+    if subprocess.run([check], check=False).returncode:
+        sys.exit(1)
+    print_speeds(speed)
+    sanitizer = shutil.which("compute-sanitizer") or shutil.which(cuda.home() / "bin" / "compute-sanitizer")
+    for tool in ("memcheck", "racecheck", "initcheck", "synccheck") if sanitizer else ():
+        subprocess.run([sanitizer, "--tool", tool, "--error-exitcode", "1", check], check=True)
+    if not sanitizer:
+        print("compute-sanitizer is not installed, so it was not run")
 
 
 def math_error():

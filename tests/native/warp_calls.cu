@@ -1,6 +1,7 @@
 // Holds the warp-wide calls to plain loops, on a GPU and on the emulator alike.
 #include "cases.h"
 #include "core/cuda/kernel.cuh"
+#include "stream.h"
 
 namespace paddle_ext::testing {
 namespace {
@@ -29,11 +30,11 @@ bool multiplies() {
   std::vector<S> a(kRows * kDepth), b(kColumns * kDepth);
   for (S& item : a) item = narrow<S>(random.below(17) - 8);
   for (S& item : b) item = narrow<S>(random.below(17) - 8);
-  const cuda::Array<S> left(a, nullptr), right(b, nullptr);
-  const cuda::Array<float> copies(kThreads / kWarp * kRows * kColumns, nullptr);
-  cuda::launch(multiply<S>, 1, nullptr, reinterpret_cast<uint32_t*>(left.data),
+  const cuda::Array<S> left(a, kStream), right(b, kStream);
+  const cuda::Array<float> copies(kThreads / kWarp * kRows * kColumns, kStream);
+  cuda::launch(multiply<S>, 1, kStream, reinterpret_cast<uint32_t*>(left.data),
                reinterpret_cast<uint32_t*>(right.data), copies.data);
-  const std::vector<float> found = copies.download();
+  const std::vector<float> found = cuda::download(copies.data, kThreads / kWarp * kRows * kColumns, kStream);
   for (size_t i = 0; i < found.size(); ++i) {
     const int row = i / kColumns % kRows, column = i % kColumns;
     float sum = 0;
@@ -53,9 +54,9 @@ PADDLE_EXT_KERNEL sum_indices(double* sums) {
 bool mma_multiplies() { return multiplies<Float16>() && multiplies<BFloat16>() && multiplies<float>(); }
 
 bool reductions_sum() {
-  const cuda::Array<double> sums(kThreads, nullptr);
-  cuda::launch(sum_indices, 1, nullptr, sums.data);
-  const std::vector<double> found = sums.download();
+  const cuda::Array<double> sums(kThreads, kStream);
+  cuda::launch(sum_indices, 1, kStream, sums.data);
+  const std::vector<double> found = cuda::download(sums.data, kThreads, kStream);
   for (int thread = 0; thread < kThreads; ++thread) {
     const int team = thread / 8 * 64 + 28, block = 8 * kThreads * (kThreads - 1) / 2;
     if (found[thread] != block - kThreads + team) return false;

@@ -7,6 +7,9 @@
 #include "core/cuda/runtime.h"
 
 #define PADDLE_EXT_DEVICE_UNROLL _Pragma("unroll")
+#define PADDLE_EXT_DEVICE_UNROLL_BY_4 _Pragma("unroll 4")
+// For rare or long code, which would otherwise be repeated in every step of an unrolled loop.
+#define PADDLE_EXT_DEVICE_CALL __device__ __noinline__
 
 namespace paddle_ext::cuda {
 
@@ -32,13 +35,14 @@ __device__ T shuffle(T value, int lane) {
   return value;
 }
 
-// c[16 x 8] += a[16 x k] @ b[k x 8] on tensor cores, by a whole warp. k is eight words of S, and float stands
-// for TF32. With g = lane / 4 and q = lane % 4, a lane holds:
+// c[16 x 8] += a[16 x k] @ b[k x 8] on tensor cores, by a whole warp, from sm_80 on. k is eight words of S,
+// and float stands for TF32. With g = lane / 4 and q = lane % 4, a lane holds:
 //   a[0], a[1]: word q of a's rows g and g + 8.      a[2], a[3]: word q + 4 of those rows.
 //   b[0], b[1]: words q and q + 4 of b's column g.
 //   c[0], c[1]: columns 2q and 2q + 1 of c's row g.  c[2], c[3]: those of row g + 8.
 template <class S>
 __device__ void mma(float (&c)[4], const uint32_t (&a)[4], const uint32_t (&b)[2]) {
+#if __CUDA_ARCH__ >= 800
 #define PADDLE_EXT_MMA(shape, type)                                                   \
   asm volatile("mma.sync.aligned." shape ".row.col.f32." type "." type                \
                ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
@@ -48,10 +52,19 @@ __device__ void mma(float (&c)[4], const uint32_t (&a)[4], const uint32_t (&b)[2
   if constexpr (std::is_same_v<S, BFloat16>) PADDLE_EXT_MMA("m16n8k16", "bf16");
   if constexpr (std::is_same_v<S, float>) PADDLE_EXT_MMA("m16n8k8", "tf32");
 #undef PADDLE_EXT_MMA
+#endif
 }
 
 // The only atomic: an integer minimum does not depend on the order of its callers.
-__device__ inline void lower_to(uint32_t* target, uint32_t value) { atomicMin(target, value); }
+__device__ inline void lower_to(uint64_t* target, uint64_t value) {
+  atomicMin(reinterpret_cast<unsigned long long*>(target), value);
+}
+
+// 2^x in one instruction, to 2 units in the last place. Subnormal results become 0.
+__device__ inline float fast_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
 
 // One instruction each, where widen and narrow take several.
 __device__ inline float from_half(Float16 x) { return __half2float(__ushort_as_half(x.bits)); }

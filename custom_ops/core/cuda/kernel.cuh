@@ -4,19 +4,20 @@
 
 #include <cmath>
 
+#include "core/cuda/faults.h"
 #include "core/cuda/hardware.cuh"
 #include "core/error.h"
 
 namespace paddle_ext {
 
 template <class Args>
-void run_on_cuda(const Args& args, void* stream) {
+void run_on_cuda(const Args& args, const cuda::Stream& stream) {
   launch_kernels(args, stream);
 }
 
 // Makes launch_kernels(const Args&, stream) reachable from run_on_cuda. For use outside any namespace.
 #define PADDLE_EXT_EXPORT_CUDA(...) \
-  template void paddle_ext::run_on_cuda(const paddle_ext::__VA_ARGS__&, void*)
+  template void paddle_ext::run_on_cuda(const paddle_ext::__VA_ARGS__&, const paddle_ext::cuda::Stream&)
 #define PADDLE_EXT_EXPORT_CUDA_FLOATS_AND_HALVES(Args) \
   PADDLE_EXT_EXPORT_CUDA(Args<float>);                 \
   PADDLE_EXT_EXPORT_CUDA(Args<double>);                \
@@ -25,24 +26,62 @@ void run_on_cuda(const Args& args, void* stream) {
 
 namespace cuda {
 
-constexpr int kWarp = 32, kThreads = 256;
+// A block has kThreads threads, or kFewThreads where each needs many registers or runs for long.
+constexpr int kWarp = 32, kThreads = 256, kFewThreads = 128;
 
-// Starts a kernel's definition. It may use all the registers that one block can have.
-#define PADDLE_EXT_KERNEL __global__ void __launch_bounds__(paddle_ext::cuda::kThreads, 1)
+// Starts a kernel's definition.
+#define PADDLE_EXT_KERNEL_OF(threads) __global__ void __launch_bounds__(threads, 1)
+#define PADDLE_EXT_KERNEL PADDLE_EXT_KERNEL_OF(paddle_ext::cuda::kThreads)
 
-template <class... Parameters, class... Arguments>
-void launch(void (*kernel)(Parameters...), int64_t blocks, void* stream, const Arguments&... arguments) {
+template <int kBlock = kThreads, class... Parameters, class... Arguments>
+void launch(void (*kernel)(Parameters...), int64_t blocks, const Stream& stream,
+            const Arguments&... arguments) {
   require(blocks <= kMaxItems, "the input needs ", blocks, " blocks of threads, and a GPU takes ", kMaxItems);
-  if (blocks > 0) start<Parameters...>(kernel, blocks, kThreads, stream, arguments...);
+  if (blocks > 0) start<Parameters...>(kernel, blocks, kBlock, stream.handle, arguments...);
 }
 
 // With at least a thread for each of `count` items. The kernel leaves out the spare ones.
-template <class Kernel, class... Arguments>
-void launch_items(Kernel kernel, int64_t count, void* stream, const Arguments&... arguments) {
-  launch(kernel, ceil_div(count, kThreads), stream, arguments...);
+template <int kBlock = kThreads, class Kernel, class... Arguments>
+void launch_items(Kernel kernel, int64_t count, const Stream& stream, const Arguments&... arguments) {
+  launch<kBlock>(kernel, ceil_div(count, kBlock), stream, arguments...);
 }
 
-__device__ inline int64_t item() { return int64_t{blockIdx.x} * kThreads + threadIdx.x; }
+template <int kBlock = kThreads>
+__device__ int64_t item() {
+  return int64_t{blockIdx.x} * kBlock + threadIdx.x;
+}
+
+// Of numbers that are not negative. Dividing 64 bits takes several times as long.
+__device__ inline int64_t quotient(int64_t a, int64_t b) {
+  return (a | b) >> 32 ? a / b : uint32_t(a) / uint32_t(b);
+}
+
+// The last i in [0, count) for which holds(i), or 0. It must hold up to some point and not after it.
+template <class Holds>
+__device__ int64_t last_where(int64_t count, const Holds& holds) {
+  int64_t low = 0;
+  for (int64_t high = count; high - low > 1;) {
+    const int64_t middle = (low + high) / 2;
+    if (holds(middle)) {
+      low = middle;
+    } else {
+      high = middle;
+    }
+  }
+  return low;
+}
+
+static PADDLE_EXT_DEVICE_CALL __attribute__((unused)) void report(Reporter to, int kind, int64_t position,
+                                                                  int64_t first = 0, int64_t second = 0,
+                                                                  int64_t third = 0) {
+  if (!to.words) return;
+  const uint64_t rank = to.call << 50 | uint64_t(kind) << 47 | uint64_t(lesser(position, kMaxItems)) << 16;
+  for (int word = 0; word < Reporter::kWords; ++word) {
+    const uint64_t value = word < 4 ? first : word < 8 ? second : third;
+    lower_to(to.words + word, rank | (value >> word % 4 * 16 & 0xffff));
+  }
+  *to.flag = 1;
+}
 
 struct Add {
   template <class T>
@@ -106,25 +145,40 @@ struct Math {
   }
 };
 
-// kCount neighbouring elements, moved by one instruction.
+constexpr size_t packet_alignment(size_t bytes) { return bytes < 16 ? bytes : 16; }
+
+// kCount neighbouring elements, moved 16 bytes at a time.
 template <class S, int kCount>
-struct alignas(kCount * sizeof(S)) Packet {
+struct alignas(packet_alignment(kCount * sizeof(S))) Packet {
   S at[kCount];
 };
 
+// Loading and widening are apart, so that several loads can be in flight.
 template <int kCount, class S>
-__device__ Packet<Wide<S>, kCount> load(const S* from) {
-  const auto stored = *reinterpret_cast<const Packet<S, kCount>*>(from);
+__device__ Packet<S, kCount> load_stored(const S* from) {
+  return *reinterpret_cast<const Packet<S, kCount>*>(from);
+}
+
+template <class S>
+__device__ Wide<S> widened(S stored) {
+  if constexpr (std::is_same_v<S, Float16>) {
+    return from_half(stored);
+  } else {
+    return widen(stored);
+  }
+}
+
+template <class S, int kCount>
+__device__ Packet<Wide<S>, kCount> widened(const Packet<S, kCount>& stored) {
   Packet<Wide<S>, kCount> wide;
   PADDLE_EXT_DEVICE_UNROLL
-  for (int i = 0; i < kCount; ++i) {
-    if constexpr (std::is_same_v<S, Float16>) {
-      wide.at[i] = from_half(stored.at[i]);
-    } else {
-      wide.at[i] = widen(stored.at[i]);
-    }
-  }
+  for (int i = 0; i < kCount; ++i) wide.at[i] = widened(stored.at[i]);
   return wide;
+}
+
+template <int kCount, class S>
+__device__ Packet<Wide<S>, kCount> load(const S* from) {
+  return widened(load_stored<kCount>(from));
 }
 
 template <class S, int kCount>
@@ -141,12 +195,18 @@ __device__ void store(S* to, const Packet<Wide<S>, kCount>& wide) {
   *reinterpret_cast<Packet<S, kCount>*>(to) = stored;
 }
 
-// Calls body(std::integral_constant<int, n>): a packet of 16 wide bytes if `sizes` (or-ed together) and every
-// pointer allow it, else single elements.
-template <class T, class Body, class... Pointees>
+// Whether `sizes`, or-ed together, and every pointer allow packets of kCount elements.
+template <int kCount, class... Pointees>
+bool allows_packets(int64_t sizes, const Pointees*... pointers) {
+  return sizes % kCount == 0 &&
+         ((uintptr_t(pointers) % packet_alignment(kCount * sizeof(Pointees)) == 0) && ...);
+}
+
+// Calls body(std::integral_constant<int, n>): 16 bytes of S where that is allowed, else single elements.
+template <class S, class Body, class... Pointees>
 void with_packets(int64_t sizes, const Body& body, const Pointees*... pointers) {
-  constexpr int kCount = 16 / sizeof(T);
-  if (sizes % kCount == 0 && ((uintptr_t(pointers) % (kCount * sizeof(Pointees)) == 0) && ...)) {
+  constexpr int kCount = 16 / sizeof(S);
+  if (allows_packets<kCount>(sizes, pointers...)) {
     body(std::integral_constant<int, kCount>{});
   } else {
     body(std::integral_constant<int, 1>{});

@@ -14,57 +14,56 @@ void check(cudaError_t status) {
   throw std::runtime_error(cudaGetErrorString(status));
 }
 
-// Our own pool for the current device. The default one gives its memory back at every synchronisation.
-cudaMemPool_t pool() {
-  static const std::vector<cudaMemPool_t> pools = [] {
-    int devices = 0;
-    check(cudaGetDeviceCount(&devices));
-    std::vector<cudaMemPool_t> all(devices);
-    for (int device = 0; device < devices; ++device) {
-      cudaMemPoolProps properties{};
-      properties.allocType = cudaMemAllocationTypePinned;
-      properties.location = {cudaMemLocationTypeDevice, device};
-      uint64_t kept_bytes = uint64_t{256} << 20;
-      check(cudaMemPoolCreate(&all[device], &properties));
-      check(cudaMemPoolSetAttribute(all[device], cudaMemPoolAttrReleaseThreshold, &kept_bytes));
-    }
-    return all;
-  }();
-  int device = 0;
-  check(cudaGetDevice(&device));
-  return pools[device];
-}
+cudaStream_t handle(const Stream& stream) { return cudaStream_t(stream.handle); }
 
 }  // namespace
 
-void* allocate(size_t bytes, void* stream) {
+int current_device() {
+  int device = 0;
+  check(cudaGetDevice(&device));
+  return device;
+}
+
+void set_device(int device) { check(cudaSetDevice(device)); }
+
+std::shared_ptr<void> allocate_from_driver(size_t bytes) {
   void* block = nullptr;
-  if (bytes) check(cudaMallocFromPoolAsync(&block, bytes, pool(), cudaStream_t(stream)));
-  return block;
+  check(cudaMalloc(&block, bytes));
+  return {block, cudaFree};
 }
 
-void release(void* block, void* stream) {
-  if (block) cudaFreeAsync(block, cudaStream_t(stream));
+uint32_t* allocate_flag() {
+  void* flag = nullptr;
+  check(cudaHostAlloc(&flag, sizeof(uint32_t), cudaHostAllocMapped | cudaHostAllocPortable));
+  return static_cast<uint32_t*>(flag);
 }
 
-void copy(void* to, const void* from, size_t bytes, void* stream) {
-  if (bytes) check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, cudaStream_t(stream)));
+void synchronize(const Stream& stream) { check(cudaStreamSynchronize(handle(stream))); }
+
+void synchronize_device() { check(cudaDeviceSynchronize()); }
+
+void copy(void* to, const void* from, size_t bytes, const Stream& stream) {
+  if (bytes) check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, handle(stream)));
 }
 
-void zero(void* to, size_t bytes, void* stream) {
-  if (bytes) check(cudaMemsetAsync(to, 0, bytes, cudaStream_t(stream)));
+void copy_rows(void* to, size_t to_pitch, const void* from, size_t from_pitch, size_t bytes, size_t rows,
+               const Stream& stream) {
+  if (bytes && rows)
+    check(cudaMemcpy2DAsync(to, to_pitch, from, from_pitch, bytes, rows, cudaMemcpyDefault, handle(stream)));
 }
 
-void synchronize(void* stream) { check(cudaStreamSynchronize(cudaStream_t(stream))); }
+void fill(void* to, int byte, size_t bytes, const Stream& stream) {
+  if (bytes) check(cudaMemsetAsync(to, byte, bytes, handle(stream)));
+}
 
 void check_launch() { check(cudaGetLastError()); }
 
 void sort_pairs(const uint32_t* keys, uint32_t* sorted_keys, const uint32_t* values, uint32_t* sorted_values,
-                int64_t count, int bits, void* stream) {
+                int64_t count, int bits, const Stream& stream) {
   size_t bytes = 0;
   const auto sort = [&](void* scratch) {
     check(cub::DeviceRadixSort::SortPairs(scratch, bytes, keys, sorted_keys, values, sorted_values,
-                                          int(count), 0, bits, cudaStream_t(stream)));
+                                          int(count), 0, bits, handle(stream)));
   };
   sort(nullptr);  // Only asks how much scratch it needs.
   sort(Array<char>(greater(1, bytes), stream).data);

@@ -1,53 +1,86 @@
 // The CUDA runtime, behind plain declarations. tests/emulator implements them on the host.
 #pragma once
 
+#include <functional>
+#include <memory>
 #include <vector>
 
 #include "core/types.h"
 
 namespace paddle_ext {
-
-// Runs a kernel whose argument struct points to device memory, except where the struct says otherwise.
-template <class Args>
-void run_on_cuda(const Args& args, void* stream);
-
 namespace cuda {
 
-// All in stream order. Failures throw.
-void* allocate(size_t bytes, void* stream);
-void release(void* block, void* stream);
-void copy(void* to, const void* from, size_t bytes, void* stream);  // Host memory may be reused on return.
-void zero(void* to, size_t bytes, void* stream);
-void synchronize(void* stream);
+// Where a call's kernels run, on the current device.
+struct Stream {
+  void* handle;
+  // Scratch, which may be given to later work on this stream as soon as it is dropped.
+  std::function<std::shared_ptr<void>(size_t bytes)> allocate;
+};
+
+// Failures throw.
+int current_device();
+void set_device(int device);
+std::shared_ptr<void> allocate_from_driver(size_t bytes);
+// A word of host memory that every device can write to. It is never freed.
+uint32_t* allocate_flag();
+void synchronize(const Stream& stream);
+void synchronize_device();
+
+// Makes a device the current one while it lives.
+class OnDevice {
+ public:
+  explicit OnDevice(int device) : before_(current_device()) { set_device(device); }
+  OnDevice(const OnDevice&) = delete;
+  ~OnDevice() {
+    try {
+      set_device(before_);
+    } catch (const std::exception&) {  // The next call will meet the same failure.
+    }
+  }
+
+ private:
+  const int before_;
+};
+
+// In stream order. Pageable host memory may be reused on return.
+void copy(void* to, const void* from, size_t bytes, const Stream& stream);
+void copy_rows(void* to, size_t to_pitch, const void* from, size_t from_pitch, size_t bytes, size_t rows,
+               const Stream& stream);
+void fill(void* to, int byte, size_t bytes, const Stream& stream);
 // A stable sort by the keys' low `bits`.
 void sort_pairs(const uint32_t* keys, uint32_t* sorted_keys, const uint32_t* values, uint32_t* sorted_values,
-                int64_t count, int bits, void* stream);
+                int64_t count, int bits, const Stream& stream);
 
 template <class T>
 class Array {
- public:
-  Array(int64_t size, void* stream)
-      : data(static_cast<T*>(allocate(size * sizeof(T), stream))), size_(size), stream_(stream) {}
-  Array(const std::vector<T>& items, void* stream) : Array(items.size(), stream) {
-    copy(data, items.data(), items.size() * sizeof(T), stream);
-  }
-  Array(const Array&) = delete;
-  ~Array() { release(data, stream_); }
+  std::shared_ptr<void> block_;
 
-  // Waits for the stream.
-  std::vector<T> download() const {
-    std::vector<T> items(size_);
-    copy(items.data(), data, size_ * sizeof(T), stream_);
-    synchronize(stream_);
-    return items;
+ public:
+  Array(int64_t size, const Stream& stream)
+      : block_(size ? stream.allocate(size * sizeof(T)) : nullptr), data(static_cast<T*>(block_.get())) {}
+  Array(const std::vector<T>& items, const Stream& stream) : Array(items.size(), stream) {
+    copy(data, items.data(), items.size() * sizeof(T), stream);
   }
 
   T* const data;
-
- private:
-  const int64_t size_;
-  void* const stream_;
 };
 
+// Waits for the stream.
+template <class T>
+std::vector<T> download(const T* from, int64_t size, const Stream& stream) {
+  std::vector<T> items(size);
+  copy(items.data(), from, size * sizeof(T), stream);
+  synchronize(stream);
+  return items;
+}
+
+// In indices.cu.
+void widen_indices(const int32_t* from, int64_t* to, int64_t count, const Stream& stream);
+
 }  // namespace cuda
+
+// Runs a kernel whose argument struct points to device memory, except where the struct says otherwise.
+template <class Args>
+void run_on_cuda(const Args& args, const cuda::Stream& stream);
+
 }  // namespace paddle_ext

@@ -81,8 +81,8 @@ class _TableLookup:
         for table, count in zip(self.tables, counts.tolist()):
             size = count * table.shape[1]
             if size:
-                own = values[first_value : first_value + size].reshape([count, table.shape[1]])
-                gradients.append(RowGradient(rows[first_row : first_row + count], own))
+                own = _paddle.stretch(values, first_value, [count, table.shape[1]])
+                gradients.append(RowGradient(_paddle.stretch(rows, first_row, [count]), own))
             else:
                 gradients.append(None)
             first_row += count

@@ -1,4 +1,4 @@
-"""The twin of rounding.h. Few devices can multiply unsigned integers, so it runs on the host."""
+"""The twin of update.h's rounding. Few devices can multiply unsigned integers, so it runs on the host."""
 
 from __future__ import annotations
 

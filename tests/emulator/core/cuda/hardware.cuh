@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <cmath>
 #include <tuple>
 
 #include "core/cuda/runtime.h"
@@ -13,6 +14,8 @@
 #define threadIdx (emulator::thread_index())
 #define blockIdx (emulator::block_index())
 #define PADDLE_EXT_DEVICE_UNROLL
+#define PADDLE_EXT_DEVICE_UNROLL_BY_4
+#define PADDLE_EXT_DEVICE_CALL
 
 namespace paddle_ext::cuda {
 
@@ -59,9 +62,11 @@ void mma(float (&c)[4], const uint32_t (&a)[4], const uint32_t (&b)[2]) {
   }
 }
 
-inline void lower_to(uint32_t* target, uint32_t value) {
+inline void lower_to(uint64_t* target, uint64_t value) {
   if (value < *target) *target = value;
 }
+
+inline float fast_exp2(float x) { return x < -126 ? 0 : std::exp2(x); }
 
 inline float from_half(Float16 x) { return widen(x); }
 inline Float16 to_half(float x) { return narrow<Float16>(x); }

@@ -1,10 +1,19 @@
-// Stochastic rounding, without which an update smaller than half a step of a half type would be lost. The
+// What a fused update does to one element, for every processor.
+//
+// Rounding is stochastic, without which an update smaller than half a step of a half type would be lost. The
 // noise is a hash of where and when the update happens, so that runs repeat and resume to the bit.
 #pragma once
 
-#include "core/types.h"
+#include "core/math.h"
 
 namespace paddle_ext::embedding_bag {
+
+// The gradient, plus that of l1 |w| + l2 w^2 / 2.
+template <class Math, class V>
+PADDLE_EXT_FORMULA V regularised(V grad, V weight, Lane<V> l1, Lane<V> l2) {
+  const V pull = weight > 0 ? Math::splat(l1) : weight < 0 ? Math::splat(-l1) : V{};
+  return Math::fma(Math::splat(l2), weight, grad + pull);
+}
 
 // Multiplying carries low bits upwards, and shifting carries high bits back down.
 PADDLE_EXT_FORMULA uint32_t mix(uint32_t hash, uint32_t value) {

@@ -1,0 +1,286 @@
+// kl_div_with_logits in one pass: each thread keeps running maxima, and rescales its sums when they rise. A
+// team of threads, a warp or a block, takes one segment of a row.
+#include "kl_div/cuda.cuh"
+
+namespace paddle_ext::kl_div {
+namespace {
+
+using cuda::kThreads;
+using cuda::kWarp;
+using cuda::Math;
+using cuda::Packet;
+
+constexpr int64_t kSegment = 65536, kMostForAWarp = 2048;
+constexpr int kInFlight = 4;
+constexpr double kLog2E = 1.4426950408889634;
+
+// Its `exp` is 2^x, which is one instruction, so the caller scales by log2(e).
+struct Base2 : Math {
+  __device__ static float exp(float x) { return cuda::fast_exp2(x); }
+  __device__ static double exp(double x) { return std::exp2(x); }
+};
+
+struct FastMath : Math {
+  __device__ static float exp(float x) { return cuda::fast_exp2(x * float(kLog2E)); }
+  __device__ static double exp(double x) { return std::exp(x); }
+};
+
+// One team's share of the logits.
+template <int kTeam>
+struct Segment {
+  __device__ Segment(int64_t rows, int64_t classes)
+      : index(cuda::item() / kTeam), member(threadIdx.x % kTeam) {
+    const int64_t per_row = ceil_div(classes, kSegment);
+    row = cuda::quotient(index, per_row);
+    const int64_t column = (index - row * per_row) * kSegment;
+    first = row * classes + column;
+    size = row < rows ? lesser(kSegment, classes - column) : 0;
+  }
+
+  template <class T, class Merge = cuda::Add>
+  __device__ T reduce(T value, Merge merge = {}) const {
+    if constexpr (kTeam == kWarp) {
+      return cuda::reduce_team<kWarp>(value, merge);
+    } else {
+      return cuda::reduce_block(value, merge);
+    }
+  }
+
+  int64_t index, row, first;
+  int member, size;
+};
+
+// The fields of a Partial.
+template <class T>
+struct Softmaxes {
+  T input_max, label_max, input_sum, label_sum, weighted_gap, widest_gap;
+
+  __device__ void raise(T input, T label, T scale) {
+    input = std::fmax(input, input_max);
+    label = std::fmax(label, label_max);
+    const T input_shift = input_max - input, label_shift = label_max - label;
+    const T factor = Base2::exp(label_shift * scale);
+    input_sum *= Base2::exp(input_shift * scale);
+    label_sum *= factor;
+    weighted_gap = label_sum > 0 ? std::fma(label_sum, label_shift - input_shift, factor * weighted_gap) : 0;
+    input_max = input;
+    label_max = label;
+  }
+
+  __device__ Softmaxes merged(Softmaxes other, T scale) {
+    raise(other.input_max, other.label_max, scale);
+    other.raise(input_max, label_max, scale);
+    return {input_max,
+            label_max,
+            input_sum + other.input_sum,
+            label_sum + other.label_sum,
+            weighted_gap + other.weighted_gap,
+            std::fmax(widest_gap, other.widest_gap)};
+  }
+};
+
+// `scale` is log2(e) / temperature.
+template <int kTeam, int kCount, class X, class Y>
+PADDLE_EXT_KERNEL scan_segments(LogitsProblem<X, Y> p, Wide<X> scale, Partial* partials) {
+  using T = Wide<X>;
+  const Segment<kTeam> own(p.rows, p.classes);
+  if (own.size == 0 || (p.mask && !p.mask[own.row])) return;
+  const X* input = p.input + own.first;
+  const Y* label = p.label + own.first;
+  Softmaxes<T> s{kLowest<T>, kLowest<T>, 0, 0, 0, 0};
+  for (int first = own.member * kCount; first < own.size; first += kTeam * kCount * kInFlight) {
+    Packet<X, kCount> x[kInFlight];
+    Packet<Y, kCount> y[kInFlight];
+    PADDLE_EXT_DEVICE_UNROLL
+    for (int j = 0; j < kInFlight; ++j) {
+      const int wanted = first + j * kTeam * kCount;
+      const int at = wanted < own.size ? wanted : first;  // A repeat leaves the maxima alone.
+      x[j] = cuda::load_stored<kCount>(input + at);
+      y[j] = cuda::load_stored<kCount>(label + at);
+    }
+    T input_max = s.input_max, label_max = s.label_max;
+    PADDLE_EXT_DEVICE_UNROLL
+    for (int i = 0; i < kInFlight * kCount; ++i) {
+      input_max = std::fmax(input_max, cuda::widened(x[i / kCount].at[i % kCount]));
+      label_max = std::fmax(label_max, cuda::widened(y[i / kCount].at[i % kCount]));
+    }
+    s.raise(input_max, label_max, scale);
+    PADDLE_EXT_DEVICE_UNROLL
+    for (int j = 0; j < kInFlight; ++j) {
+      if (first + j * kTeam * kCount >= own.size) break;
+      PADDLE_EXT_DEVICE_UNROLL
+      for (int c = 0; c < kCount; ++c) {
+        add_logits<Base2>(cuda::widened(x[j].at[c]) - input_max, cuda::widened(y[j].at[c]) - label_max, scale,
+                          s.input_sum, s.label_sum, s.weighted_gap, s.widest_gap);
+      }
+    }
+  }
+  s = own.reduce(s, [=](Softmaxes<T> a, Softmaxes<T> b) { return a.merged(b, scale); });
+  if (own.member == 0)
+    partials[own.index] = {s.input_max, s.label_max, s.input_sum, s.label_sum, s.weighted_gap, s.widest_gap};
+}
+
+template <class T>
+PADDLE_EXT_KERNEL summarise_rows(int64_t rows, int64_t per_row, const Partial* partials, const bool* mask,
+                                 T scale, RowSummary<T>* summaries) {
+  const int64_t row = cuda::item();
+  if (row < rows)
+    summaries[row] =
+        merge_segments<Math, T>(partials + row * per_row, !mask || mask[row] ? per_row : 0, scale);
+}
+
+// The second pass, for rows whose distributions nearly agree.
+template <int kTeam, int kCount, class X, class Y>
+PADDLE_EXT_KERNEL sum_without_cancellation(LogitsProblem<X, Y> p, Wide<X> scale,
+                                           const RowSummary<Wide<X>>* summaries, double* sums) {
+  using T = Wide<X>;
+  const Segment<kTeam> own(p.rows, p.classes);
+  if (own.size == 0) return;
+  const RowSummary<T> row = summaries[own.row];
+  if (!row.cancels()) return;
+  T sum = 0;
+  for (int at = own.member * kCount; at < own.size; at += kTeam * kCount) {
+    const auto x = cuda::load<kCount>(p.input + own.first + at),
+               y = cuda::load<kCount>(p.label + own.first + at);
+    PADDLE_EXT_DEVICE_UNROLL
+    for (int c = 0; c < kCount; ++c)
+      sum += positive_term<FastMath>(x.at[c] - row.input_max, y.at[c] - row.label_max, scale, row);
+  }
+  const double total = own.reduce(double{sum});
+  if (own.member == 0) sums[own.index] = total;
+}
+
+template <class X>
+PADDLE_EXT_KERNEL finish_rows(int64_t rows, int64_t per_row, RowSummary<Wide<X>>* summaries,
+                              const double* refined, double* row_losses, X* each) {
+  const int64_t row = cuda::item();
+  if (row >= rows) return;
+  const Wide<X> loss = summaries[row].refine(refined + row * per_row, per_row);
+  row_losses[row] = loss;
+  if (each) each[row] = narrow<X>(loss);
+}
+
+// For one block.
+template <class T>
+PADDLE_EXT_KERNEL share_among_kept_rows(const T* total, const bool* mask, int64_t rows, T* share) {
+  double kept = 0;
+  for (int64_t row = threadIdx.x; row < rows; row += kThreads) kept += mask[row];
+  kept = cuda::reduce_block(kept);
+  if (threadIdx.x == 0) *share = *total / std::fmax(1.0, kept);
+}
+
+// One packet a thread, with nothing else to do, is what streams fastest. `factor` multiplies the loss's
+// gradient.
+template <int kCount, class X, class Y>
+PADDLE_EXT_KERNEL gradients(LogitsBackward<X, Y> args, Wide<X> scale, Wide<X> factor) {
+  using T = Wide<X>;
+  const LogitsProblem<X, Y>& p = args.problem;
+  const int64_t at = cuda::item() * kCount, index = cuda::quotient(cuda::item(), p.classes / kCount);
+  if (index >= p.rows) return;
+  const RowSummary<T> row = args.summaries[index];
+  const T upstream =
+      (args.loss_grad.each ? widen(args.loss_grad.each[index]) : *args.loss_grad.total) * factor;
+  Packet<T, kCount> input_grad{}, label_grad{};
+  if (!p.mask || p.mask[index]) {
+    const auto x = cuda::load<kCount>(p.input + at), y = cuda::load<kCount>(p.label + at);
+    PADDLE_EXT_DEVICE_UNROLL
+    for (int c = 0; c < kCount && !row.is_dropped(); ++c) {
+      const LogitSlopes<FastMath, T> slopes(x.at[c], y.at[c], scale, row);
+      input_grad.at[c] = slopes.input_grad(upstream);
+      if (args.label_grad) label_grad.at[c] = slopes.label_grad(upstream);
+    }
+  }
+  if (args.input_grad) cuda::store(args.input_grad + at, input_grad);
+  if (args.label_grad) cuda::store(args.label_grad + at, label_grad);
+}
+
+template <class M>
+PADDLE_EXT_KERNEL to_flags(MaskFlags<M> args, cuda::Reporter reporter) {
+  const int64_t row = cuda::item();
+  if (row >= args.rows) return;
+  double value;
+  if constexpr (std::is_integral_v<M>) {
+    value = args.mask[row];
+  } else {
+    value = widen(args.mask[row]);
+  }
+  args.flags[row] = value == 1;
+  if (value != 0 && value != 1) cuda::report(reporter, 0, row, bit_cast<int64_t>(value));
+}
+
+void fail_mask(const cuda::Fault& fault) {
+  char value[32];
+  snprintf(value, sizeof value, "%g", bit_cast<double>(fault.values[0]));
+  fail(Error::kValue, "mask must hold only 0 and 1, got ", value);
+}
+
+template <int kTeam, int kCount, class X, class Y>
+void summarise(const LogitsForward<X, Y>& args, int64_t per_row, double* refined,
+               const cuda::Stream& stream) {
+  const LogitsProblem<X, Y>& p = args.problem;
+  const Wide<X> scale = 1 / p.temperature;
+  const int64_t segments = p.rows * per_row;
+  const cuda::Array<Partial> partials(segments, stream);
+  cuda::launch_items(scan_segments<kTeam, kCount, X, Y>, segments * kTeam, stream, p, kLog2E / p.temperature,
+                     partials.data);
+  cuda::launch_items(summarise_rows<Wide<X>>, p.rows, stream, p.rows, per_row, partials.data, p.mask, scale,
+                     args.summaries);
+  cuda::launch_items(sum_without_cancellation<kTeam, kCount, X, Y>, segments * kTeam, stream, p, scale,
+                     args.summaries, refined);
+}
+
+}  // namespace
+
+template <class X, class Y>
+void launch_kernels(const LogitsForward<X, Y>& args, const cuda::Stream& stream) {
+  const LogitsProblem<X, Y>& p = args.problem;
+  const int64_t per_row = ceil_div(p.classes, kSegment);
+  const cuda::Array<double> refined(p.rows * per_row, stream), row_losses(p.rows, stream);
+  const auto body = [&](auto n) {
+    constexpr int kCount = decltype(n)::value;
+    if (p.classes <= kMostForAWarp) {
+      summarise<kWarp, kCount>(args, per_row, refined.data, stream);
+    } else {
+      summarise<kThreads, kCount>(args, per_row, refined.data, stream);
+    }
+  };
+  cuda::with_packets<X>(p.classes, body, p.input, p.label);
+  cuda::launch_items(finish_rows<X>, p.rows, stream, p.rows, per_row, args.summaries, refined.data,
+                     row_losses.data, args.loss.each);
+  if (args.loss.total) cuda::launch(write_total<X>, 1, stream, args.loss, row_losses.data, p.rows, p.mask);
+}
+
+template <class X, class Y>
+void launch_kernels(const LogitsBackward<X, Y>& given, const cuda::Stream& stream) {
+  LogitsBackward<X, Y> args = given;
+  const LogitsProblem<X, Y>& p = args.problem;
+  const cuda::Array<Wide<X>> share(args.loss_grad.divisor == kKeptRows, stream);
+  if (share.data) {
+    cuda::launch(share_among_kept_rows<Wide<X>>, 1, stream, args.loss_grad.total, p.mask, p.rows, share.data);
+    args.loss_grad = {nullptr, share.data, 1};
+  }
+  const double scale = 1 / p.temperature,
+               factor = args.loss_grad.each ? scale : scale / args.loss_grad.divisor;
+  const auto body = [&](auto n) {
+    cuda::launch_items(gradients<decltype(n)::value, X, Y>, p.rows * p.classes / n, stream, args, scale,
+                       factor);
+  };
+  cuda::with_packets<X>(p.classes, body, p.input, p.label, args.input_grad, args.label_grad);
+}
+
+template <class M>
+void launch_kernels(const MaskFlags<M>& args, const cuda::Stream& stream) {
+  if (!args.checks) return cuda::launch_items(to_flags<M>, args.rows, stream, args, cuda::Reporter{});
+  const cuda::Checked checked(fail_mask, stream);
+  cuda::launch_items(to_flags<M>, args.rows, stream, args, checked.reporter);
+  checked.finish();
+}
+
+}  // namespace paddle_ext::kl_div
+
+PADDLE_EXT_KL_DIV_KERNELS(PADDLE_EXT_EXPORT_CUDA, LogitsForward);
+PADDLE_EXT_KL_DIV_KERNELS(PADDLE_EXT_EXPORT_CUDA, LogitsBackward);
+PADDLE_EXT_EXPORT_CUDA_FLOATS_AND_HALVES(kl_div::MaskFlags);
+PADDLE_EXT_EXPORT_CUDA(kl_div::MaskFlags<uint8_t>);
+PADDLE_EXT_EXPORT_CUDA(kl_div::MaskFlags<int32_t>);
+PADDLE_EXT_EXPORT_CUDA(kl_div::MaskFlags<int64_t>);

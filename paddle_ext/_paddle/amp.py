@@ -1,0 +1,43 @@
+"""`auto_cast`. It must not reach the stock ops that ours are made of, so each op says for itself what it casts."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from paddle.base import core, framework
+
+_T = TypeVar("_T")
+
+
+class _Suspended(threading.local):
+    dtype: str | None = None
+
+
+_suspended = _Suspended()
+
+
+def _settings() -> Any:
+    return core._get_amp_attrs() if hasattr(core, "_get_amp_attrs") else core._get_eager_tracer()
+
+
+def without_auto_cast(function: Callable[..., _T], *args: Any, **kwargs: Any) -> _T:
+    settings = _settings()
+    level = settings._amp_level
+    if level == core.AmpLevel.O0:
+        return function(*args, **kwargs)
+    outer, _suspended.dtype = _suspended.dtype, settings._amp_dtype
+    settings._amp_level = core.AmpLevel.O0
+    try:
+        return function(*args, **kwargs)
+    finally:
+        settings._amp_level, _suspended.dtype = level, outer
+
+
+def half_dtype(op: str) -> str | None:
+    """Within `without_auto_cast`: the type that the caller's `auto_cast` wants this op to compute in, if any."""
+    if _suspended.dtype not in ("float16", "bfloat16"):
+        return None
+    _, black_list = framework._dygraph_tracer()._get_amp_op_list() if framework._dygraph_tracer() else ((), ())
+    return None if op in black_list else _suspended.dtype

@@ -1,0 +1,77 @@
+"""Runs each CUDA kernel on a tiny input, and compares it with the CPU's. It uses no stock kernel."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
+import paddle
+from paddle import Tensor
+
+from . import _paddle
+from ._ops import embedding_bag as bag
+from ._ops import kl_div, row_conv
+
+_Put = Callable[..., Tensor]
+
+
+def _numbers(*shape: int) -> np.ndarray:
+    return np.sin(np.arange(np.prod(shape), dtype=np.float32)).reshape(shape)
+
+
+def _with_gradients(put: _Put, function: Callable[..., Tensor], *arrays: np.ndarray) -> list[Tensor]:
+    inputs = [put(array, stop_gradient=False) for array in arrays]
+    out = function(*inputs)
+    out.backward(put(_numbers(*out.shape)))
+    return [out, *(value.grad for value in inputs)]
+
+
+def _row_conv(put: _Put) -> list[Tensor]:
+    def convolve(x: Tensor, weight: Tensor) -> Tensor:
+        return row_conv.row_conv(
+            row_conv.recent_frames(None, x, 4), weight, put(np.array([4, 2], np.int32)), "tanh", False
+        )
+
+    return [value for taps in (2, 5) for value in _with_gradients(put, convolve, _numbers(2, 5, 4), _numbers(taps, 4))]
+
+
+def _losses(put: _Put) -> list[Tensor]:
+    pair, mask = (_numbers(2, 4), _numbers(2, 4) ** 2), put(np.array([True, False]))
+    return [
+        *_with_gradients(put, lambda x, y: kl_div.kl_div(x, y, "none", True), *pair),
+        *_with_gradients(put, lambda x, y: kl_div.kl_div_with_logits(x, y, mask, "none", 2.0), *pair),
+    ]
+
+
+def _tables(put: _Put) -> list[Tensor]:
+    bags, upstream = (
+        bag.Bags(put(np.array([2, 0, 2], np.int64)), put(np.array([0, 1], np.int64)), mode="mean"),
+        put(_numbers(2, 4)),
+    )
+    results = _with_gradients(
+        put,
+        lambda table, weights: bag.embedding_bag(table, bags._replace(weights=weights)),
+        _numbers(3, 4),
+        _numbers(3) + 2,
+    )
+    table, state = put(_numbers(3, 4)), put(np.ones(3, np.float32))
+    out, lookup = bag.look_up_tables([table], bags._replace(max_norm=1.0), for_training=True)
+    (rows,) = lookup.row_gradients(upstream, 1.0)
+    lookup.update(
+        upstream,
+        1.0,
+        bag.FusedStep("rowwise_adagrad", [bag.TableStep(0.5, 0, 0, state, put(np.array([0], np.int64)), 0)]),
+    )
+    quantized = bag.quantized_embedding_bag(put(np.full((3, 12), 60, np.uint8)), bags, 8, 4)
+    return [*results, out, *(rows or ()), table, state, quantized]
+
+
+def run(device: str) -> None:
+    for family in (_row_conv, _losses, _tables):
+        results = []
+        for name in (device, "cpu"):
+            with _paddle.eagerly_on(name), paddle.enable_grad():
+                results.append([value.numpy() for value in family(_paddle.tensor_from)])
+        for actual, expected in zip(*results):
+            if actual.shape != expected.shape or not np.allclose(actual, expected, rtol=1e-4, atol=1e-5):
+                raise RuntimeError(f"{family.__name__.lstrip('_')} gave other results than on the CPU")

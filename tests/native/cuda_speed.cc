@@ -1,0 +1,223 @@
+// Times the CUDA kernels beside a device copy. Each line is a name, a tab, microseconds, a tab, and the share
+// of the copy's rate, counting only the bytes that must move. An argument divides the sizes, for the
+// emulator.
+#include <algorithm>
+#include <chrono>
+#include <cmath>
+#include <cstdio>
+
+#include "cases.h"
+#include "core/cuda/faults.h"
+#include "stream.h"
+
+namespace paddle_ext::testing {
+namespace {
+
+int64_t shrink = 1;
+double copy_rate = 0;
+const cuda::Stream stream = recycling_stream();
+
+int64_t scaled(int64_t size) { return ceil_div(size, shrink); }
+
+// The median of three runs of back-to-back calls.
+template <class Work>
+double seconds_each(const Work& work) {
+  const int repeats = shrink > 1 ? 1 : 50;
+  work();
+  double runs[3];
+  for (double& seconds : runs) {
+    cuda::synchronize(stream);
+    const auto start = std::chrono::steady_clock::now();
+    for (int i = 0; i < repeats; ++i) work();
+    cuda::synchronize(stream);
+    seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count() / repeats;
+  }
+  std::sort(runs, runs + 3);
+  return runs[1];
+}
+
+template <class... Args>
+void time(const std::string& name, double bytes, const Args&... args) {
+  const double seconds = seconds_each([&] { (run_on_cuda(args, stream), ...); });
+  std::printf("%s\t%.0f\t%.0f%%\n", name.c_str(), seconds * 1e6, 100 * bytes / seconds / copy_rate);
+  std::fflush(stdout);
+}
+
+// One case's memory.
+class Arrays {
+ public:
+  template <class T>
+  T* put(const std::vector<T>& items) {
+    T* data = blank<T>(items.size());
+    cuda::copy(data, items.data(), items.size() * sizeof(T), stream);
+    return data;
+  }
+
+  template <class T>
+  T* blank(int64_t size) {
+    return static_cast<T*>(blocks_.emplace_back(cuda::allocate_from_driver(size * sizeof(T))).get());
+  }
+
+  // A pattern of prime length, repeated.
+  template <class S>
+  S* draw(int64_t size, double low = -2, double high = 2) {
+    const std::vector<S> pattern = random.values<S>(lesser(size, 1000003), low, high);
+    S* data = blank<S>(size);
+    for (int64_t at = 0; at < size; at += pattern.size())
+      cuda::copy(data + at, pattern.data(), lesser(pattern.size(), size - at) * sizeof(S), stream);
+    return data;
+  }
+
+  Random random;
+
+ private:
+  std::vector<std::shared_ptr<void>> blocks_;
+};
+
+template <class... Parts>
+std::string name_of(const Parts&... parts) {
+  return ((describe(parts) + " ") + ...);
+}
+
+template <class S>
+const char* kType = sizeof(S) == 4 ? "float32" : "bfloat16";
+
+template <class S>
+void row_conv(int64_t batch, int64_t frames, int64_t channels, int64_t taps) {
+  using namespace row_conv;
+  Arrays a;
+  const std::string name = name_of("row_conv", kType<S>, batch, frames, channels, taps);
+  const int64_t size = scaled(batch) * frames * scaled(channels);
+  const Problem<S> p{{scaled(batch), frames, 0, false, nullptr, true},
+                     nullptr,
+                     0,
+                     scaled(channels),
+                     taps,
+                     Activation::kNone,
+                     a.draw<S>(size),
+                     a.draw<S>(taps * channels)};
+  time(name + "forward", 2 * size * sizeof(S), Forward<S>{p, a.blank<S>(size)});
+  time(name + "backward", 3 * size * sizeof(S),
+       Backward<S>{p, a.draw<S>(size), a.blank<S>(size), a.blank<S>(taps * channels)});
+}
+
+template <class S>
+void losses(int64_t full_rows, int64_t classes, bool also_plain) {
+  using namespace kl_div;
+  Arrays a;
+  const int64_t rows = scaled(full_rows), size = rows * classes;
+  const S *input = a.draw<S>(size, -4, 0), *label = a.draw<S>(size, -4, 0);
+  S* grad = a.blank<S>(size);
+  const Loss<S> loss{nullptr, a.blank<float>(1), 1};
+  const Loss<const S> upstream{nullptr, a.draw<float>(1), 1};
+  const Problem<S, S> p{input, label, size, true};
+  if (also_plain) {
+    time(name_of("kl_div", kType<S>, full_rows, classes) + "both", 4 * size * sizeof(S),
+         Forward<S, S>{p, loss}, Backward<S, S>{p, upstream, grad, nullptr});
+  }
+  const LogitsProblem<S, S> q{input, label, nullptr, rows, classes, 2};
+  RowSummary<float>* summaries = a.blank<RowSummary<float>>(rows);
+  time(name_of("kl_div_with_logits", kType<S>, full_rows, classes) + "both", 5 * size * sizeof(S),
+       LogitsForward<S, S>{q, loss, summaries}, LogitsBackward<S, S>{q, summaries, upstream, grad, nullptr});
+}
+
+// `ids` is "uniform", "zipf" or "one". It times the kernels that `wanted` names.
+template <class S>
+void bags(int64_t tables, int64_t full_rows, int64_t dim, int64_t full_batch, int64_t full_length,
+          const std::string& ids, const std::vector<std::string>& wanted) {
+  using namespace embedding_bag;
+  Arrays a;
+  const int64_t rows = scaled(full_rows), batch = scaled(full_batch),
+                length = full_batch > 1 ? full_length : scaled(full_length);
+  const int64_t size = tables * batch * length, width = tables * dim;
+  std::vector<int64_t> drawn(size), offsets;
+  for (int64_t& id : drawn) {
+    const double share = a.random.below(1 << 30) / double(1 << 30);
+    id = ids == "uniform" ? rows * share : ids == "zipf" ? std::pow(rows, share) - 1 : 0;
+  }
+  for (int64_t bag = 0; bag <= tables * batch; ++bag) offsets.push_back(bag * length);
+  std::vector<Table<S>> all;
+  std::vector<TableStep<float>> steps;
+  for (int64_t t = 0; t < tables; ++t) {
+    all.push_back({a.draw<S>(rows * dim), rows, dim, t * dim});
+    steps.push_back({1e-6, 0, 0, a.draw<float>(rows * dim, 1, 2), a.put(std::vector<int64_t>{0}), t});
+  }
+  const Problem<S> p{{a.put(drawn), a.put(offsets), tables, batch, size, kNoPadding, Mode::kSum},
+                     all.data(),
+                     nullptr,
+                     width};
+  const Upstream<S> upstream{p, a.draw<S>(batch * width), nullptr, false, 1};
+  const double row_bytes = dim * sizeof(S), listed = size * 8 + batch * width * sizeof(S),
+               read = listed + size * row_bytes;
+  for (const std::string& kernel : wanted) {
+    const std::string name =
+        name_of("embedding_bag", kType<S>, tables, full_rows, dim, full_batch, full_length, ids) + kernel;
+    if (kernel == "lookup") time(name, read, Forward<S>{p, a.blank<S>(batch * width), nullptr});
+    if (kernel == "dense")
+      time(name, listed + rows * row_bytes, DenseBackward<S>{upstream, a.blank<S>(rows * dim)});
+    if (kernel == "sgd") time(name, listed, FusedUpdate<S>{upstream, Optimizer::kSgd, steps.data()});
+    if (kernel == "adagrad") time(name, listed, FusedUpdate<S>{upstream, Optimizer::kAdagrad, steps.data()});
+    if (kernel == "rowwise_adagrad")
+      time(name, listed, FusedUpdate<S>{upstream, Optimizer::kRowwiseAdagrad, steps.data()});
+    if (kernel == "max_norm")
+      time(name, read, Renorm<S>{p, 1e3, 2}, Forward<S>{p, a.blank<S>(batch * width), nullptr});
+    if (kernel == "weights") {
+      time(name, read,
+           WeightsBackward<S>{
+               {p.bags, p.tables, a.draw<float>(size), width}, upstream.out_grad, a.blank<float>(size)});
+    }
+    if (kernel == "rows") {
+      std::vector<int64_t> touched(size);
+      RowsOutput<S> output{touched.data(), a.blank<S>(size * dim)};
+      const auto reserve = [](void* given, const int64_t*, RowsOutput<S>* to) {
+        *to = *static_cast<RowsOutput<S>*>(given);
+      };
+      time(name, listed, RowsBackward<S>{upstream, reserve, &output});
+    }
+    if (kernel == "8-bit") {
+      const int64_t bytes = quantized_row_bytes(dim, 8);
+      const Table<Codes<8>> table{a.put(std::vector<Codes<8>>(rows * bytes, {60})), rows, dim, 0};
+      time(name, listed + size * bytes,
+           Forward<Codes<8>>{{p.bags, &table, nullptr, dim}, a.blank<float>(batch * dim), nullptr});
+    }
+  }
+}
+
+void time_all() {
+  constexpr int64_t kMillion = 1000000;
+  {
+    Arrays a;
+    const int64_t bytes = scaled(1 << 30);
+    char *from = a.blank<char>(bytes), *to = a.blank<char>(bytes);
+    const double seconds = seconds_each([&] { cuda::copy(to, from, bytes, stream); });
+    copy_rate = 2 * bytes / seconds;
+    std::printf("copy of 1 GiB\t%.0f\t100%%\n", seconds * 1e6);
+  }
+  cuda::defer_errors(true);
+  row_conv<float>(64, 1000, 1024, 20);
+  row_conv<BFloat16>(64, 1000, 1024, 20);
+  row_conv<float>(64, 1000, 800, 3);
+  row_conv<float>(256, 1000, 161, 41);
+  losses<float>(4096, 32000, true);
+  losses<BFloat16>(4096, 32000, true);
+  losses<BFloat16>(1024, 151936, false);
+  losses<BFloat16>(65536, 1000, false);
+  bags<float>(1, 4 * kMillion, 128, 65536, 32, "uniform",
+              {"lookup", "dense", "sgd", "weights", "rows", "adagrad", "max_norm", "8-bit"});
+  bags<BFloat16>(1, 4 * kMillion, 128, 65536, 32, "uniform", {"lookup"});
+  bags<float>(1, 4 * kMillion, 64, 4096, 32, "uniform", {"lookup"});
+  bags<float>(1, 4 * kMillion, 16, 262144, 4, "uniform", {"lookup"});
+  bags<float>(1, kMillion, 64, 65536, 32, "zipf", {"dense", "sgd"});
+  bags<float>(1, kMillion, 64, 65536, 32, "one", {"dense"});
+  bags<float>(1, kMillion, 64, 1, 2097152, "uniform", {"lookup", "weights"});
+  bags<float>(26, 200000, 64, 4096, 8, "zipf", {"lookup", "rowwise_adagrad"});
+  cuda::defer_errors(false);
+}
+
+}  // namespace
+}  // namespace paddle_ext::testing
+
+int main(int count, char** arguments) {
+  if (count > 1) paddle_ext::testing::shrink = std::stoi(arguments[1]);
+  paddle_ext::testing::time_all();
+}
