@@ -31,6 +31,12 @@ def pytest_collection_modifyitems(config, items):
     items[:] = filter(belongs, items)
 
 
+@pytest.fixture(autouse=True, scope="session")
+def _tried():
+    """Or the first use of the GPU would count the trial's launches, and a failed trial would test the twins."""
+    assert paddle_ext.info()["devices"][paddle.get_device()]["backend"] == "native"
+
+
 @pytest.fixture(autouse=True)
 def _same_start():
     assert paddle_ext.info()["backend"] == "native"

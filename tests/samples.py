@@ -97,9 +97,7 @@ def _embedding_bag(mode, weighted=False, grid=False, **options):
     calls = (partial(function, mode=mode, **options) for function in (F.embedding_bag, oracles.embedding_bag))
     variant = "-".join([mode, *["weighted"] * weighted, *["grid"] * grid, *options])
     differentiable = ("weight", "per_sample_weights") if weighted else ("weight",)
-    return Sample(
-        "embedding_bag", variant, draw, *calls, differentiable, halves=True, cuda="sparse" not in options, captured=True
-    )
+    return Sample("embedding_bag", variant, draw, *calls, differentiable, halves=True, cuda=True, captured=True)
 
 
 def _max_norm(limit):
@@ -116,7 +114,9 @@ def _max_norm(limit):
         norms = np.linalg.norm(weight.astype(np.float64), axis=1, keepdims=True)
         return plain.oracle(x, np.where(norms > limit, weight * limit / (norms + 1e-7), weight), offsets)
 
-    return Sample("embedding_bag", "max_norm", draw, partial(plain.call, max_norm=limit), oracle, (), captured=True)
+    return Sample(
+        "embedding_bag", "max_norm", draw, partial(plain.call, max_norm=limit), oracle, (), cuda=True, captured=True
+    )
 
 
 def _holding(layer, **tensors):
@@ -148,7 +148,14 @@ def _collection(mode, weighted):
         return oracles.collection(ids, offsets, [first, second], weights, mode)
 
     return Sample(
-        "EmbeddingBagCollection", mode, draw, call, oracle, ("first", "second", *["weights"] * weighted), True
+        "EmbeddingBagCollection",
+        mode,
+        draw,
+        call,
+        oracle,
+        ("first", "second", *["weights"] * weighted),
+        halves=True,
+        cuda=True,
     )
 
 
@@ -306,6 +313,7 @@ def _quantized(bits, mode):
         call,
         oracle,
         () if mode == "max" else ("weights",),
+        cuda=True,
         captured=True,
     )
 

@@ -102,8 +102,7 @@ def test_each_gradient_alone_is_the_same(sample, device):
     together = forward_and_backward(sample, arrays)[1:]
     for name, expected in zip(sample.differentiable, together):
         alone = forward_and_backward(sample, arrays, wanted=[name])[1]
-        # On a GPU, a row-sparse table takes its twin unless it is frozen.
-        close_in_norm([alone], [expected], 0 if device == "cpu" or sample.cuda else 1e-6)
+        assert bits(alone) == bits(expected)
 
 
 @pytest.mark.parametrize("sample", [s for s in SAMPLES if s.halves], ids=str)
@@ -162,7 +161,8 @@ def test_strided_inputs_and_gradients(sample):
 
 def wanted_in_a_graph(sample):
     """On a plug-in device, Paddle cannot differentiate a graph of stock ops such as concat, which the twins use."""
-    return sample.differentiable if sample.cuda or paddle.get_device() == "cpu" else ()
+    all_ours = sample.cuda and sample.op != "EmbeddingBagCollection"
+    return sample.differentiable if all_ours or paddle.get_device() == "cpu" else ()
 
 
 def then_a_stock_op(call, inputs, is_sparse):

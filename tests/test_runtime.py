@@ -209,6 +209,16 @@ def test_without_a_compiler_there_is_one_warning(other_paddle, monkeypatch):
     assert len(caught) == 1
 
 
+def test_a_gpu_without_kernels_is_told_once(monkeypatch):
+    monkeypatch.setattr(paddle_ext._paddle, "device_of", lambda _: "gpu:0")
+    x = tensor([[0.5]])
+    with pytest.warns(UserWarning, match="slower twins, because .* without CUDA kernels") as caught:
+        paddle.nn.functional.kl_div(x, x)
+        assert not caught
+        assert [nn.functional.row_conv(x, x).item() for _ in range(2)] == [0.25] * 2
+    assert len(caught) == 1
+
+
 def test_two_paddle_distributions_get_a_warning(monkeypatch):
     monkeypatch.setattr(version, "distributions", lambda: ["paddlepaddle", "paddlepaddle-gpu"])
     monkeypatch.setattr(library, "Library", lambda path: path)

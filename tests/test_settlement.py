@@ -262,6 +262,7 @@ def test_lookups_with_max_norm_may_follow_one_another(sparse):
     close(array(layer.weight.grad)[:, 0], [2, 2, 2, 0])
 
 
+@pytest.mark.cpu_only(reason="on a plug-in device, a stock op in place restarts the tensor's count of writes")
 @pytest.mark.parametrize("options", [{}, {"max_norm": 9.0}, {"max_norm": 9.0, "sparse": False}])
 def test_a_table_changed_before_the_weights_gradient_raises(options):
     layer = table(**options)

@@ -95,6 +95,10 @@ Tensor Device::fetch(const Tensor& tensor) const {
     cuda::copy(copy.data(), tensor.is_cpu() ? from : pageable.data(), bytes, stream_);
     return copy;
   }
+  if (!is_cpu()) {
+    const cuda::OnDevice kept(place_.GetDeviceId());  // Paddle's copy may leave the other card current.
+    return tensor.copy_to(place_, /*blocking=*/true);
+  }
 #endif
   return tensor.copy_to(place_, /*blocking=*/true);
 }

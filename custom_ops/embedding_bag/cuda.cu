@@ -106,7 +106,7 @@ __device__ Reduction reduce_run(const View<S>& view, int64_t index, const Table<
 
 // Checks the offsets, and reduces the later runs of long bags into `runs`, which is [windows, packets].
 template <class Reduction, int kCount, class S>
-PADDLE_EXT_KERNEL_OF(kFewThreads)
+PADDLE_EXT_KERNEL_OF(kFewThreads, 1)
 prepare(View<S> view, Reduction* runs, cuda::Reporter reporter) {
   const int64_t item = cuda::item<kFewThreads>(), packets = view.widest / kCount;
   if (view.bags.offsets && item <= view.bags.count()) view.check_offset(item, reporter);
@@ -121,7 +121,7 @@ prepare(View<S> view, Reduction* runs, cuda::Reporter reporter) {
 
 // Items go table after table, so that a warp's bags are of like lengths.
 template <class Reduction, int kCount, int kInFlight, class S>
-PADDLE_EXT_KERNEL_OF(kFewThreads)
+PADDLE_EXT_KERNEL_OF(kFewThreads, kCount* kInFlight <= 16 && sizeof(S) == 4 ? 8 : 4)
 look_up(View<S> view, const Reduction* runs, Value<S>* out, int32_t* winners, cuda::Reporter reporter) {
   const int64_t item = cuda::item<kFewThreads>(), batch = view.bags.batch;
   if (item >= batch * (view.width / kCount)) return;

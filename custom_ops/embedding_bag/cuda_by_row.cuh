@@ -116,7 +116,7 @@ struct ShareEntries {
 
 // Calls finish(owner, column, sum) for each row that is complete. `next` has no owners at the last level.
 template <int kCount, class Entries, class S, class Finish>
-PADDLE_EXT_KERNEL_OF(cuda::kFewThreads)
+PADDLE_EXT_KERNEL_OF(cuda::kFewThreads, sizeof(S) == 4 ? 5 : 3)
 sum_chunks(Entries entries, int64_t count, ShareEntries<Wide<S>, kCount> next, Sorted<S> sorted,
            bool by_frequency, Finish finish) {
   const int64_t item = cuda::item<cuda::kFewThreads>(), packets = next.widest / kCount;

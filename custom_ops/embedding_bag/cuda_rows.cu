@@ -21,7 +21,7 @@ struct Store {
 template <class S>
 PADDLE_EXT_KERNEL mark_heads(Sorted<S> sorted, int32_t* tables) {
   const int64_t i = cuda::item();
-  if (i < sorted.view.bags.size) tables[i] = sorted.leads(i) ? sorted.owner(i).table : -1;
+  if (i < sorted.view.bags.size) tables[i] = sorted.leads(i) ? int32_t(sorted.owner(i).table) : -1;
 }
 
 template <class S>

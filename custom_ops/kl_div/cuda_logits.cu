@@ -81,7 +81,8 @@ struct Softmaxes {
 
 // `scale` is log2(e) / temperature.
 template <int kTeam, int kCount, class X, class Y>
-PADDLE_EXT_KERNEL scan_segments(LogitsProblem<X, Y> p, Wide<X> scale, Partial* partials) {
+PADDLE_EXT_KERNEL_OF(kThreads, sizeof(X) == 8 ? 1 : 3)
+scan_segments(LogitsProblem<X, Y> p, Wide<X> scale, Partial* partials) {
   using T = Wide<X>;
   const Segment<kTeam> own(p.rows, p.classes);
   if (own.size == 0 || (p.mask && !p.mask[own.row])) return;

@@ -86,7 +86,7 @@ struct Walker {
 };
 
 template <class Tiles, class S>
-PADDLE_EXT_KERNEL_OF(kFewThreads)
+PADDLE_EXT_KERNEL_OF(kFewThreads, 1)
 forward(Problem<S> p, Pieces pieces, const S* out_grad, S* to) {
   constexpr int kTaps = Tiles::kTaps, kCount = Tiles::kCount, kRun = Tiles::kForwardRun;
   using Values = Packet<float, kCount>;
@@ -161,7 +161,7 @@ forward(Problem<S> p, Pieces pieces, const S* out_grad, S* to) {
 // Both gradients read the same window: dx[t] is the sum of w[k] g[t - k], and dw[k] that of x[t] g[t - k].
 // partials is [pieces, taps, channels], or null.
 template <class Tiles, class S>
-PADDLE_EXT_KERNEL_OF(kFewThreads)
+PADDLE_EXT_KERNEL_OF(kFewThreads, 1)
 backward(Backward<S> args, Pieces pieces, float* partials) {
   constexpr int kTaps = Tiles::kTaps, kCount = Tiles::kCount, kRun = Tiles::kBackwardRun;
   using Values = Packet<float, kCount>;

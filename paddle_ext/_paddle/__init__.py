@@ -21,6 +21,7 @@ from .py_layer import refuse_second_backward, refuse_second_derivative
 from .tensors import (
     alias,
     as_dtype,
+    blank,
     blank_selected_rows,
     declare_write,
     device_of,
@@ -53,6 +54,7 @@ __all__ = [
     "StockSparseSyncBatchNorm",
     "alias",
     "as_dtype",
+    "blank",
     "blank_selected_rows",
     "declare_write",
     "device_of",

@@ -10,6 +10,8 @@ import paddle
 from paddle import Tensor
 from paddle.base import core
 
+from .tensors import blank
+
 _OVERFLOWED = "_paddle_ext_overflowed"
 _SLOT = Tensor.grad_
 
@@ -19,7 +21,7 @@ held_gradient: Callable[[Tensor], Any] = Tensor._grad_ivar
 
 def set_gradient(leaf: Tensor, gradient: Tensor | None) -> None:
     """Copies nothing, and leaves the old gradient as it is."""
-    _SLOT.__set__(leaf, Tensor() if gradient is None else gradient)
+    _SLOT.__set__(leaf, blank() if gradient is None else gradient)
     leaf._unset_fake_empty()  # After clearing, Paddle would replace it rather than add to it.
 
 
@@ -68,6 +70,12 @@ def intercept_gradients(
             read(tensor)
         return stock(tensors)
 
+    def widen_dense(stock: Any, tensors: Any) -> Any:
+        """For `master_grad=True`, whose cast would misread rows."""
+        held = [held_gradient(tensor) if is_ours(tensor) else None for tensor in tensors]
+        return stock([tensor for tensor, own in zip(tensors, held) if own is None or not own.is_selected_rows()])
+
+    _wrap(core.eager, "set_master_grads", widen_dense)
     for name, getter in getters.items():
         setattr(Tensor, name, intercepted(getattr(Tensor, name), getter))
     _wrap(Tensor, "_grad_ivar", lambda stock, tensor: read(tensor) if is_ours(tensor) else stock(tensor))

@@ -15,7 +15,7 @@ from .._tables import gradients
 from .._tables.state import running
 from . import autograd
 from .stock import set_rows, take_rows
-from .tensors import device_type, dtype_of, is_eager, replace_contents, wide_dtype
+from .tensors import device_of, device_type, dtype_of, is_eager, replace_contents, wide_dtype
 
 _Stock = Callable[..., Any]
 _Pairs = list[tuple[Tensor, Any]]
@@ -113,7 +113,9 @@ def step_table(stock: _Stock, self: Any, block: Any, entry: Any) -> Any:
     def step(given: Tensor) -> Any:
         return stock(self, block, {**entry, "params": (table, given)} if grouped else (table, given))
 
-    has_kernel = rows and device_type(table) in ("cpu", "gpu") and dtype_of(table) == wide_dtype(table)
+    # Paddle's kernel would move a table to the learning rate's device.
+    is_here = rows and device_type(table) in ("cpu", "gpu") and device_of(table) == paddle.get_device()
+    has_kernel = is_here and dtype_of(table) == wide_dtype(table)
     if rows is None or (has_kernel and isinstance(self, paddle.optimizer.SGD)):
         return step(gradient)
     lazy = entry.get("lazy_mode") if grouped else getattr(self, "_lazy_mode", False)

@@ -14,7 +14,7 @@ from paddle.nn.functional.loss import kl_div
 from paddle.sparse.binary import add
 from paddle.sparse.nn.functional.activation import relu
 
-from .tensors import as_dtype, dtype_of, is_eager, wide_dtype
+from .tensors import as_dtype, dtype_of, is_eager, moved_to, wide_dtype
 from .version import PADDLE_VERSION
 
 # Paddle's own, whatever `patch` has put in their public places.
@@ -98,6 +98,8 @@ def sum_by(places: Tensor, values: Tensor, count: Any) -> Tensor:
 
 def take_rows(table: Tensor, rows: Tensor) -> Tensor:
     """On the CPU, gather has no float16 kernel, and embedding none for bytes."""
+    if is_eager(table):
+        rows = moved_to(rows, table.place)
     return paddle.nn.functional.embedding(rows, table) if dtype_of(table) == "float16" else paddle.gather(table, rows)
 
 
@@ -108,7 +110,10 @@ def set_rows(table: Tensor, rows: Tensor, values: Tensor) -> None:
     if not is_eager(table):
         paddle.assign(paddle.scatter(table, rows, values), table)
         table.stop_gradient = frozen
-    elif rows.shape[0] and dtype_of(table) == wide_dtype(table):
+        return
+    # Otherwise Paddle would move the table to them.
+    rows, values = moved_to(rows, table.place), moved_to(values, table.place)
+    if rows.shape[0] and dtype_of(table) == wide_dtype(table):
         table.detach().scatter_(rows, values)
     elif rows.shape[0]:
         table.detach().index_put_((rows,), values)

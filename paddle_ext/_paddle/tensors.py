@@ -108,10 +108,21 @@ def replace_contents(target: Tensor, source: Tensor) -> None:
     source._share_underline_tensor_to(target)
 
 
+def blank(kind: type[Tensor] = Tensor) -> Any:
+    """A dense tensor with no memory. `Tensor()` would make one on the current device, and wait for it."""
+    types = core.VarDesc.VarType
+    return kind(types.FP32, [], "", types.DENSE_TENSOR if hasattr(types, "DENSE_TENSOR") else types.LOD_TENSOR, False)
+
+
+def _sharing(dense: Any) -> Tensor:
+    fresh = blank()
+    fresh.get_tensor()._share_data_with(dense)
+    return fresh
+
+
 def alias(value: Tensor) -> Tensor:
     """The same memory and gradient, but with its own count of in-place writes."""
-    fresh = paddle.Tensor()
-    fresh.value().get_tensor()._share_data_with(value.value().get_tensor())
+    fresh = _sharing(value.get_tensor())
     if value.stop_gradient or not paddle.is_grad_enabled():
         return fresh
     view = paddle._C_ops.reshape(value, value.shape)  # The public function would return `value` itself.
@@ -121,9 +132,8 @@ def alias(value: Tensor) -> Tensor:
 
 def stretch(flat: Tensor, first: int, shape: list[int]) -> Tensor:
     """Part of a tensor's memory, outside autograd. Stock slicing would copy it, or move it to the current device."""
-    part = flat._slice(first, first + math.prod(shape))
-    part.value().get_tensor()._set_dims(shape)
-    part.stop_gradient = True
+    part = _sharing(flat.get_tensor()._slice(first, first + math.prod(shape)))
+    part.get_tensor()._set_dims(shape)
     return part
 
 

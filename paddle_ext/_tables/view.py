@@ -34,7 +34,7 @@ _ALSO_DENSE = {f"__{name}__" for name in [*_DUNDERS, "getitem", "setitem"]}
 
 
 def _as_view(table: Tensor, gradient: Tensor, rows: Tensor) -> Tensor:
-    view = _view_type()()
+    view = _paddle.blank(_view_type())
     _paddle.replace_contents(view, gradient)
     view.table, view.touched = table, rows
     return view

@@ -18,8 +18,12 @@ DEFINE_ACCESSES(16)
 void __tsan_read_range(void* address, size_t bytes) { emulator::on_access(address, bytes, false); }
 void __tsan_write_range(void* address, size_t bytes) { emulator::on_access(address, bytes, true); }
 // The host code beside the kernels has atomics, which the compiler turns into calls too.
-int __tsan_atomic32_fetch_add(int* at, int value, int) { return __atomic_fetch_add(at, value, __ATOMIC_SEQ_CST); }
-char __tsan_atomic8_exchange(char* at, char value, int) { return __atomic_exchange_n(at, value, __ATOMIC_SEQ_CST); }
+int __tsan_atomic32_fetch_add(int* at, int value, int) {
+  return __atomic_fetch_add(at, value, __ATOMIC_SEQ_CST);
+}
+char __tsan_atomic8_exchange(char* at, char value, int) {
+  return __atomic_exchange_n(at, value, __ATOMIC_SEQ_CST);
+}
 char __tsan_atomic8_load(const char* at, int) { return __atomic_load_n(at, __ATOMIC_SEQ_CST); }
 void __tsan_init() {}
 void __tsan_vptr_update(void*, void*) {}

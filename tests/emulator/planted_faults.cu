@@ -65,6 +65,12 @@ const std::map<std::string, void (*)(bool)> kPrograms{
        const std::vector<float> on_host(kThreads);
        copy(faulty ? on_host.data() : ones().data, ones().data);
      }},
+    {"kernel_reads_another_device",
+     [](bool faulty) {
+       const Floats from = ones();
+       cuda::set_device(faulty);
+       cuda::launch(copy_items, 1, kStream, from.data, ones().data, kThreads);
+     }},
     {"kernel_writes_host",
      [](bool faulty) {
        float on_host[kThreads];

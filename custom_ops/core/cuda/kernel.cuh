@@ -29,9 +29,10 @@ namespace cuda {
 // A block has kThreads threads, or kFewThreads where each needs many registers or runs for long.
 constexpr int kWarp = 32, kThreads = 256, kFewThreads = 128;
 
-// Starts a kernel's definition.
-#define PADDLE_EXT_KERNEL_OF(threads) __global__ void __launch_bounds__(threads, 1)
-#define PADDLE_EXT_KERNEL PADDLE_EXT_KERNEL_OF(paddle_ext::cuda::kThreads)
+// Starts a kernel's definition. `blocks` must fit on one multiprocessor, which caps a thread's registers.
+// With no such number, the compiler would rather spill a few.
+#define PADDLE_EXT_KERNEL_OF(threads, blocks) __global__ void __launch_bounds__(threads, blocks)
+#define PADDLE_EXT_KERNEL PADDLE_EXT_KERNEL_OF(paddle_ext::cuda::kThreads, 1)
 
 template <int kBlock = kThreads, class... Parameters, class... Arguments>
 void launch(void (*kernel)(Parameters...), int64_t blocks, const Stream& stream,
