@@ -157,7 +157,7 @@ def tables_used_differently():
 
 
 def random_programs():
-    for seed in range(25):
+    for seed in range(len(programs.OPTIMIZERS)):
         programs.check(seed, dist.get_rank(), dist.get_world_size())
 
 

@@ -28,6 +28,11 @@ def draw(sample, dtype, large=False, index_dtype="int64"):
     return {name: a.astype(kinds.get(a.dtype.kind, a.dtype)) for name, a in arrays.items()}
 
 
+def is_quick(sample):
+    """A twin's thousands of stock ops are slow on the emulator. Its large cases run on the CPU."""
+    return sample.cuda or paddle.get_device() == "cpu"
+
+
 def dense(out):
     return out.values() if out.is_sparse() else out
 
@@ -55,8 +60,7 @@ def test_op_test(sample, dtype, device):
     case.python_api, case.inputs = sample.call, draw(sample, dtype)
     case.outputs = {"out": sample.oracle(**case.inputs)}
     case.check_output()
-    # A twin's thousands of stock ops are slow on the emulator, and other tests compare its gradients with the CPU's.
-    if sample.differentiable and (device == "cpu" or sample.cuda):
+    if sample.differentiable and is_quick(sample):
         # A quantised table computes in float32 whatever it is given.
         if sample.op == "QuantizedEmbeddingBag":
             case.inputs = draw(sample, "float32")
@@ -74,6 +78,7 @@ def test_large_ragged_input_matches_the_oracle(sample, backend):
 @pytest.mark.parametrize("large", [False, True])
 def test_back_ends_agree_on_gradients(sample, large, device):
     """The twins are differentiated by Paddle, so this also checks the kernels' gradients at a large size."""
+    large = large and is_quick(sample)
     arrays = draw(sample, "float64", large)
     native = forward_and_backward(sample, arrays)
     single = forward_and_backward(sample, draw(sample, "float32", large))
@@ -87,7 +92,7 @@ def test_back_ends_agree_on_gradients(sample, large, device):
 @pytest.mark.gpu_only
 @every_sample
 def test_a_gpu_runs_its_own_kernels_and_repeats_itself(sample):
-    arrays = draw(sample, "float32", large=True)
+    arrays = draw(sample, "float32", large=is_quick(sample))
     emulated_gpu.take_counts()
     first = forward_and_backward(sample, arrays)
     assert emulated_gpu.take_counts().launches > 0 or not sample.cuda

@@ -7,6 +7,7 @@ import numpy as np
 import paddle
 import pytest
 from helpers import ROOT, bits, close, run_python, tensor
+from paddle.jit.sot.utils import strict_mode_guard
 
 from paddle_ext import nn, sparse
 
@@ -49,6 +50,7 @@ def test_an_exported_model_refuses_bad_ids_and_fine_tunes(tmp_path):
 
 
 @pytest.mark.parametrize("name", models.MODELS)
+@strict_mode_guard(False)  # Tracing leaves a Sequential's loop to run eagerly when it meets a sparse layer.
 def test_deepcopy_summary_and_default_to_static(name, rng):
     model = models.MODELS[name]()
     inputs = [tensor(a) for a in model.inputs(rng, 6)]

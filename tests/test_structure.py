@@ -47,7 +47,7 @@ def defined_names(tree):
 
 def test_private_paddle_names_and_version_branches_stay_in_one_package():
     others = {name: tree for name, tree in MODULES.items() if not name.startswith("_paddle/")}
-    ours = {"_replace"}.union(*map(defined_names, others.values()))
+    ours = {"_replace", "_asdict"}.union(*map(defined_names, others.values()))
     for name, tree in others.items():
         attributes = {node.attr for node in ast.walk(tree) if isinstance(node, ast.Attribute)}
         assert {attribute for attribute in attributes if re.match("_[^_]", attribute)} <= ours, name

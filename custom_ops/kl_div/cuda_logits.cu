@@ -11,7 +11,6 @@ using cuda::Math;
 using cuda::Packet;
 
 constexpr int64_t kSegment = 65536, kMostForAWarp = 2048;
-constexpr int kInFlight = 4;
 constexpr double kLog2E = 1.4426950408889634;
 
 // Its `exp` is 2^x, which is one instruction, so the caller scales by log2(e).
@@ -81,9 +80,12 @@ struct Softmaxes {
 
 // `scale` is log2(e) / temperature.
 template <int kTeam, int kCount, class X, class Y>
-PADDLE_EXT_KERNEL_OF(kThreads, sizeof(X) == 8 ? 1 : 3)
+PADDLE_EXT_KERNEL_OF(kThreads, sizeof(X) == 8                  ? 1
+                               : kTeam == kWarp && kCount == 8 ? 2
+                                                               : 3)
 scan_segments(LogitsProblem<X, Y> p, Wide<X> scale, Partial* partials) {
   using T = Wide<X>;
+  constexpr int kInFlight = kTeam > kWarp && kCount == 8 ? 2 : 4;
   const Segment<kTeam> own(p.rows, p.classes);
   if (own.size == 0 || (p.mask && !p.mask[own.row])) return;
   const X* input = p.input + own.first;

@@ -58,7 +58,7 @@ const std::map<std::string, void (*)(bool)> kPrograms{
      [](bool faulty) {
        const Floats items = ones();
        [[maybe_unused]] volatile float first =
-           faulty ? items.data[0] : cuda::download(items.data, SIZE_items, kStream)[0];
+           faulty ? items.data[0] : cuda::download(items.data, kThreads, kStream)[0];
      }},
     {"kernel_reads_host",
      [](bool faulty) {
