@@ -202,6 +202,15 @@ def test_a_bad_batch_updates_no_table_though_its_error_is_deferred(optimizer, id
     assert list(map(bits, layer.state_dict().values())) == before
 
 
+def test_bad_offsets_stay_unused_beside_a_good_call(deferred):
+    table = put(np.ones((3, 1)), grad=True)
+    good, bad = (F.embedding_bag(put(ids), table, put([first]), sparse=True) for ids, first in (([0], 0), ([1, 2], 1)))
+    (bad + good).backward(put([[1.0]]))
+    assert table.grad.rows() == [0]
+    with pytest.raises(ValueError, match="must be 0"):
+        paddle_ext.defer_errors(False)
+
+
 def on_both(call, *arrays):
     """The output and the float inputs' gradients, on the GPU and on the CPU."""
     results = []

@@ -73,7 +73,7 @@ def test_a_warning_in_a_binding_would_show(tmp_path):
 
 @needs_nvcc
 def test_cuda_kernels_compile_without_warnings_or_spills(monkeypatch):
-    monkeypatch.setenv("PADDLE_CUDA_ARCH_LIST", "9.0")  # `make cuda-check` reports on the others.
+    monkeypatch.setenv("PADDLE_CUDA_ARCH_LIST", "9.0")
     gpu = extension.cuda_gpu()
     log = compiler_output([*gpu.units, *binding_units(gpu, [gpu.bridge])])
     assert "'sm_90'" in log and "warning" not in log

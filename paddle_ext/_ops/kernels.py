@@ -22,6 +22,8 @@ from . import devices
 _requested = os.environ.get("PADDLE_EXT_BACKEND") or "native"
 library = load() if _checks.choice("PADDLE_EXT_BACKEND", _requested, ("native", "composed")) == "native" else None
 
+deferring = False
+
 # Paddle wraps a kernel's message as "(InvalidArgument) op: message (at file:line)".
 _KERNEL_MESSAGE = re.compile(r"\(\w+\) [\w ]+: (.*?) \(at custom_ops/", re.DOTALL)
 _REFUSALS = {
@@ -51,6 +53,8 @@ def _warn_once(message: str) -> None:
 
 
 def defer_errors(enabled: bool) -> None:
+    global deferring
+    deferring = enabled
     if library and (text := library.functions.paddle_ext_defer_errors(enabled).decode()):
         raise (ArgumentValueError, ArgumentTypeError, ArgumentIndexError)[int(text[0])](text[1:])
 

@@ -21,10 +21,11 @@ def kl_div(input: Tensor, label: Tensor, reduction: str, log_target: bool) -> Te
         return kernels.call("kl_div", input, label, reduction=reduction, log_target=log_target, needs_grad=needs_grad)[
             0
         ]
-    if not label.stop_gradient or 0 in input.shape:
+    old = in_old_static_mode()
+    if not label.stop_gradient or 0 in input.shape or (old and not stock.KL_DIV_HAS_LOG_TARGET):
         return _kl_div_twin(input, label, reduction, log_target)
-    if in_old_static_mode():
-        return stock.stock_kl_div(input, label, reduction, *([True] if log_target else []))
+    if old:  # Paddle 3 has dropped most ops from the old programs.
+        return stock.stock_kl_div(input, label, reduction, log_target)
     return _constant_label_twin(input, label, reduction, log_target)
 
 

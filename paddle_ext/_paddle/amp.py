@@ -19,12 +19,13 @@ _suspended = _Suspended()
 
 
 def _settings() -> Any:
-    return core._get_amp_attrs() if hasattr(core, "_get_amp_attrs") else core._get_eager_tracer()
+    """None while Paddle 2.6 builds a graph."""
+    return core._get_amp_attrs() if hasattr(core, "_get_amp_attrs") else framework._dygraph_tracer()
 
 
 def without_auto_cast(function: Callable[..., _T], *args: Any, **kwargs: Any) -> _T:
     settings = _settings()
-    level = settings._amp_level
+    level = core.AmpLevel.O0 if settings is None else settings._amp_level
     if level == core.AmpLevel.O0:
         return function(*args, **kwargs)
     outer, _suspended.dtype = _suspended.dtype, settings._amp_dtype

@@ -26,7 +26,7 @@ _READ_NO_GRADIENT = (paddle.incubate.LookAhead, paddle.incubate.ModelAverage)
 
 
 def _parameters(optimizer: Any) -> list[Tensor]:
-    entries = optimizer._parameter_list or ()
+    entries = getattr(optimizer, "_parameter_list", None) or ()
     return [value for entry in entries for value in (entry["params"] if isinstance(entry, dict) else [entry])]
 
 
@@ -134,15 +134,12 @@ def clip_by_norm(stock: _Stock, self: Any, params_grads: _Pairs) -> _Pairs:
         clipped = sharded_gradients.clip_by_global_norm(pairs, lambda local: stock(self, local))
     else:
         clipped = stock(self, pairs)
-    return [
-        (
-            table,
-            gradients.as_selected_rows(table, RowGradient(touched[id(table)].rows, values))
-            if id(table) in touched
-            else values,
-        )
-        for table, values in clipped
-    ]
+
+    def as_given(table: Tensor, values: Any) -> Any:
+        rows = touched.get(id(table))
+        return gradients.as_selected_rows(table, rows._replace(values=values)) if rows else values
+
+    return [(table, as_given(table, values)) for table, values in clipped]
 
 
 def clip_grad_norm(
@@ -154,11 +151,9 @@ def clip_grad_norm(
         return stock(local, max_norm, norm_type, *args, **kwargs)
 
     with _values_as_gradients(listed):
-        return (
-            sharded_gradients.clip_grad_norm(listed, norm_type, clip)
-            if sharded_gradients.must_join(listed, True)
-            else clip(listed)
-        )
+        if sharded_gradients.must_join(listed, True):
+            return sharded_gradients.clip_grad_norm(listed, norm_type, clip)
+        return clip(listed)
 
 
 @contextlib.contextmanager

@@ -19,11 +19,12 @@ from .version import PADDLE_VERSION
 
 # Paddle's own, whatever `patch` has put in their public places.
 sparse_add, sparse_relu, stock_kl_div = add, relu, kl_div
+KL_DIV_HAS_LOG_TARGET = PADDLE_VERSION >= (3, 0)
 
 
 def kldiv_loss(input: Tensor, label: Tensor, reduction: str) -> Tensor:
     """The kernel behind Paddle's `kl_div`, for probabilities. It can reduce by itself, which saves two passes."""
-    log_target = (False,) if PADDLE_VERSION >= (3, 0) else ()
+    log_target = (False,) if KL_DIV_HAS_LOG_TARGET else ()
     return paddle._C_ops.kldiv_loss(input, label, reduction, *log_target)
 
 

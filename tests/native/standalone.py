@@ -24,6 +24,7 @@ Unit, CXX = toolchain.Unit, toolchain.default_compiler()
 SANITIZE = ("-fno-sanitize-recover=all", "-g1")
 
 
+WITHOUT_A_CARD = [90]  # The architecture to build for.
 UBSAN = ("-lubsan",)
 ISAS = ("baseline", "avx2", "avx512", "neon")
 
@@ -88,8 +89,12 @@ def emulated_program(name):
 
 
 def cuda_program(name):
-    nvcc = tuple(cuda.nvcc_command())
-    units = [*cuda.units(), Unit(HERE / "warp_calls.cu", nvcc), Unit(HERE / f"{name}.cc", (*nvcc, "-x", "cu"))]
+    nvcc = tuple(cuda.nvcc_command(WITHOUT_A_CARD))
+    units = [
+        *cuda.units(WITHOUT_A_CARD),
+        Unit(HERE / "warp_calls.cu", nvcc),
+        Unit(HERE / f"{name}.cc", (*nvcc, "-x", "cu")),
+    ]
     return link(BUILD / name, units + cpu_units(), [nvcc[0], "-lpthread", *cuda.library_flags()])
 
 
@@ -158,7 +163,7 @@ def print_speeds(program, device="cuda", shrink=1):
 def print_resources():
     """The most registers that each kernel takes, over its types and the architectures."""
     most = {}
-    for name in toolchain.compile_units(cuda.units(), OBJECTS):
+    for name in toolchain.compile_units(cuda.units(WITHOUT_A_CARD), OBJECTS):
         log = Path(name).with_suffix(".log").read_text()
         for symbol, spilled, registers in re.findall(
             r"entry function '(\w+)'.*?(\d+) bytes spill stores.*?Used (\d+) reg", log, re.DOTALL

@@ -131,7 +131,9 @@ def join_uses(uses: list[Use]) -> list[Use]:
     alike: dict[object, list[Any]] = {}
     for place, use in enumerate(uses):
         key: object = place
-        if isinstance(use.lookup, _TableLookup) and len(use.lookup.tables) == 1:
+        # Bad offsets whose error was deferred could pass for good ones once they are joined.
+        unchecked = kernels.deferring and not use.lookup.tables[0].place.is_cpu_place()
+        if isinstance(use.lookup, _TableLookup) and len(use.lookup.tables) == 1 and not unchecked:
             bags = use.lookup.bags
             # Winners and frequencies belong to one call.
             if (
