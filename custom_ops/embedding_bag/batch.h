@@ -39,7 +39,7 @@ class Batch {
     const int64_t size = ids_.numel();
     require(size <= kMaxItems, "x may hold at most ", kMaxItems, " ids, got ", size);
     // Paddle hands over an empty optional input as an absent one.
-    const bool flat = offsets || ids_.dims().size() == 1;
+    const bool flat = offsets || ids_.shape().size() == 1;
     const int64_t count =
         flat ? take_offsets(offsets ? *offsets : kCpu.empty({0}, DType::INT64)) : take_regular_bags();
     require(tables > 0 && count % tables == 0, "offsets must have ", tables, " * batch + 1 entries, got ",
