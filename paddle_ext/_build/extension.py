@@ -95,6 +95,11 @@ class _BuildBindings(BuildExtension):
                 self.compiler.set_executable(role, [*compiler, "-shared"] if "linker_so" in role else compiler)
         super().build_extensions()
 
+    def build_extension(self, described: Extension) -> None:
+        # Older Paddles put all objects in one folder, where each op.cc would overwrite the last.
+        vars(self.compiler).pop("object_filenames", None)
+        super().build_extension(described)
+
 
 @contextlib.contextmanager
 def _quiet() -> Iterator[None]:
