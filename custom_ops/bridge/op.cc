@@ -22,7 +22,24 @@ void refuse_second_derivative(Context*) {
   raise(Code::UNIMPLEMENTED, "paddle_ext's kernels have no second derivative");
 }
 
+// Each declared op, as a member of a JSON object. Paddle's own list cannot be walked: the size of its items
+// depends on how Paddle was built.
+std::string& schemas() {
+  static std::string members;
+  return members;
+}
+
+std::string json_list(const Names& items) {
+  std::string text;
+  for (const std::string& item : items) text += (text.empty() ? "\"" : ", \"") + item + "\"";
+  return "[" + text + "]";
+}
+
 paddle::OpMetaInfoBuilder declare(const char* name, int order, Names inputs, Names outputs, Binding binding) {
+  constexpr const char* kSuffixes[] = {"", "_grad", "_grad_grad"};
+  schemas() += std::string(schemas().empty() ? "" : ", ") + "\"paddle_ext_" + name + kSuffixes[order] +
+               "\": {\"inputs\": " + json_list(inputs) + ", \"outputs\": " + json_list(outputs) +
+               ", \"attributes\": " + json_list(binding.attributes) + "}";
   paddle::OpMetaInfoBuilder builder(std::string("paddle_ext_") + name, order);
   builder.Inputs(std::move(inputs)).Outputs(std::move(outputs)).Attrs(std::move(binding.attributes));
   return builder.SetKernelFn(binding.function);
@@ -65,3 +82,9 @@ Registration::Registration(const Op& op, const GradOp& grad) : Registration(op) 
 }
 
 }  // namespace paddle_ext
+
+// Python passes attributes by the names that it reads here.
+extern "C" const char* paddle_ext_schemas() {
+  static const std::string json = "{" + paddle_ext::schemas() + "}";
+  return json.c_str();
+}

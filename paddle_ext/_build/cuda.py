@@ -20,7 +20,15 @@ _FLAGS = [
     "-Xcompiler=-fPIC,-ffp-contract=off",
 ]
 # The names that Paddle allows in PADDLE_CUDA_ARCH_LIST.
-_FAMILIES = {"Pascal": "6.0 6.1", "Volta": "7.0", "Turing": "7.5", "Ampere": "8.0 8.6", "Ada": "8.9", "Hopper": "9.0", "Blackwell": "10.0 12.0"}
+_FAMILIES = {
+    "Pascal": "6.0 6.1",
+    "Volta": "7.0",
+    "Turing": "7.5",
+    "Ampere": "8.0 8.6",
+    "Ada": "8.9",
+    "Hopper": "9.0",
+    "Blackwell": "10.0 12.0",
+}
 _OLDEST = 60
 
 
@@ -29,8 +37,17 @@ def find_nvcc() -> str | None:
     if named := os.environ.get("NVCC"):
         return shutil.which(named)
     homes = [os.environ.get(name) for name in ("CUDA_HOME", "CUDA_PATH")]
-    later = [sys.prefix, os.environ.get("CONDA_PREFIX"), *(home for entry in sys.path for home in sorted(Path(entry).glob("nvidia/*"))), "/usr/local/cuda"]
-    folders = [*(f"{home}/bin" for home in homes if home), os.environ.get("PATH", os.defpath), *(f"{home}/bin" for home in later if home)]
+    later = [
+        sys.prefix,
+        os.environ.get("CONDA_PREFIX"),
+        *(home for entry in sys.path for home in sorted(Path(entry).glob("nvidia/*"))),
+        "/usr/local/cuda",
+    ]
+    folders = [
+        *(f"{home}/bin" for home in homes if home),
+        os.environ.get("PATH", os.defpath),
+        *(f"{home}/bin" for home in later if home),
+    ]
     return shutil.which("nvcc", path=os.pathsep.join(folders))
 
 

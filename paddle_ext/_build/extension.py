@@ -97,7 +97,7 @@ class _BuildBindings(BuildExtension):
 
     def build_extension(self, described: Extension) -> None:
         # Older Paddles put all objects in one folder, where each op.cc would overwrite the last.
-        vars(self.compiler).pop("object_filenames", None)
+        self.compiler.__dict__.pop("object_filenames", None)
         super().build_extension(described)
 
 

@@ -13,6 +13,7 @@ import warnings
 from pathlib import Path
 
 import paddle
+
 from .. import _paddle
 from .._paddle import version
 from . import cuda as cuda_toolkit
@@ -36,7 +37,9 @@ def build_into(directory: Path, objects: Path) -> None:
     from . import extension
 
     reason = reason_against_cuda()
-    print(f"paddle_ext: building {f'without CUDA kernels: {reason}' if reason else 'with CUDA kernels'}", file=sys.stderr)
+    print(
+        f"paddle_ext: building {f'without CUDA kernels: {reason}' if reason else 'with CUDA kernels'}", file=sys.stderr
+    )
     extension.build_library(directory / file_name(not reason), objects, None if reason else extension.cuda_gpu())
 
 
@@ -121,7 +124,11 @@ def load() -> Library | None:
         except toolchain.BuildError as error:
             if reason_against_cuda():
                 raise
-            warnings.warn(f"paddle_ext: the CUDA kernels did not build; PADDLE_EXT_CUDA=0 stops it trying. The cause: {str(error)[-600:]}", stacklevel=2)
+            warnings.warn(
+                f"paddle_ext: the CUDA kernels did not build; PADDLE_EXT_CUDA=0 stops it trying. "
+                f"The cause: {str(error)[-600:]}",
+                stacklevel=2,
+            )
             return _cached_or_rebuilt(cuda=False)
     except (toolchain.BuildError, OSError, ImportError) as error:
         warnings.warn(

@@ -36,6 +36,8 @@ _ISA_FLAGS: dict[str, dict[str, list[str]]] = {
     },
     "aarch64": {"neon": []},
 }
+
+
 class BuildError(RuntimeError):
     """A compiler is missing or reported an error."""
 
