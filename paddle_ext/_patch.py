@@ -10,6 +10,7 @@ import paddle.sparse.nn
 from . import _checks, nn
 from . import sparse as our_sparse
 from ._entry import named
+from ._ops import kernels
 from ._paddle import wrappers
 
 _ABSENT = object()
@@ -32,7 +33,7 @@ def patch(sparse: bool = False) -> None:
 
     Args:
         sparse: Also swap in the layers and functions of `paddle.sparse`. Call it before any
-            `from paddle.sparse… import`.
+            `from paddle.sparse… import`. Beside a GPU Paddle, it warns if our CUDA kernels were not built.
 
     Examples:
         >>> paddle_ext.patch(sparse=True)
@@ -53,6 +54,7 @@ def patch(sparse: bool = False) -> None:
             if not hasattr(owner, name):
                 _replace(owner, name, getattr(ours, name))
     if swaps_sparse:
+        kernels.warn_of_twins_on_gpus()
         for owner, ours, swapped in (
             (paddle.sparse, our_sparse, ["add", "sparse_coo_tensor"]),
             (paddle.sparse.nn, our_sparse.nn, [name for name in our_sparse.nn.__all__ if name != "functional"]),

@@ -126,6 +126,9 @@ def _apply_environment() -> None:
     else:
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         set_num_threads(math.ceil(min(cores, _cpu_quota(), _MAX_THREADS)))
+    float32 = _checks.choice("PADDLE_EXT_FLOAT32", os.environ.get("PADDLE_EXT_FLOAT32") or "tf32x3", ("tf32x3", "fma"))
+    if kernels.library:
+        kernels.library.functions.paddle_ext_set_float32_by_fma(float32 == "fma")
     if isa := os.environ.get("PADDLE_EXT_ISA"):
         _checks.choice("PADDLE_EXT_ISA", isa, ("baseline", "avx2", "avx512", "neon"))
         if kernels.library and not kernels.library.functions.paddle_ext_select_isa(isa.encode()):

@@ -9,8 +9,8 @@ import paddle
 from paddle import Tensor
 
 from . import _paddle
+from ._ops import batch_norm, kl_div, row_conv, sparse_conv, sparse_tensor
 from ._ops import embedding_bag as bag
-from ._ops import kl_div, row_conv
 
 _Put = Callable[..., Tensor]
 
@@ -66,8 +66,36 @@ def _tables(put: _Put) -> list[Tensor]:
     return [*results, out, *(rows or ()), table, state, quantized]
 
 
+def _sparse(put: _Put) -> list[Tensor]:
+    grid = (1, 2, 2, 4)
+    cells = sparse_tensor.cells(put(_numbers(9, 3)), 0, [0.5, 1, 1], [-1, -1, -1, 1, 1, 1])
+    groups = sparse_tensor.group_sites(cells, grid)
+    geometry = sparse_conv.Geometry(grid, (1, 1, 1, 2), (2, 2, 2), (2, 2, 2), (0, 0, 0), (1, 1, 1))
+    coarse = sparse_conv.reach(groups.sites, geometry, transposed=False)
+    neighbours, rows = sparse_conv.neighbour_map(groups.sites, coarse, geometry), groups.sites.shape[1]
+
+    def block(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        out = sparse_tensor.relu(neighbours.convolve(x, weight, bias, "regular", 1))
+        return sparse_tensor.to_dense(sparse_tensor.join(out, out, None, True), coarse, geometry.coarse, True)
+
+    def normalise(x: Tensor) -> Tensor:
+        ones = put(np.ones(4, np.float32))
+        return batch_norm.batch_norm(x, None, None, ones, ones, 1e-5, batch_statistics=True).out
+
+    # Small whole numbers, whose sums are exact in float16 too.
+    whole = [np.round(2 * _numbers(*shape)) for shape in ((rows, 4), (2, 2, 2, 4, 3), (3,))]
+    halves = [put(array.astype(np.float16)) for array in whole]
+    return [
+        *groups,
+        *sparse_tensor.group_samples(coarse, 1),
+        *_with_gradients(put, block, *whole),
+        block(*halves),
+        *_with_gradients(put, normalise, _numbers(5, 4) ** 2),
+    ]
+
+
 def run(device: str) -> None:
-    for family in (_row_conv, _losses, _tables):
+    for family in (_row_conv, _losses, _tables, _sparse):
         results = []
         for name in (device, "cpu"):
             with _paddle.eagerly_on(name), paddle.enable_grad():

@@ -7,7 +7,7 @@ import emulated_gpu
 # Default to_static runs tiny graphs eagerly, and falls back in silence. Either would test nothing.
 os.environ["MIN_GRAPH_SIZE"] = "0"
 os.environ["STRICT_MODE"] = "1"
-ON_GPU = os.environ.get("EMULATED_GPU") == "1"
+ON_GPU = emulated_gpu.ACTIVE
 if ON_GPU:
     emulated_gpu.start()
 
@@ -54,7 +54,7 @@ def rng():
 
 @pytest.fixture(params=["gpu"] if ON_GPU else ["cpu"])
 def device(request):
-    """For a test of each device's own kernels. On the GPU, an op that has none takes its twin."""
+    """For a test of each device's own kernels."""
     return request.param
 
 

@@ -1,5 +1,6 @@
 """The emulated GPU as a Paddle device. Running this file builds it; `EMULATED_GPU=1 pytest` then tests on it."""
 
+import contextlib
 import ctypes
 import functools
 import os
@@ -10,6 +11,7 @@ from native import standalone
 DIRECTORY = standalone.BUILD / "emulated_gpu"
 PLUGIN, OPS = DIRECTORY / "plugin" / "libemulator.so", DIRECTORY / "ops.so"
 DEVICE = "emulated:0"
+ACTIVE = os.environ.get("EMULATED_GPU") == "1"
 
 
 def build():
@@ -66,6 +68,15 @@ def take_counts():
     """Launches, and times that the host waited for the device, since the last call."""
     counts = _emulator().emulator_take_counts()
     return Counts(counts.launches, counts.waits)
+
+
+@contextlib.contextmanager
+def before_sm_80():
+    _emulator().emulator_set_tensor_cores(False)
+    try:
+        yield
+    finally:
+        _emulator().emulator_set_tensor_cores(True)
 
 
 if __name__ == "__main__":

@@ -2,9 +2,10 @@
 instruction sets and thread counts."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
+import emulated_gpu
 import numpy as np
 import oracles
 import paddle
@@ -26,9 +27,7 @@ class Sample:
     eagerly it must not be a closure, in which tracing cannot resume."""
     oracle: Callable
     differentiable: tuple[str, ...]
-    halves: bool = False
-    cuda: bool = False
-    """Whether it has CUDA kernels."""
+    halves: bool = True
     captured: bool = False
     """Whether default to_static puts it in a graph."""
 
@@ -43,7 +42,7 @@ def _row_conv(variant, shape, large_shape, taps, lengths=None, act=None):
         return arrays | ({"lengths": np.array(lengths[large])} if lengths else {})
 
     calls = (partial(function, act=act) for function in (F.row_conv, oracles.row_conv))
-    return Sample("row_conv", variant, draw, *calls, ("x", "weight"), halves=True, cuda=True, captured=True)
+    return Sample("row_conv", variant, draw, *calls, ("x", "weight"), captured=True)
 
 
 def _kl_div(reduction, log_target):
@@ -54,7 +53,7 @@ def _kl_div(reduction, log_target):
     options = {"reduction": reduction, "log_target": log_target}
     calls = partial(F.kl_div, label_grad=True, **options), partial(oracles.kl_div, **options)
     variant = f"{reduction}-{'log' if log_target else 'prob'}"
-    return Sample("kl_div", variant, draw, *calls, ("input", "label"), halves=True, cuda=True, captured=True)
+    return Sample("kl_div", variant, draw, *calls, ("input", "label"), captured=True)
 
 
 def _logits(reduction, masked, gap):
@@ -72,8 +71,6 @@ def _logits(reduction, masked, gap):
         draw,
         *calls,
         ("input", "label"),
-        halves=True,
-        cuda=True,
         captured=True,
     )
 
@@ -97,7 +94,7 @@ def _embedding_bag(mode, weighted=False, grid=False, **options):
     calls = (partial(function, mode=mode, **options) for function in (F.embedding_bag, oracles.embedding_bag))
     variant = "-".join([mode, *["weighted"] * weighted, *["grid"] * grid, *options])
     differentiable = ("weight", "per_sample_weights") if weighted else ("weight",)
-    return Sample("embedding_bag", variant, draw, *calls, differentiable, halves=True, cuda=True, captured=True)
+    return Sample("embedding_bag", variant, draw, *calls, differentiable, captured=True)
 
 
 def _max_norm(limit):
@@ -115,7 +112,7 @@ def _max_norm(limit):
         return plain.oracle(x, np.where(norms > limit, weight * limit / (norms + 1e-7), weight), offsets)
 
     return Sample(
-        "embedding_bag", "max_norm", draw, partial(plain.call, max_norm=limit), oracle, (), cuda=True, captured=True
+        "embedding_bag", "max_norm", draw, partial(plain.call, max_norm=limit), oracle, (), halves=False, captured=True
     )
 
 
@@ -154,14 +151,13 @@ def _collection(mode, weighted):
         call,
         oracle,
         ("first", "second", *["weights"] * weighted),
-        halves=True,
-        cuda=True,
     )
 
 
 def _cloud(rng, large, channels):
     """With duplicates. Every sample has this one grid, so that a graph can hold it."""
-    indices, values = cloud(rng, GRID if large else (2, 3, 3, 4), 2500 if large else 14, channels, duplicates=True)
+    many = (GRID, 2500) if not emulated_gpu.ACTIVE else ((2, 4, 5, 9), 110)  # Several warps, at the emulator's pace.
+    indices, values = cloud(rng, *(many if large else ((2, 3, 3, 4), 14)), channels, duplicates=True)
     return {"indices": indices, "values": values}
 
 
@@ -313,7 +309,7 @@ def _quantized(bits, mode):
         call,
         oracle,
         () if mode == "max" else ("weights",),
-        cuda=True,
+        halves=False,
         captured=True,
     )
 
@@ -374,7 +370,8 @@ SAMPLES = [
         partial(SF.conv3d_transpose, stride=2, padding=[0, 0, 1], output_padding=1),
         partial(oracles.conv3d_transpose, fine=(3, 18, 33, 42), stride=2, before=np.array([0, 0, 1])),
     ),
-    _conv("conv3d_transpose", "like", (3, 3, 3), (2, 1, 1), (6, 17, 1), _transpose_like, _transpose_like_oracle),
+    # In a half type, the pool would sum gradients that the convolution has rounded.
+    replace(_conv("conv3d_transpose", "like", (3, 3, 3), (2, 1, 1), (6, 17, 1), _transpose_like, _transpose_like_oracle), halves=False),
     _unary("sparse_coo_tensor", lambda x: x, lambda **x: _merged(**x)[1]),
     _unary("ReLU", sparse.nn.ReLU(), lambda **x: np.maximum(_merged(**x)[1], 0)),
     _unary("with_values", lambda x: sparse.with_values(x, x.values() * 2), lambda **x: 2 * _merged(**x)[1]),

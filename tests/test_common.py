@@ -28,11 +28,6 @@ def draw(sample, dtype, large=False, index_dtype="int64"):
     return {name: a.astype(kinds.get(a.dtype.kind, a.dtype)) for name, a in arrays.items()}
 
 
-def is_quick(sample):
-    """A twin's thousands of stock ops are slow on the emulator. Its large cases run on the CPU."""
-    return sample.cuda or paddle.get_device() == "cpu"
-
-
 def dense(out):
     return out.values() if out.is_sparse() else out
 
@@ -60,7 +55,7 @@ def test_op_test(sample, dtype, device):
     case.python_api, case.inputs = sample.call, draw(sample, dtype)
     case.outputs = {"out": sample.oracle(**case.inputs)}
     case.check_output()
-    if sample.differentiable and is_quick(sample):
+    if sample.differentiable:
         # A quantised table computes in float32 whatever it is given.
         if sample.op == "QuantizedEmbeddingBag":
             case.inputs = draw(sample, "float32")
@@ -78,7 +73,6 @@ def test_large_ragged_input_matches_the_oracle(sample, backend):
 @pytest.mark.parametrize("large", [False, True])
 def test_back_ends_agree_on_gradients(sample, large, device):
     """The twins are differentiated by Paddle, so this also checks the kernels' gradients at a large size."""
-    large = large and is_quick(sample)
     arrays = draw(sample, "float64", large)
     native = forward_and_backward(sample, arrays)
     single = forward_and_backward(sample, draw(sample, "float32", large))
@@ -92,10 +86,10 @@ def test_back_ends_agree_on_gradients(sample, large, device):
 @pytest.mark.gpu_only
 @every_sample
 def test_a_gpu_runs_its_own_kernels_and_repeats_itself(sample):
-    arrays = draw(sample, "float32", large=is_quick(sample))
+    arrays = draw(sample, "float32", large=True)
     emulated_gpu.take_counts()
     first = forward_and_backward(sample, arrays)
-    assert emulated_gpu.take_counts().launches > 0 or not sample.cuda
+    assert emulated_gpu.take_counts().launches > 0
     assert list(map(bits, forward_and_backward(sample, arrays))) == list(map(bits, first))
     with on_cpu():
         close_in_norm(first, forward_and_backward(sample, arrays), 3e-5)
@@ -115,6 +109,8 @@ def test_each_gradient_alone_is_the_same(sample, device):
 def test_half_types_accumulate_in_float32(sample, dtype, tolerance, backend):
     arrays = draw(sample, "float32", large=True)
     arrays = {n: array(tensor(a, dtype)).astype("float32") if a.dtype.kind == "f" else a for n, a in arrays.items()}
+    # Duplicate sites are summed first. That must not round, or two roundings could meet.
+    arrays |= {name: np.round(arrays[name] * 8) / 8 for name in ("values", "other") if name in arrays}
     wide, half = forward_and_backward(sample, arrays), forward_and_backward(sample, arrays, dtype=dtype)
     assert half[0].dtype == (paddle.float32 if half[0].ndim == 0 else getattr(paddle, dtype))
     for ours, theirs in zip(half, wide):
@@ -165,9 +161,8 @@ def test_strided_inputs_and_gradients(sample):
 
 
 def wanted_in_a_graph(sample):
-    """On a plug-in device, Paddle cannot differentiate a graph of stock ops such as concat, which the twins use."""
-    all_ours = sample.cuda and sample.op != "EmbeddingBagCollection"
-    return sample.differentiable if all_ours or paddle.get_device() == "cpu" else ()
+    """On a plug-in device, Paddle cannot differentiate a graph of stock ops such as concat."""
+    return sample.differentiable if sample.captured or paddle.get_device() == "cpu" else ()
 
 
 def then_a_stock_op(call, inputs, is_sparse):
@@ -235,7 +230,7 @@ def test_a_second_backward_pass_accumulates_or_raises(sample, backend):
     loss, leaf = dense(sample.call(**inputs)).square().sum(), inputs[sample.differentiable[0]]
     loss.backward(retain_graph=True)
     once = array(leaf._grad_ivar())
-    if leaf._grad_ivar().is_selected_rows() or (backend != "native" and {"indices", "points"} & set(arrays)):
+    if leaf._grad_ivar().is_selected_rows() or (backend == "composed" and {"indices", "points"} & set(arrays)):
         with pytest.raises((RuntimeError, OSError), match="only once"):
             loss.backward()
     else:

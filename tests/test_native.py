@@ -46,7 +46,7 @@ def test_the_speed_check_runs_every_case_beside_pytorch(capsys):
     standalone.print_speeds(standalone.emulated_program("cuda_speed"), "cpu", shrink=4096)
     lines = capsys.readouterr().out.splitlines()[1:]
     without_peer = [line.split()[-3] for line in lines if line.rstrip().endswith("%")]
-    assert len(lines) > 30 and without_peer == ["GiB", "8-bit", "rowwise_adagrad"]
+    assert len(lines) > 70 and without_peer == ["GiB", "8-bit", "rowwise_adagrad"]
 
 
 def compiler_output(units, directory=standalone.OBJECTS):

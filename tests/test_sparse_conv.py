@@ -167,7 +167,7 @@ def test_a_sample_does_not_depend_on_its_batch(backend, rng):
     tail = both.values()[-alone.values().shape[0] :]
     assert (
         bits(tail) == bits(alone.values())
-        if backend == "native"
+        if backend != "composed"
         else np.allclose(array(tail), array(alone.values()), atol=1e-5)
     )
 
@@ -198,11 +198,11 @@ def test_a_map_is_read_by_the_back_end_that_made_it(maps):
 def test_a_full_map_is_small(backend, maps):
     indices = np.argwhere(np.ones((1, 20, 20, 20))).T
     nn.SubmConv3D(1, 1, 3)(coo(indices, np.ones((8000, 1), "float32"), (1, 20, 20, 20)))
-    parts = maps[0].tensors if backend == "native" else [rows for pair in maps[0].pairs_by_tap for rows in pair]
-    assert sum(part.numpy().nbytes for part in parts) / 8000 <= (300 if backend == "native" else 450)
+    parts = maps[0].tensors if backend != "composed" else [rows for pair in maps[0].pairs_by_tap for rows in pair]
+    assert sum(np.prod(part.shape) * part.element_size() for part in parts) / 8000 <= (300 if backend == "native" else 450)
 
 
-@pytest.mark.cpu_only(reason="its twin would take minutes there")
+@pytest.mark.cpu_only(reason="it would take the emulator minutes")
 def test_a_map_that_is_too_large_to_hold_twice():
     """Its sites are found in several rounds, and its pairs in two searches."""
     indices = np.argwhere(np.ones((1, 30, 30, 30))).T[:, ::-1].copy()

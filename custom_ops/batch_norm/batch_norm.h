@@ -23,10 +23,17 @@ struct Moments {
 template <class S>
 struct Problem {
   Matrix<S> matrix;
-  const double* mean;
-  const double* variance;
+  double* mean;
+  double* variance;
   double epsilon;
   const Wide<S>* weight;  // Null means ones.
+};
+
+// A running statistic, in float or double, and where its next value goes. Null if there is none.
+struct Running {
+  const void* values;
+  void* next;
+  bool is_double;
 };
 
 template <class S>
@@ -34,6 +41,11 @@ struct Forward {
   Problem<S> problem;
   const Wide<S>* bias;  // Null means zeros.
   S* out;
+  // If the problem's mean and variance were `measured`, the running ones move towards them. Otherwise those
+  // are first filled from the running ones.
+  Running running_mean = {}, running_variance = {};
+  double momentum = 1;
+  bool measured = false;
 };
 
 // A null gradient is not computed.
@@ -45,6 +57,8 @@ struct Backward {
   S* x_grad;
   Wide<S>* weight_grad;
   Wide<S>* bias_grad;
+
+  bool needs_sums() const { return weight_grad || bias_grad || batch_statistics; }
 };
 
 }  // namespace paddle_ext::batch_norm

@@ -1,10 +1,9 @@
 // Bound by memory: one pass for the sums and one for the result, in each direction.
 // Every pass subtracts a nearby value from x before it multiplies, or a large mean would swamp the variance.
 #include <algorithm>
-#include <cmath>
 #include <numeric>
 
-#include "batch_norm/batch_norm.h"
+#include "batch_norm/formulas.h"
 #include "core/cpu/kernel.h"
 
 namespace paddle_ext::PADDLE_EXT_TARGET {
@@ -59,31 +58,25 @@ struct BlockSums {
   }
 };
 
-// out = (x - centre) * slope + shift + grad * gain, by channel.
-struct Line {
-  double centre, slope, shift, gain;
-};
-
+// It calls line_of once for each channel, even if there is no `out`.
 // The coefficients repeat until they fill whole vectors, so the matrix is one flat array whatever its width.
 template <bool kWithX, bool kWithGrad, class S, class LineOf>
 void apply(const Matrix<S>& m, const S* grad, S* out, const LineOf& line_of) {
   using T = Wide<S>;
-  if (m.rows * m.channels == 0) return;
+  if (m.channels == 0) return;
   const int64_t period = std::lcm(m.channels, int64_t{kLogicalLanes}), size = m.rows * m.channels;
   const Buffer<T> table(4 * period);
   T *centre = table.data(), *slope = centre + period, *shift = slope + period, *gain = shift + period;
   for (int64_t channel = 0; channel < m.channels; ++channel) {
-    const Line line = line_of(channel);
-    // The shift makes up for the rounding of the centre.
-    const T rounded = line.centre;
-    const T corrected = line.shift + (kWithX ? (rounded - line.centre) * line.slope : 0);
+    const Line<T> line = line_of(channel);
     for (int64_t i = channel; i < period; i += m.channels) {
-      centre[i] = rounded;
+      centre[i] = line.centre;
       slope[i] = line.slope;
-      shift[i] = corrected;
+      shift[i] = line.shift;
       gain[i] = line.gain;
     }
   }
+  if (!out) return;
   parallel_blocks(size, round_up(kTaskElements, period), [=, x = m.x](int64_t begin, int64_t end) {
     const Writer writer(size * sizeof(S));
     int64_t phase = 0;
@@ -99,16 +92,6 @@ void apply(const Matrix<S>& m, const S* grad, S* out, const LineOf& line_of) {
       phase = phase + kLanes<T> == period ? 0 : phase + kLanes<T>;
     });
   });
-}
-
-template <class S>
-double inverse_deviation(const Problem<S>& p, int64_t channel) {
-  return 1 / std::sqrt(p.variance[channel] + p.epsilon);
-}
-
-template <class S>
-double scale(const Problem<S>& p, int64_t channel) {
-  return inverse_deviation(p, channel) * (p.weight ? p.weight[channel] : 1);
 }
 
 }  // namespace
@@ -133,32 +116,28 @@ void kernel(Target, const batch_norm::Moments<S>& args) {
     }
   };
   merge(args.mean, [&](int64_t c, double rows, double centre, double sum, double) {
-    return rows * (centre - widen(m.x[c])) + sum;
+    return sum_about(widen(m.x[c]), rows, centre, sum);
   });
   for (int64_t c = 0; c < m.channels; ++c) args.mean[c] = widen(m.x[c]) + args.mean[c] / m.rows;
   merge(args.variance, [&](int64_t c, double rows, double centre, double sum, double squares) {
-    const double offset = centre - args.mean[c];
-    return squares + offset * (2 * sum + rows * offset);
+    return squares_about(args.mean[c], rows, centre, sum, squares);
   });
   for (int64_t c = 0; c < m.channels; ++c) args.variance[c] = max(0.0, args.variance[c] / m.rows);
 }
 
 template <class S>
 void kernel(Target, const batch_norm::Forward<S>& args) {
-  const Problem<S>& p = args.problem;
-  apply</*kWithX=*/true, /*kWithGrad=*/false, S>(p.matrix, nullptr, args.out, [&](int64_t c) {
-    return Line{p.mean[c], scale(p, c), args.bias ? args.bias[c] : 0, 0};
-  });
+  apply</*kWithX=*/true, /*kWithGrad=*/false, S>(args.problem.matrix, nullptr, args.out,
+                                                 [&](int64_t c) { return forward_line(args, c); });
 }
 
-// With y = (x - mean) / deviation and batch statistics, x_grad = scale * (g - mean(g) - y * mean(g * y)).
 template <class S>
 void kernel(Target, const batch_norm::Backward<S>& args) {
   using T = Wide<S>;
   const Problem<S>& p = args.problem;
   const int64_t channels = p.matrix.channels;
   const auto grad_sum = Buffer<double>::zeros(channels), grad_dot = Buffer<double>::zeros(channels);
-  if (args.weight_grad || args.bias_grad || args.batch_statistics) {
+  if (args.needs_sums()) {
     const std::vector<T> centres(p.mean, p.mean + channels);
     const BlockSums<S> sums(
         p.matrix, [&](int64_t) { return centres.data(); },
@@ -172,23 +151,11 @@ void kernel(Target, const batch_norm::Backward<S>& args) {
         grad_dot[c] += sums.centred[at + c];
       }
     }
-    for (int64_t c = 0; c < channels; ++c) {
-      if (p.matrix.rows)
-        grad_dot[c] = (grad_dot[c] + (centres[c] - p.mean[c]) * grad_sum[c]) * inverse_deviation(p, c);
-      if (args.weight_grad) args.weight_grad[c] = grad_dot[c];
-      if (args.bias_grad) args.bias_grad[c] = grad_sum[c];
-    }
   }
-  if (!args.x_grad) return;
-  if (!args.batch_statistics) {
-    return apply</*kWithX=*/false, /*kWithGrad=*/true>(p.matrix, args.out_grad, args.x_grad,
-                                                       [&](int64_t c) { return Line{0, 0, 0, scale(p, c)}; });
-  }
-  apply</*kWithX=*/true, /*kWithGrad=*/true>(p.matrix, args.out_grad, args.x_grad, [&](int64_t c) {
-    const double per_row = -scale(p, c) / p.matrix.rows;
-    return Line{p.mean[c], per_row * grad_dot[c] * inverse_deviation(p, c), per_row * grad_sum[c],
-                scale(p, c)};
-  });
+  const auto line_of = [&](int64_t c) { return backward_line(args, c, grad_sum[c], grad_dot[c]); };
+  if (args.batch_statistics)
+    return apply</*kWithX=*/true, /*kWithGrad=*/true>(p.matrix, args.out_grad, args.x_grad, line_of);
+  apply</*kWithX=*/false, /*kWithGrad=*/true>(p.matrix, args.out_grad, args.x_grad, line_of);
 }
 
 }  // namespace paddle_ext::PADDLE_EXT_TARGET

@@ -1,7 +1,5 @@
 #include "bridge/op.h"
 
-#include <algorithm>
-
 #include "batch_norm/batch_norm.h"
 
 namespace paddle_ext::batch_norm {
@@ -26,82 +24,83 @@ struct Attributes {
 };
 
 template <class S>
-Matrix<S> matrix(const Tensor& x) {
+Matrix<S> matrix(const Device& device, const Tensor& x) {
   const Shape shape = shape_like(x, "x's values", {kAny, kAny});
-  return {kCpu.data<S>(x, "x"), shape[0], shape[1]};
+  return {device.data<S>(x, "x"), shape[0], shape[1]};
 }
 
 // Statistics are [2, channels] in double: the means, then the variances.
 template <class S>
-Problem<S> problem(const Matrix<S>& m, const double* statistics, double epsilon, const MaybeTensor& weight) {
+Problem<S> problem(const Device& device, const Matrix<S>& m, double* statistics, double epsilon,
+                   const MaybeTensor& weight) {
   return {m, statistics, statistics + m.channels, epsilon,
-          kCpu.data<Wide<S>>(weight, "weight", {m.channels})};
+          device.data<Wide<S>>(weight, "weight", {m.channels})};
 }
 
 Tensors moments(const NoAttributes&, const Tensor& x) {
+  const Device device(x);
   Tensors outputs;
-  dispatch_floats(x, "x", [&](auto type) {
+  dispatch_floats_and_halves(x, "x", [&](auto type) {
     using S = decltype(type);
-    const Matrix<S> m = matrix<S>(x);
-    double* statistics = kCpu.output<double>(outputs, {2, m.channels});
-    std::fill_n(statistics, 2 * m.channels, 0.0);
-    if (x.numel() > 0) run(Moments<S>{m, statistics, statistics + m.channels});
+    const Matrix<S> m = matrix<S>(device, x);
+    double* statistics = device.output<double>(outputs, {2, m.channels});
+    if (x.numel() == 0) return device.zero(statistics, 2 * m.channels * sizeof(double));
+    run(device, Moments<S>{m, statistics, statistics + m.channels});
   });
   return outputs;
 }
 
-// Appends a running statistic's next value. If the batch was not measured, also copies it into `used`.
-void advance(const Tensor& running, const char* name, int64_t channels, double momentum, bool measured,
-             double* used, Tensors& outputs) {
-  dispatch_floats(running, name, [&](auto type) {
+// Appends the output for its next value.
+Running running(const Device& device, const Tensor& statistic, const char* name, int64_t channels,
+                Tensors& outputs) {
+  Running found;
+  dispatch<float, double>(statistic, name, [&](auto type) {
     using T = decltype(type);
-    const T* old = kCpu.data<T>(running, name, {channels});
-    T* next = kCpu.output<T>(outputs, {channels});
-    for (int64_t c = 0; c < channels; ++c) {
-      if (measured) {
-        next[c] = momentum * old[c] + (1 - momentum) * used[c];
-      } else {
-        next[c] = old[c];
-        used[c] = old[c];
-      }
-    }
+    found = {device.data<T>(statistic, name, {channels}), device.output<T>(outputs, {channels}),
+             sizeof(T) == 8};
   });
+  return found;
 }
 
 // Also returns the running statistics' next values. Python stores them: an op cannot, in every mode.
 Tensors forward(const Attributes& attributes, const Tensor& x, const MaybeTensor& weight,
                 const MaybeTensor& bias, const Tensor& mean, const Tensor& variance) {
+  const Device device(mean);
   Tensors outputs;
-  dispatch_floats(x, "x", [&](auto type) {
+  dispatch_floats_and_halves(x, "x", [&](auto type) {
     using S = decltype(type);
-    const Matrix<S> m = matrix<S>(x);
-    S* out = kCpu.output<S>(outputs, x.shape());
-    double* statistics = kCpu.output<double>(outputs, {2, m.channels});
-    const bool measures = attributes.batch_statistics && x.numel() > 0;
-    if (measures) run(Moments<S>{m, statistics, statistics + m.channels});
-    advance(mean, "_mean", m.channels, attributes.momentum, measures, statistics, outputs);
-    advance(variance, "_variance", m.channels, attributes.momentum, measures, statistics + m.channels,
-            outputs);
-    run(Forward<S>{problem(m, statistics, attributes.epsilon, weight),
-                   kCpu.data<Wide<S>>(bias, "bias", {m.channels}), out});
+    const Matrix<S> m = matrix<S>(device, x);
+    S* out = device.output<S>(outputs, x.shape());
+    double* statistics = device.output<double>(outputs, {2, m.channels});
+    const Forward<S> args{problem(device, m, statistics, attributes.epsilon, weight),
+                          device.data<Wide<S>>(bias, "bias", {m.channels}),
+                          out,
+                          running(device, mean, "_mean", m.channels, outputs),
+                          running(device, variance, "_variance", m.channels, outputs),
+                          attributes.momentum,
+                          attributes.batch_statistics && x.numel() > 0};
+    if (args.measured) run(device, Moments<S>{m, statistics, statistics + m.channels});
+    run(device, args);
   });
   return outputs;
 }
 
 Tensors backward(const Attributes& attributes, const Tensor& x, const MaybeTensor& weight,
-                 const MaybeTensor& /*bias*/, const Tensor& statistics, const Tensor& out_grad) {
+                 const MaybeTensor& bias, const Tensor& statistics, const Tensor& out_grad) {
+  const Device device(statistics);
   Tensors grads;
-  dispatch_floats(x, "x", [&](auto type) {
+  dispatch_floats_and_halves(x, "x", [&](auto type) {
     using S = decltype(type);
-    const Matrix<S> m = matrix<S>(x);
-    run(Backward<S>{
-        problem(m, kCpu.data<double>(statistics, "statistics", {2, m.channels}), attributes.epsilon, weight),
-        attributes.batch_statistics, kCpu.data<S>(out_grad, "the output's gradient", x.shape()),
-        kCpu.output<S>(grads, x.shape(), attributes.needs_grad[kX]),
-        kCpu.output<Wide<S>>(grads, {m.channels}, attributes.needs_grad[kWeight]),
-        kCpu.output<Wide<S>>(grads, {m.channels}, attributes.needs_grad[kBias])});
+    const Matrix<S> m = matrix<S>(device, x);
+    run(device,
+        Backward<S>{problem(device, m, device.data<double>(statistics, "statistics", {2, m.channels}),
+                            attributes.epsilon, weight),
+                    attributes.batch_statistics, device.data<S>(out_grad, "the output's gradient", x.shape()),
+                    device.output<S>(grads, x.shape(), attributes.needs_grad[kX]),
+                    device.output<Wide<S>>(grads, {m.channels}, attributes.needs_grad[kWeight]),
+                    device.output<Wide<S>>(grads, {m.channels}, attributes.needs_grad[kBias])});
   });
-  return grads;
+  return sent_back(grads, {x, weight, bias});
 }
 
 Shapes shapes(const Shapes& inputs) {

@@ -117,13 +117,18 @@ DTypes fixed_dtypes(const DTypes&) {
   return {kDTypes...};
 }
 
-// Runs a kernel that also has a CUDA form.
+// The device must be a GPU, which it never is in a build without CUDA.
 template <class Args>
-void run([[maybe_unused]] const Device& device, const Args& args) {
+void run_on_gpu([[maybe_unused]] const Device& device, [[maybe_unused]] const Args& args) {
 #ifdef PADDLE_EXT_CUDA
-  if (!device.is_cpu()) return run_on_cuda(args, device.stream());
+  run_on_cuda(args, device.stream());
 #endif
-  run(args);
+}
+
+template <class Args>
+void run(const Device& device, const Args& args) {
+  if (device.is_cpu()) return run(args);
+  run_on_gpu(device, args);
 }
 
 }  // namespace paddle_ext

@@ -11,6 +11,7 @@ void paddle_ext_set_num_threads(int count) { paddle_ext::set_num_threads(count);
 const char* paddle_ext_gpu_type() { return paddle_ext::gpu_type(); }
 const char* paddle_ext_isa() { return paddle_ext::active_isa_name(); }
 int paddle_ext_select_isa(const char* name) { return paddle_ext::select_isa(name); }
+void paddle_ext_set_float32_by_fma(int enabled) { paddle_ext::cuda::float32_by_fma = enabled; }
 // Returns "", or the kind of an Error as a digit and then its message.
 const char* paddle_ext_defer_errors([[maybe_unused]] int enabled) {
   static thread_local std::string text;

@@ -79,6 +79,7 @@ PADDLE_EXT_ANYWHERE constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a
 PADDLE_EXT_ANYWHERE constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
 PADDLE_EXT_ANYWHERE constexpr int64_t lesser(int64_t a, int64_t b) { return a < b ? a : b; }
 PADDLE_EXT_ANYWHERE constexpr int64_t greater(int64_t a, int64_t b) { return a < b ? b : a; }
+inline int bit_width(uint64_t value) { return value ? 64 - __builtin_clzll(value) : 0; }
 PADDLE_EXT_ANYWHERE constexpr bool within(int64_t index, int64_t size) {
   return uint64_t(index) < uint64_t(size);
 }

@@ -72,11 +72,11 @@ class Batch {
 
   // Appends the output and the winners.
   template <class S>
-  void look_up(const Problem<S>& p, Tensors& outputs) const {
+  void look_up(const Problem<S>& p, Tensors& outputs, bool trusted = false) const {
     const bool keep_winners = attributes_.needs_grad[kTable] && bags.picks_winners();
     const Shape shape = out_shape(p.width);
     run(device, Forward<S>{p, device.output<Value<S>>(outputs, shape),
-                           device.output<int32_t>(outputs, shape, keep_winners)});
+                           device.output<int32_t>(outputs, shape, keep_winners), trusted});
   }
 
   template <class S>

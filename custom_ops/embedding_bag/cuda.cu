@@ -173,7 +173,7 @@ void reduce(const Forward<S>& args, const View<S>& view, cuda::Reporter reporter
 
 template <class S>
 void launch_kernels(const Forward<S>& args, const cuda::Stream& stream) {
-  const cuda::Checked checked(raise_fault, stream);
+  const cuda::Checked checked(args.trusted ? nullptr : raise_fault, stream);
   const Prepared<S> prepared(args.problem, stream);
   const auto body = [&](auto n) {
     constexpr int kCount = decltype(n)::value;

@@ -54,7 +54,7 @@ class SortedUses {
         sorted{prepared.view, rows_.data,  sources_.data, uses.bags.data,
                uses.bad(),    uses.unused, by_position} {
     cuda::sort_pairs(uses.rows.data, rows_.data, by_position ? uses.positions.data : uses.bags.data,
-                     sources_.data, p.bags.size, 64 - __builtin_clzll(uses.unused | 1), stream);
+                     sources_.data, p.bags.size, bit_width(uses.unused | 1), stream);
   }
 
   const Prepared<S> prepared;

@@ -142,7 +142,8 @@ template <class S>
 struct Forward {
   Problem<S> problem;
   Value<S>* out;
-  int32_t* winners;  // For max and min, the position of each output's id, or -1. May be null.
+  int32_t* winners;      // For max and min, the position of each output's id, or -1. May be null.
+  bool trusted = false;  // The ids are another kernel's, so a GPU does not wait to report a bad one.
 };
 
 // The gradient of the per-sample weights.

@@ -28,6 +28,7 @@ struct QuantizedAttributes : BagAttributes {
   }
 };
 
+template <bool kTrusted>
 Tensors tables_forward(const LookupAttributes& attributes, const Tensors& tables, const MaybeTensor& weights,
                        const Tensor& x, const MaybeTensor& offsets) {
   const Batch batch(Device(tables.at(0)), attributes, tables.size(), weights, x, offsets);
@@ -39,14 +40,15 @@ Tensors tables_forward(const LookupAttributes& attributes, const Tensors& tables
       run(batch.device, Renorm<decltype(type)>{problem, attributes.max_norm, attributes.norm_type});
       declare_write(tables[0]);
     }
-    batch.look_up(problem, outputs);
+    batch.look_up(problem, outputs, kTrusted);
   });
   return outputs;
 }
 
+template <bool kTrusted>
 Tensors forward(const LookupAttributes& attributes, const Tensor& table, const MaybeTensor& weights,
                 const Tensor& x, const MaybeTensor& offsets) {
-  return tables_forward(attributes, {table}, weights, x, offsets);
+  return tables_forward<kTrusted>(attributes, {table}, weights, x, offsets);
 }
 
 Tensors backward(const LookupAttributes& attributes, const Tensor& table, const MaybeTensor& weights,
@@ -126,15 +128,21 @@ Shapes quantized_shapes(const QuantizedAttributes& attributes, const Shapes& inp
 
 const std::string kWeightsGrad = Grad(Optional("PerSampleWeights"));
 
-const Registration embedding_bag_op({kName,
-                                     inputs("Weight"),
-                                     {"Out", "Winners"},
-                                     binding<kName, forward>(),
-                                     infer<shapes, LookupAttributes>,
-                                     infer<dtypes>},
-                                    {inputs("Weight", {"Winners", Grad("Out")}),
-                                     {Grad("Weight"), kWeightsGrad},
-                                     binding<kName, backward>()});
+template <bool kTrusted>
+Registration lookup(const char* name) {
+  return {{name,
+           inputs("Weight"),
+           {"Out", "Winners"},
+           binding<kName, forward<kTrusted>>(),
+           infer<shapes, LookupAttributes>,
+           infer<dtypes>},
+          {inputs("Weight", {"Winners", Grad("Out")}),
+           {Grad("Weight"), kWeightsGrad},
+           binding<kName, backward>()}};
+}
+
+const Registration embedding_bag_op = lookup<false>(kName),
+                   trusted_op = lookup<true>("embedding_bag_trusted");
 
 const Registration quantized_op({kQuantizedName,
                                  inputs("Weight"),
@@ -150,7 +158,7 @@ const Registration quantized_op({kQuantizedName,
 const Registration tables_op({"embedding_bag_tables",
                               inputs(paddle::Vec("Weights")),
                               {"Out", "Winners"},
-                              binding<kName, tables_forward>()});
+                              binding<kName, tables_forward<false>>()});
 
 }  // namespace
 }  // namespace paddle_ext::embedding_bag

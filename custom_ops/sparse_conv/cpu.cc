@@ -32,7 +32,7 @@ PADDLE_EXT_INLINE void multiply_add(const Rows& rows, int64_t step, const Vec<T>
     for (int v = 0; v < kVectors; ++v) column[v] = matrix[v];
     PADDLE_EXT_UNROLL
     for (int r = 0; r < kRows; ++r) {
-      const Vec<T> factor = splat(widen(row[r][at]));
+      const Vec<T> factor = splat(row[r][at]);
       PADDLE_EXT_UNROLL
       for (int v = 0; v < kVectors; ++v) sum[r][v] = fma(factor, column[v], sum[r][v]);
     }
@@ -75,6 +75,26 @@ struct Blocks {
   int64_t count, depth, width, vectors;
 };
 
+// A product reads its features one number at a time and many times over, so half types are widened first.
+template <class S>
+struct Widened {
+  Widened(const S* from, int64_t size) {
+    if constexpr (std::is_same_v<S, Wide<S>>) {
+      data = from;
+    } else {
+      copy = Buffer<float>(size);
+      data = copy.data();
+      parallel_blocks(size, kTaskElements, [=, to = copy.data()](int64_t begin, int64_t end) {
+        for_vectors<float>(
+            end - begin, [&](int64_t at, auto n) { store(to + begin + at, load(from + begin + at, n), n); });
+      });
+    }
+  }
+
+  Buffer<Wide<S>> copy;
+  const Wide<S>* data;
+};
+
 // One application of a map: the convolution itself or, with the weight transposed, its input's gradient.
 template <class S>
 class Product {
@@ -111,7 +131,9 @@ class Product {
     });
   }
 
-  void apply(const Map& map, const S* x, const S* bias, S* out) const {
+  void apply(const Map& map, const S* stored, const S* bias, S* out) const {
+    const Widened<S> features(stored, map.sources * in_channels_);
+    const T* const x = features.data;
     const int64_t row_vectors = blocks_.count * blocks_.vectors;
     const auto start = Buffer<Vec<T>>::zeros(row_vectors);
     if (bias)
@@ -150,11 +172,11 @@ class Product {
     }
   }
 
-  void add_tap(const Pair* pairs, int64_t count, const Pair* end_of_map, const S* x, const Vec<T>* matrix,
+  void add_tap(const Pair* pairs, int64_t count, const Pair* end_of_map, const T* x, const Vec<T>* matrix,
                Vec<T>* sums) const {
     if (blocks_.depthwise) {
       for (const Pair* pair = pairs; pair < pairs + count; ++pair) {
-        const S* row = x + pair->source * in_channels_;
+        const T* row = x + pair->source * in_channels_;
         const Vec<T>* weight = matrix;
         for_row(sums + pair->slot * blocks_.vectors,
                 [&](Vec<T>& sum, int64_t column, auto n)
@@ -173,7 +195,7 @@ class Product {
   }
 
   template <int kVectors>
-  [[gnu::noinline]] void add_strip(const Pair* pairs, int64_t count, const Pair* end_of_map, const S* x,
+  [[gnu::noinline]] void add_strip(const Pair* pairs, int64_t count, const Pair* end_of_map, const T* x,
                                    const Vec<T>* matrix, Vec<T>* sums) const {
     constexpr int kRows = kRowsFor<kVectors>;
     const int64_t in_channels = in_channels_, depth = blocks_.depth,

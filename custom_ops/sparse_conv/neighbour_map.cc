@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <numeric>
 
-#include "core/cpu/isa.h"
 #include "core/cpu/sort.h"
 
 namespace paddle_ext::sparse_conv {
@@ -135,7 +134,10 @@ Grid Geometry::padded_fine() const {
 }
 
 template <class Index>
-Reached::Reached(const Geometry& g, const Index* indices, int64_t sites, bool transposed) {
+static void reach(const Reach& args, const Index* indices) {
+  const Geometry& g = args.geometry;
+  const int64_t sites = args.sites.count;
+  const bool transposed = args.transposed;
   Grid(transposed ? g.coarse : g.fine).keys(indices, sites);  // Checks the sites.
   const Grid grid(transposed ? g.fine : g.coarse);
   const int64_t grain = greater(1, 2 * kTaskElements / g.taps());
@@ -145,6 +147,8 @@ Reached::Reached(const Geometry& g, const Index* indices, int64_t sites, bool tr
         transposed ? g.kernel[axis]
                    : lesser(g.kernel[axis], ceil_div(g.kernel[axis] * g.dilation[axis], g.stride[axis]));
   // In rounds, each of which adds to the distinct keys so far. Rounds grow with those, so the time is linear.
+  Buffer<int64_t> keys;
+  int64_t count = 0;
   for (int64_t first = 0; first < sites;) {
     const int64_t taken = lesser(sites - first, ceil_div(greater(kRoundKeys, count), keys_per_site));
     std::vector<Buffer<int64_t>> pieces(ceil_div(taken, grain));
@@ -164,6 +168,7 @@ Reached::Reached(const Geometry& g, const Index* indices, int64_t sites, bool tr
     first += taken;
   }
   require(count <= kMaxItems, "there may be at most ", kMaxItems, " output sites, got ", count);
+  grid.coordinates(keys.data(), count, static_cast<Index*>(args.reserve(count).data));
 }
 
 template <class Index>
@@ -181,8 +186,6 @@ Tiles::Tiles(const Geometry& g, const Index* fine, int64_t fine_sites, const Ind
   std::partial_sum(starts.data(), starts.data() + starts.size(), starts.data());
 }
 
-template Reached::Reached(const Geometry&, const int32_t*, int64_t, bool);
-template Reached::Reached(const Geometry&, const int64_t*, int64_t, bool);
 template Tiles::Tiles(const Geometry&, const int32_t*, int64_t, const int32_t*, int64_t);
 template Tiles::Tiles(const Geometry&, const int64_t*, int64_t, const int64_t*, int64_t);
 
@@ -272,3 +275,8 @@ void list_windows(const Map& map, int64_t* rows, int64_t* offsets) {
 }
 
 }  // namespace paddle_ext::sparse_conv
+
+template <>
+void paddle_ext::run(const sparse_conv::Reach& args) {
+  args.sites.typed([&](const auto* indices) { sparse_conv::reach(args, indices); });
+}

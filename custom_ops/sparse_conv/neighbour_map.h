@@ -4,7 +4,10 @@
 // meet under a tap: its source is read, and its target is summed into.
 #pragma once
 
+#include <functional>
+
 #include "core/cpu/grid.h"
+#include "core/cpu/isa.h"
 
 namespace paddle_ext::sparse_conv {
 
@@ -22,14 +25,12 @@ struct Geometry {
   Grid padded_fine() const;
 };
 
-// The ascending keys of the sites that `indices` reach: coarse from fine, or fine from coarse if
-// `transposed`.
-struct Reached {
-  template <class Index>
-  Reached(const Geometry& geometry, const Index* indices, int64_t sites, bool transposed);
-
-  Buffer<int64_t> keys;
-  int64_t count = 0;
+// The sorted sites that `sites` reach: coarse from fine, or fine from coarse if `transposed`.
+struct Reach {
+  const Geometry& geometry;
+  Sites sites;
+  bool transposed;
+  std::function<Sites(int64_t count)> reserve;  // Gives the memory for them, of the same type as `sites`.
 };
 
 // Targets are taken in tiles, whose sums stay in cache while each tap passes over them.
@@ -99,3 +100,6 @@ class Reversed {
 void list_windows(const Map& map, int64_t* rows, int64_t* offsets);
 
 }  // namespace paddle_ext::sparse_conv
+
+template <>
+void paddle_ext::run(const sparse_conv::Reach& args);

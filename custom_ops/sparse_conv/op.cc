@@ -1,7 +1,14 @@
+// A map is three tensors, whose layout is that of the device that made them:
+//
+//            CPU (neighbour_map.h)   GPU (gpu_map.h)
+//   Pairs    pairs                   the pair lists, or a placeholder
+//   Starts   starts                  the reversed neighbours, or a placeholder
+//   Order    order                   the neighbours
 #include "bridge/op.h"
 
 #include <algorithm>
 
+#include "bridge/sites.h"
 #include "sparse_conv/sparse_conv.h"
 
 namespace paddle_ext::sparse_conv {
@@ -33,6 +40,18 @@ struct ReachAttributes : MapAttributes {
   }
 };
 
+struct CompleteAttributes {
+  Shape kernel;
+  bool lists, reversed;
+
+  template <class Visit>
+  void each(Visit visit) {
+    visit("kernel_size", kernel);
+    visit("lists", lists);
+    visit("reversed", reversed);
+  }
+};
+
 struct WindowsAttributes {
   int64_t taps;
 
@@ -59,24 +78,21 @@ int64_t site_count(const Tensor& indices) { return shape_like(indices, "indices"
 
 Tensors reach(const ReachAttributes& geometry, const Tensor& indices) {
   geometry.check();
-  const Grid grid(geometry.transposed ? geometry.fine : geometry.coarse);
+  const Device device(indices);
+  const Sites sites = sites_of(device, indices, 4);
+  const Shape& grid = geometry.transposed ? geometry.fine : geometry.coarse;
+  require(sites.is_int64 || *std::max_element(grid.begin(), grid.end()) - 1 <= kMaxItems, "the output grid ",
+          grid, " needs int64 indices");
   Tensors outputs;
-  dispatch<int32_t, int64_t>(indices, "indices", [&](auto type) {
-    using Index = decltype(type);
-    require(*std::max_element(grid.sizes.begin(), grid.sizes.end()) - 1 <= std::numeric_limits<Index>::max(),
-            "the output grid ", grid.sizes, " needs int64 indices");
-    const Reached reached(geometry, kCpu.data<Index>(indices, "indices"), site_count(indices),
-                          geometry.transposed);
-    grid.coordinates(reached.keys.data(), reached.count, kCpu.output<Index>(outputs, {4, reached.count}));
-  });
+  run(device, Reach{geometry, sites, geometry.transposed,
+                    [&](int64_t count) { return output_sites(device, outputs, indices, count); }});
   return outputs;
 }
 
-Tensors neighbour_map(const MapAttributes& geometry, const Tensor& fine_sites, const Tensor& coarse_sites) {
-  geometry.check();
+Tensors map_on_cpu(const Geometry& geometry, const Tensor& fine_sites, const Tensor& coarse_sites) {
   const bool same_type = fine_sites.dtype() == coarse_sites.dtype();
-  const Tensor sources = same_type ? fine_sites : kCpu.indices(fine_sites, "indices");
-  const Tensor targets = same_type ? coarse_sites : kCpu.indices(coarse_sites, "indices");
+  const Tensor sources = same_type ? kCpu.fetch(fine_sites) : kCpu.indices(fine_sites, "indices");
+  const Tensor targets = same_type ? kCpu.fetch(coarse_sites) : kCpu.indices(coarse_sites, "indices");
   Tensors outputs;
   dispatch<int32_t, int64_t>(sources, "indices", [&](auto type) {
     using Index = decltype(type);
@@ -89,76 +105,159 @@ Tensors neighbour_map(const MapAttributes& geometry, const Tensor& fine_sites, c
   return outputs;
 }
 
-Map checked_map(const Tensor& fine_sites, const Tensor& pairs, const Tensor& starts, const Tensor& order,
-                int64_t taps) {
-  require(taps > 0 && taps <= kMaxTaps, "the kernel must have 1 to ", kMaxTaps, " taps, got ", taps);
-  Map map{reinterpret_cast<const Pair*>(kCpu.data<int32_t>(pairs, "pairs", {kAny, 2})),
-          nullptr,
-          kCpu.data<int32_t>(order, "order", {kAny}),
-          site_count(fine_sites),
-          order.numel(),
-          taps};
-  map.starts = kCpu.data<int64_t>(starts, "starts", {map.lists() + 1});
-  map.check(pairs.shape()[0]);
-  return map;
+Tensors neighbour_map(const MapAttributes& geometry, const Tensor& fine_sites, const Tensor& coarse_sites) {
+  geometry.check();
+  // Paddle may leave an empty tensor on the CPU, wherever the rest are.
+  const Device device(fine_sites.numel() > 0 ? fine_sites : coarse_sites);
+  if (device.is_cpu()) return map_on_cpu(geometry, fine_sites, coarse_sites);
+  const Sites fine = sites_of(device, fine_sites, 4), coarse = sites_of(device, coarse_sites, 4);
+  Tensors outputs;
+  device.output<int32_t>(outputs, {1, 2});
+  device.output<int64_t>(outputs, {1});
+  int32_t* memory = device.output<int32_t>(outputs, {Neighbours::words(coarse.count, geometry.taps())});
+  run_on_gpu(device,
+             FindNeighbours{geometry, fine, coarse, {memory, fine.count, coarse.count, geometry.taps()}});
+  return outputs;
+}
+
+// The inputs that hold a map. An op that reads one runs on the device of `starts`, which is never empty.
+struct MapInputs {
+  const Tensor &fine_sites, &pairs, &starts, &order;
+
+  static int64_t checked_taps(const Shape& kernel) {
+    const auto fits = [](int64_t size) { return size > 0 && size <= kMaxTaps; };
+    require(kernel.size() == 3 && std::all_of(kernel.begin(), kernel.end(), fits) &&
+                fits(kernel[0] * kernel[1] * kernel[2]),
+            "the kernel must have 1 to ", kMaxTaps, " taps, got the size ", kernel);
+    return kernel[0] * kernel[1] * kernel[2];
+  }
+
+  Map on_cpu(const Shape& kernel) const {
+    Map map{reinterpret_cast<const Pair*>(kCpu.data<int32_t>(pairs, "pairs", {kAny, 2})),
+            nullptr,
+            kCpu.data<int32_t>(order, "order", {kAny}),
+            site_count(fine_sites),
+            order.numel(),
+            checked_taps(kernel)};
+    map.starts = kCpu.data<int64_t>(starts, "starts", {map.lists() + 1});
+    map.check(pairs.shape()[0]);
+    return map;
+  }
+
+  // The kernels check each row that they read from it.
+  GpuMap on_gpu(const Device& device, const Shape& kernel) const {
+    const int64_t taps = checked_taps(kernel), sources = site_count(fine_sites);
+    const int64_t targets = order.numel() / Neighbours::words(1, taps);
+    require(greater(sources, targets) <= kMaxItems, "there may be at most ", kMaxItems, " sites");
+    int32_t* forward = device.data<int32_t>(order, "order", {Neighbours::words(targets, taps)});
+    void* reversed =
+        starts.numel() > 1 ? device.data<int64_t>(starts, "starts", {reversed_size(sources, taps)}) : nullptr;
+    void* lists = pairs.numel() > 2
+                      ? device.data<int32_t>(pairs, "pairs", {PairLists::slots(targets, taps), 2})
+                      : nullptr;
+    return {{forward, sources, targets, taps},
+            kernel,
+            {static_cast<int32_t*>(reversed), targets, sources, taps},
+            {lists, taps}};
+  }
+
+  static int64_t reversed_size(int64_t sources, int64_t taps) {
+    return Neighbours::words(sources, taps) / 2 + 1;
+  }
+};
+
+// The first two tensors of a GPU's map, with what is asked for in place of their placeholders.
+Tensors complete(const CompleteAttributes& wanted, const Tensor& fine_sites, const Tensor& pairs,
+                 const Tensor& starts, const Tensor& order) {
+  const Device device(starts);
+  Tensors outputs{pairs, starts};
+  if (device.is_cpu()) return outputs;
+  const GpuMap before = MapInputs{fine_sites, pairs, starts, order}.on_gpu(device, wanted.kernel);
+  if (wanted.lists)
+    outputs[0] = device.empty({PairLists::slots(before.targets, before.taps), 2}, DType::INT32);
+  if (wanted.reversed)
+    outputs[1] = device.empty({MapInputs::reversed_size(before.sources, before.taps)}, DType::INT64);
+  GpuMap map = MapInputs{fine_sites, outputs[0], outputs[1], order}.on_gpu(device, wanted.kernel);
+  if (!wanted.lists) map.lists.starts = nullptr;
+  if (!wanted.reversed) map.reversed.rows = nullptr;
+  run_on_gpu(device, Complete{map});
+  return outputs;
 }
 
 Tensors windows(const WindowsAttributes& attributes, const Tensor& fine_sites, const Tensor& pairs,
                 const Tensor& starts, const Tensor& order) {
-  const Map map = checked_map(fine_sites, pairs, starts, order, attributes.taps);
+  const MapInputs inputs{fine_sites, pairs, starts, order};
+  const Device device(starts);
+  const Shape kernel{1, 1, attributes.taps};
   Tensors outputs;
-  int64_t* rows = kCpu.output<int64_t>(outputs, {map.size()});
-  list_windows(map, rows, kCpu.output<int64_t>(outputs, {map.targets + 1}));
+  if (device.is_cpu()) {
+    const Map map = inputs.on_cpu(kernel);
+    int64_t* rows = kCpu.output<int64_t>(outputs, {map.size()});
+    list_windows(map, rows, kCpu.output<int64_t>(outputs, {map.targets + 1}));
+  } else {
+    const GpuMap map = inputs.on_gpu(device, kernel);
+    run_on_gpu(device, ListWindows{map, device.output<int64_t>(outputs, {map.targets * map.taps}),
+                                   device.output<int64_t>(outputs, {map.targets + 1})});
+  }
   return outputs;
 }
 
-template <class S>
-Problem<S> problem(const Attributes& attributes, const Tensor& x, const Tensor& weight,
-                   const Tensor& fine_sites, const Tensor& pairs, const Tensor& starts, const Tensor& order) {
-  const Shape filter = shape_like(weight, "weight", Shape(5, kAny));
-  const int64_t groups = attributes.groups;
-  const int64_t out_channels = filter[4];
+// Calls body(S{}, device, problem, run), where run(args) runs a kernel on the map's device.
+template <class Body>
+void with_problem(const Attributes& attributes, const Tensor& x, const Tensor& weight,
+                  const MapInputs& inputs, const Body& body) {
+  const Shape filter = shape_like(weight, "weight", Shape(5, kAny)),
+              kernel(filter.begin(), filter.begin() + 3);
+  const int64_t groups = attributes.groups, out_channels = filter[4];
   require(weight.numel() > 0 && groups > 0 && out_channels % groups == 0, "weight of shape ", filter,
           " does not fit groups = ", groups);
-  const int64_t in_channels = filter[3] * groups;
   const Kind kind = choose<Kind>("kind", attributes.kind, {"regular", "submanifold", "transposed"});
-  const Map map = checked_map(fine_sites, pairs, starts, order, filter[0] * filter[1] * filter[2]);
-  require(kind != Kind::kSubmanifold || map.sources == map.targets, "a submanifold map must keep its sites");
-  const int64_t rows = kind == Kind::kTransposed ? map.targets : map.sources;
-  return {map,
-          kind,
-          in_channels,
-          out_channels,
-          groups,
-          kCpu.data<S>(x, "x's values", {rows, in_channels}),
-          kCpu.data<S>(weight, "weight")};
+  const Device device(inputs.starts);
+  dispatch_floats_and_halves(x, "x", [&](auto type) {
+    using S = decltype(type);
+    const auto problem = [&](auto map) {
+      require(kind != Kind::kSubmanifold || map.sources == map.targets,
+              "a submanifold map must keep its sites");
+      Problem<S, decltype(map)> p{
+          map, kind, filter[3] * groups, out_channels, groups, nullptr, device.data<S>(weight, "weight")};
+      p.x = device.data<S>(x, "x's values", {p.in_rows(), p.in_channels});
+      return p;
+    };
+    if (device.is_cpu()) {
+      body(type, device, problem(inputs.on_cpu(kernel)), [](const auto& args) { run(args); });
+    } else {
+      body(type, device, problem(inputs.on_gpu(device, kernel)),
+           [&](const auto& args) { run_on_gpu(device, args); });
+    }
+  });
 }
 
 Tensors forward(const Attributes& attributes, const Tensor& x, const Tensor& weight, const MaybeTensor& bias,
                 const Tensor& fine_sites, const Tensor& pairs, const Tensor& starts, const Tensor& order) {
   Tensors outputs;
-  dispatch_floats(x, "x", [&](auto type) {
+  const auto body = [&](auto type, const Device& device, const auto& p, const auto& run_kernel) {
     using S = decltype(type);
-    const Problem<S> p = problem<S>(attributes, x, weight, fine_sites, pairs, starts, order);
-    run(Forward<S>{p, kCpu.data<S>(bias, "bias", {p.out_channels}),
-                   kCpu.output<S>(outputs, {p.out_rows(), p.out_channels})});
-  });
+    run_kernel(Forward<S, decltype(p.map)>{p, device.data<S>(bias, "bias", {p.out_channels}),
+                                           device.output<S>(outputs, {p.out_rows(), p.out_channels})});
+  };
+  with_problem(attributes, x, weight, {fine_sites, pairs, starts, order}, body);
   return outputs;
 }
 
-Tensors backward(const Attributes& attributes, const Tensor& x, const Tensor& weight,
-                 const MaybeTensor& /*bias*/, const Tensor& fine_sites, const Tensor& pairs,
-                 const Tensor& starts, const Tensor& order, const Tensor& out_grad) {
+Tensors backward(const Attributes& attributes, const Tensor& x, const Tensor& weight, const MaybeTensor& bias,
+                 const Tensor& fine_sites, const Tensor& pairs, const Tensor& starts, const Tensor& order,
+                 const Tensor& out_grad) {
   Tensors grads;
-  dispatch_floats(x, "x", [&](auto type) {
+  const auto body = [&](auto type, const Device& device, const auto& p, const auto& run_kernel) {
     using S = decltype(type);
-    const Problem<S> p = problem<S>(attributes, x, weight, fine_sites, pairs, starts, order);
-    run(Backward<S>{p, kCpu.data<S>(out_grad, "the output's gradient", {p.out_rows(), p.out_channels}),
-                    kCpu.output<S>(grads, x.shape(), attributes.needs_grad[kX]),
-                    kCpu.output<S>(grads, weight.shape(), attributes.needs_grad[kWeight]),
-                    kCpu.output<S>(grads, {p.out_channels}, attributes.needs_grad[kBias])});
-  });
-  return grads;
+    run_kernel(Backward<S, decltype(p.map)>{
+        p, device.data<S>(out_grad, "the output's gradient", {p.out_rows(), p.out_channels}),
+        device.output<S>(grads, x.shape(), attributes.needs_grad[kX]),
+        device.output<S>(grads, weight.shape(), attributes.needs_grad[kWeight]),
+        device.output<S>(grads, {p.out_channels}, attributes.needs_grad[kBias])});
+  };
+  with_problem(attributes, x, weight, {fine_sites, pairs, starts, order}, body);
+  return sent_back(grads, {x, weight, bias});
 }
 
 Shapes reach_shapes(const Shapes&) { return {{4, -1}}; }
@@ -179,6 +278,11 @@ const Registration map_op({"sparse_conv_map",
                            binding<kName, neighbour_map>(),
                            infer<map_shapes>,
                            infer<fixed_dtypes<DType::INT32, DType::INT64, DType::INT32>>});
+
+const Registration complete_op({"sparse_conv_complete_map",
+                                {"FineSites", "Pairs", "Starts", "Order"},
+                                {"NewPairs", "NewStarts"},
+                                binding<kName, complete>()});
 
 const Registration windows_op({"sparse_conv_windows",
                                {"FineSites", "Pairs", "Starts", "Order"},

@@ -3,7 +3,7 @@
 // else is in the batch.
 #pragma once
 
-#include "sparse_conv/neighbour_map.h"
+#include "sparse_conv/gpu_map.h"
 
 namespace paddle_ext::sparse_conv {
 
@@ -13,32 +13,39 @@ enum class Kind {
   kTransposed,   // The map's targets are the input's rows.
 };
 
-template <class S>
+// M is Map on the CPU, and GpuMap on a GPU.
+template <class S, class M = Map>
 struct Problem {
-  Map map;
+  M map;
   Kind kind;
   int64_t in_channels, out_channels, groups;
   const S* x;
   const S* weight;  // [taps, in_channels / groups, out_channels]
 
+  int64_t in_rows() const { return kind == Kind::kTransposed ? map.targets : map.sources; }
   int64_t out_rows() const { return kind == Kind::kTransposed ? map.sources : map.targets; }
 };
 
-template <class S>
+template <class S, class M = Map>
 struct Forward {
-  Problem<S> problem;
+  Problem<S, M> problem;
   const S* bias;  // Null means zeros.
   S* out;
 };
 
 // A null gradient is not computed.
-template <class S>
+template <class S, class M = Map>
 struct Backward {
-  Problem<S> problem;
+  Problem<S, M> problem;
   const S* out_grad;
   S* x_grad;
   S* weight_grad;
   S* bias_grad;
 };
+
+template <class S>
+using GpuForward = Forward<S, GpuMap>;
+template <class S>
+using GpuBackward = Backward<S, GpuMap>;
 
 }  // namespace paddle_ext::sparse_conv

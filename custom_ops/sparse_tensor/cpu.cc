@@ -1,25 +1,81 @@
+#include <algorithm>
+
 #include "core/cpu/kernel.h"
 #include "sparse_tensor/sparse_tensor.h"
 
 namespace paddle_ext::PADDLE_EXT_TARGET {
+namespace {
+
+// Whole cache lines go through the writer, whatever they hold.
+void write_bytes(const Writer& writer, void* target, const void* source, int64_t bytes) {
+  char* to = static_cast<char*>(target);
+  const char* from = static_cast<const char*>(source);
+  int64_t at = lesser(bytes, -uintptr_t(to) % kCacheLine);
+  const int64_t end = at + (bytes - at) / kCacheLine * kCacheLine;
+  memcpy(to, from, at);
+  for (Vec<float> vector; at < end; at += sizeof vector) {
+    memcpy(&vector, from + at, sizeof vector);
+    writer(reinterpret_cast<float*>(to + at), vector);
+  }
+  memcpy(to + end, from + end, bytes - end);
+}
+
+// Each takes the row of every cell, or -1. A run of cells is made up in the cache, and written once.
+template <class S>
+void fill_cells(const sparse_tensor::Densify<S>& args, const int32_t* rows) {
+  const int64_t channels = args.channels, run = greater(1, 2048 / channels);
+  parallel_blocks(args.grid.cells, 64 * run, [&](int64_t begin, int64_t end) {
+    const Writer writer(args.grid.cells * channels * sizeof(S));
+    const Buffer<S> line(run * channels);
+    for (int64_t first = begin; first < end; first += run) {
+      const int64_t count = lesser(run, end - first);
+      memset(line.data(), 0, count * channels * sizeof(S));
+      for (int64_t i = 0; i < count; ++i) {
+        if (rows[first + i] >= 0)
+          std::copy_n(args.values + rows[first + i] * channels, channels, &line[i * channels]);
+      }
+      write_bytes(writer, args.dense + first * channels, line.data(), count * channels * sizeof(S));
+    }
+  });
+}
+
+template <class S>
+void fill_planes(const sparse_tensor::Densify<S>& args, const int32_t* rows) {
+  constexpr int64_t kRun = 2048;
+  const int64_t runs = ceil_div(args.plane, kRun), channels = args.channels;
+  parallel_for(args.grid.cells / args.plane * runs, [&](int64_t task) {
+    const Writer writer(args.grid.cells * channels * sizeof(S));
+    const int64_t first = task / runs * args.plane + task % runs * kRun;
+    const int64_t count = lesser(kRun, args.plane - task % runs * kRun);
+    struct Held {
+      int32_t cell, row;
+    } held[kRun];
+    int64_t found = 0;
+    for (int32_t i = 0; i < count; ++i) {
+      held[found] = {i, rows[first + i]};
+      found += rows[first + i] >= 0;
+    }
+    S line[kRun] = {};  // Every channel leaves the same cells at zero.
+    for (int64_t channel = 0; channel < channels; ++channel) {
+      const S* column = args.values + channel;
+      for (int64_t i = 0; i < found; ++i) line[held[i].cell] = column[held[i].row * channels];
+      write_bytes(writer, args.dense + args.place(first) + channel * args.plane, line, count * sizeof(S));
+    }
+  });
+}
+
+}  // namespace
 
 template <class S>
 void kernel(Target, const sparse_tensor::Cells<S>& args) {
   parallel_blocks(args.count, 4096, [&](int64_t begin, int64_t end) {
     for (int64_t i = begin; i < end; ++i) args.cells[i] = args.sample;
     for (int axis = 0; axis < 3; ++axis) {
-      const double size = args.size[axis], low = args.low[axis];
-      // As the points' own type would hold them, so that a point given as a bound's number lies on it.
-      const double first = widen(narrow<S>(low)), limit = widen(narrow<S>(args.high[axis]));
+      const sparse_tensor::VoxelAxis cut = args.axes[axis];
       const S* along = args.points + axis;
       int64_t* cells = args.cells + (3 - axis) * args.count;
-      for (int64_t i = begin, columns = args.columns; i < end; ++i) {
-        const double position = widen(along[i * columns]);
-        const double cell = position > low ? (position - low) / size : 0;
-        const bool inside = (position >= first) & (position < limit) & (-kInfinity<double> < position) &
-                            (cell < double(kMaxCells));
-        cells[i] = inside ? cell : -1;
-      }
+      for (int64_t i = begin, columns = args.columns; i < end; ++i)
+        cells[i] = cut.cell(widen(along[i * columns]));
     }
   });
 }
@@ -70,8 +126,31 @@ void kernel(Target, const sparse_tensor::Join<S>& args) {
   });
 }
 
+template <class S>
+void kernel(Target, const sparse_tensor::Densify<S>& args) {
+  if (args.backward) {
+    return parallel_blocks(args.sites.count, rows_per_task(args.channels), [&](int64_t begin, int64_t end) {
+      for (int64_t row = begin; row < end; ++row) {
+        const uint64_t key = args.grid.key_of(args.sites, row);
+        const S* cell = key == Extents::kOutside ? nullptr : args.dense + args.place(key);
+        for (int64_t channel = 0; channel < args.channels; ++channel)
+          args.values[row * args.channels + channel] = cell ? cell[channel * args.plane] : S{};
+      }
+    });
+  }
+  const Buffer<int32_t> rows(args.grid.cells);
+  parallel_blocks(rows.size(), 8 * kTaskElements,
+                  [&](int64_t begin, int64_t end) { std::fill_n(&rows[begin], end - begin, -1); });
+  for (int64_t row = 0; row < args.sites.count; ++row) {
+    if (const uint64_t key = args.grid.key_of(args.sites, row); key != Extents::kOutside) rows[key] = row;
+  }
+  if (args.plane > 1) return fill_planes(args, rows.data());
+  fill_cells(args, rows.data());
+}
+
 }  // namespace paddle_ext::PADDLE_EXT_TARGET
 
 PADDLE_EXT_EXPORT_FLOATS_AND_HALVES(sparse_tensor::Cells);
 PADDLE_EXT_EXPORT_FLOATS_AND_HALVES(sparse_tensor::Rectify);
 PADDLE_EXT_EXPORT_FLOATS_AND_HALVES(sparse_tensor::Join);
+PADDLE_EXT_EXPORT_FLOATS_AND_HALVES(sparse_tensor::Densify);

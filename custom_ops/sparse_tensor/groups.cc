@@ -1,11 +1,32 @@
+#include "sparse_tensor/groups.h"
+
 #include <algorithm>
 #include <numeric>
 
-#include "sparse_tensor/sparse_tensor.h"
+#include "core/cpu/grid.h"
 
 namespace paddle_ext::sparse_tensor {
+namespace {
 
-Groups::Groups(Buffer<int64_t> keys, int64_t outside, bool sort_sites) : sorted_(std::move(keys), outside) {
+// The runs of equal keys among the sorted rows. Each is a group.
+class Runs {
+ public:
+  // Keys equal to `outside` join no group.
+  Runs(Buffer<int64_t> keys, int64_t outside, bool sort_sites);
+
+  void write(int64_t* group_of, int64_t* members, int64_t* offsets) const;
+
+  // Whether group g is simply row g.
+  bool rows_in_order() const { return !sorted_.reordered(); }
+
+  int64_t count, grouped_rows;
+
+ private:
+  SortedKeys sorted_;
+  Buffer<int32_t> run_starts_, run_of_group_;
+};
+
+Runs::Runs(Buffer<int64_t> keys, int64_t outside, bool sort_sites) : sorted_(std::move(keys), outside) {
   const int64_t* key = sorted_.keys.data();
   grouped_rows = std::lower_bound(key, key + sorted_.size(), outside) - key;
   count = grouped_rows;
@@ -28,7 +49,7 @@ Groups::Groups(Buffer<int64_t> keys, int64_t outside, bool sort_sites) : sorted_
   std::fill(std::remove(begin, end, -1), end, -1);
 }
 
-void Groups::write(int64_t* group_of, int64_t* members, int64_t* offsets) const {
+void Runs::write(int64_t* group_of, int64_t* members, int64_t* offsets) const {
   const auto run_of = [&](int64_t group) { return run_of_group_.size() ? run_of_group_[group] : group; };
   for (int64_t i = grouped_rows; i < sorted_.size(); ++i) group_of[sorted_.row(i)] = -1;
   offsets[0] = 0;
@@ -49,4 +70,48 @@ void Groups::write(int64_t* group_of, int64_t* members, int64_t* offsets) const 
   }
 }
 
+template <class Index>
+void group(const GroupBySite& args, const Index* given) {
+  const Grid grid(args.shape);
+  const int64_t rows = args.given.count;
+  Buffer<int64_t> keys = grid.keys(given, rows, args.drop_outside);
+  const int64_t* middle = keys.data() + rows / 2;
+  const bool identical_halves =
+      args.order == Order::kUnion && rows % 2 == 0 && std::equal(middle, middle + rows / 2, keys.data());
+  const bool keeps_order = args.order == Order::kFirst || identical_halves;
+  const Runs runs(std::move(keys), grid.cells, !keeps_order);
+  const Groups out = args.reserve(runs.count, runs.grouped_rows);
+  runs.write(out.group_of, out.members, out.offsets);
+  parallel_blocks(runs.count, kTaskElements / 2, [&](int64_t begin, int64_t end) {
+    for (size_t axis = 0; axis < args.shape.size(); ++axis) {
+      const Index* from = given + axis * rows;
+      Index* to = static_cast<Index*>(out.sites.data) + axis * runs.count;
+      if (runs.rows_in_order()) {
+        std::copy(from + begin, from + end, to + begin);
+      } else {
+        std::transform(out.offsets + begin, out.offsets + end, to + begin,
+                       [=](int64_t first) { return from[out.members[first]]; });
+      }
+    }
+  });
+}
+
+}  // namespace
 }  // namespace paddle_ext::sparse_tensor
+
+template <>
+void paddle_ext::run(const sparse_tensor::GroupBySite& args) {
+  args.given.typed([&](const auto* given) { sparse_tensor::group(args, given); });
+}
+
+// A counting sort.
+template <>
+void paddle_ext::run(const sparse_tensor::GroupBySample& args) {
+  const auto sample = [&](int64_t row) {
+    return within(args.sites.get(0, row), args.batch) ? args.sites.get(0, row) : args.batch;
+  };
+  std::fill_n(args.offsets, args.batch + 1, 0);
+  for (int64_t row = 0; row < args.sites.count; ++row) ++args.offsets[sample(row)];
+  std::partial_sum(args.offsets, args.offsets + args.batch + 1, args.offsets);
+  for (int64_t row = args.sites.count; row-- > 0;) args.members[--args.offsets[sample(row)]] = row;
+}

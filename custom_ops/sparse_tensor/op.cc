@@ -2,17 +2,17 @@
 
 #include <algorithm>
 
+#include "bridge/sites.h"
+#include "core/cpu/grid.h"
 #include "paddle/phi/core/sparse_coo_tensor.h"
+#include "sparse_tensor/groups.h"
 #include "sparse_tensor/sparse_tensor.h"
 
 namespace paddle_ext::sparse_tensor {
 namespace {
 
 constexpr char kGroup[] = "sparse_coo_tensor", kVoxelize[] = "voxelize", kRelu[] = "relu",
-               kJoin[] = "add or concat";
-
-// A union is sorted, unless it is of two identical lists, which a graph cannot know before it runs.
-enum class Order { kFirst, kSorted, kUnion };
+               kJoin[] = "add or concat", kPool[] = "global pool", kDense[] = "to_dense";
 
 struct GroupAttributes {
   Shape shape;
@@ -30,37 +30,37 @@ struct GroupAttributes {
 Tensors group(const GroupAttributes& attributes, const Tensor& indices) {
   const Shape& shape = attributes.shape;
   require(!shape.empty(), "shape must have a sparse axis, got []");
-  const Grid grid(shape);
-  const int64_t rank = shape.size(), rows = shape_like(indices, "indices", {rank, kAny})[1];
+  const Device device(indices);
+  const Sites given = sites_of(device, indices, shape.size());
   Tensors outputs;
-  dispatch<int32_t, int64_t>(indices, "indices", [&](auto type) {
-    using Index = decltype(type);
-    const Index* given = kCpu.data<Index>(indices, "indices");
-    Buffer<int64_t> keys = grid.keys(given, rows, attributes.drop_outside);
-    const Order order = choose<Order>("order", attributes.order, {"first", "sorted", "union"});
-    const int64_t* middle = keys.data() + rows / 2;
-    const bool identical_halves =
-        order == Order::kUnion && rows % 2 == 0 && std::equal(middle, middle + rows / 2, keys.data());
-    const bool keeps_order = order == Order::kFirst || identical_halves;
-    const Groups groups(std::move(keys), grid.cells, !keeps_order);
-    Index* sites = kCpu.output<Index>(outputs, {rank, groups.count});
-    int64_t* group_of = kCpu.output<int64_t>(outputs, {rows});
-    int64_t* members = kCpu.output<int64_t>(outputs, {groups.grouped_rows});
-    int64_t* offsets = kCpu.output<int64_t>(outputs, {groups.count + 1});
-    groups.write(group_of, members, offsets);
-    parallel_blocks(groups.count, kTaskElements / 2, [&](int64_t begin, int64_t end) {
-      for (int64_t axis = 0; axis < rank; ++axis) {
-        const Index* from = given + axis * rows;
-        Index* to = sites + axis * groups.count;
-        if (groups.rows_in_order()) {
-          std::copy(from + begin, from + end, to + begin);
-        } else {
-          std::transform(offsets + begin, offsets + end, to + begin,
-                         [=](int64_t first) { return from[members[first]]; });
-        }
-      }
-    });
-  });
+  const auto reserve = [&](int64_t groups, int64_t members) {
+    return Groups{output_sites(device, outputs, indices, groups),
+                  device.output<int64_t>(outputs, {given.count}), device.output<int64_t>(outputs, {members}),
+                  device.output<int64_t>(outputs, {groups + 1})};
+  };
+  const Order order = choose<Order>("order", attributes.order, {"first", "sorted", "union"});
+  run(device, GroupBySite{given, shape, order, attributes.drop_outside, reserve});
+  return outputs;
+}
+
+struct SamplesAttributes {
+  int64_t batch;
+
+  template <class Visit>
+  void each(Visit visit) {
+    visit("batch", batch);
+  }
+};
+
+Tensors samples(const SamplesAttributes& attributes, const Tensor& indices) {
+  const Device device(indices);
+  const int64_t axes = shape_like(indices, "indices", {kAny, kAny})[0], batch = attributes.batch;
+  require(axes > 0 && within(batch, kMaxItems), "x must have a batch axis of less than ", kMaxItems, ", got ",
+          batch);
+  const Sites sites = sites_of(device, indices, axes);
+  Tensors outputs;
+  run(device, GroupBySample{sites, batch, device.output<int64_t>(outputs, {sites.count}),
+                            device.output<int64_t>(outputs, {batch + 1})});
   return outputs;
 }
 
@@ -82,27 +82,29 @@ Tensors cells(const CellsAttributes& attributes, const Tensor& points) {
   const Shape shape = shape_like(points, "points", {kAny, kAny});
   require(size.size() == 3 && range.size() == 6, "voxel_size and point_range must be 3 and 6 numbers");
   require(shape[1] >= 3, "points must have columns x, y and z, got shape ", shape);
+  const Device device(points);
   Tensors outputs;
-  dispatch_floats(points, "points", [&](auto type) {
+  dispatch_floats_and_halves(points, "points", [&](auto type) {
     using S = decltype(type);
-    run(Cells<S>{kCpu.data<S>(points, "points"),
-                 shape[0],
-                 shape[1],
-                 attributes.sample,
-                 {size[0], size[1], size[2]},
-                 {range[0], range[1], range[2]},
-                 {range[3], range[4], range[5]},
-                 kCpu.output<int64_t>(outputs, {4, shape[0]})});
+    const auto axis = [&](int i) { return VoxelAxis::of<S>(size[i], range[i], range[3 + i]); };
+    run(device, Cells<S>{device.data<S>(points, "points"),
+                         shape[0],
+                         shape[1],
+                         attributes.sample,
+                         {axis(0), axis(1), axis(2)},
+                         device.output<int64_t>(outputs, {4, shape[0]})});
   });
   return outputs;
 }
 
 Tensors rectify(const NoAttributes&, const Tensor& gate, const Tensor& values) {
+  const Device device(gate);
   Tensors outputs;
-  dispatch_floats(gate, "x", [&](auto type) {
+  dispatch_floats_and_halves(gate, "x", [&](auto type) {
     using S = decltype(type);
-    run(Rectify<S>{kCpu.data<S>(gate, "x"), kCpu.data<S>(values, "the output's gradient", gate.shape()),
-                   gate.numel(), kCpu.output<S>(outputs, gate.shape())});
+    run(device,
+        Rectify<S>{device.data<S>(gate, "x"), device.data<S>(values, "the output's gradient", gate.shape()),
+                   gate.numel(), device.output<S>(outputs, gate.shape())});
   });
   return outputs;
 }
@@ -134,8 +136,8 @@ struct JoinAttributes {
 
 // With every pointer to values still null.
 template <class S>
-Join<S> plan(const Tensor& x, const Tensor& y, const MaybeTensor& members, const MaybeTensor& offsets,
-             bool concat) {
+Join<S> plan(const Device& device, const Tensor& x, const Tensor& y, const MaybeTensor& members,
+             const MaybeTensor& offsets, bool concat) {
   const Shape first = shape_like(x, "x's values", {kAny, kAny});
   const Shape second = shape_like(y, "y's values", {offsets ? kAny : first[0], concat ? kAny : first[1]});
   const int64_t column = concat ? first[1] : 0, total = first[0] + second[0];
@@ -146,9 +148,10 @@ Join<S> plan(const Tensor& x, const Tensor& y, const MaybeTensor& members, const
   join.width = column + second[1];
   if (!offsets || total == 0) return join;
   require(present(members) && present(offsets), "members and offsets go together");
-  join.members = kCpu.data<int64_t>(members, "members", {total});
-  join.offsets = kCpu.data<int64_t>(offsets, "offsets", {kAny});
+  join.members = device.data<int64_t>(members, "members", {total});
+  join.offsets = device.data<int64_t>(offsets, "offsets", {kAny});
   join.rows = offsets->numel() - 1;
+  if (!device.is_cpu()) return join;  // There the kernel checks each entry that it reads.
   require(std::all_of(join.members, join.members + total, [&](int64_t row) { return within(row, total); }) &&
               std::is_sorted(join.offsets, join.offsets + join.rows + 1) && join.offsets[0] == 0 &&
               join.offsets[join.rows] == total,
@@ -158,29 +161,90 @@ Join<S> plan(const Tensor& x, const Tensor& y, const MaybeTensor& members, const
 
 Tensors join(const JoinAttributes& attributes, const Tensor& x, const Tensor& y, const MaybeTensor& members,
              const MaybeTensor& offsets) {
+  const Device device(x.numel() > 0 ? x : y);
   Tensors outputs;
-  dispatch_floats(x, "x", [&](auto type) {
+  dispatch_floats_and_halves(x, "x", [&](auto type) {
     using S = decltype(type);
-    Join<S> args = plan<S>(x, y, members, offsets, attributes.concat);
-    args.parts[kX].values = kCpu.data<S>(x, "x");
-    args.parts[kY].values = kCpu.data<S>(y, "y");
-    args.joined = kCpu.output<S>(outputs, {args.rows, args.width});
-    if (args.joined) run(args);
+    Join<S> args = plan<S>(device, x, y, members, offsets, attributes.concat);
+    args.parts[kX].values = device.data<S>(x, "x");
+    args.parts[kY].values = device.data<S>(y, "y");
+    args.joined = device.output<S>(outputs, {args.rows, args.width});
+    if (args.joined) run(device, args);
   });
   return outputs;
 }
 
 Tensors join_backward(const JoinAttributes& attributes, const Tensor& x, const Tensor& y,
                       const MaybeTensor& members, const MaybeTensor& offsets, const Tensor& out_grad) {
+  const Device device(x.numel() > 0 ? x : y);
   Tensors grads;
-  dispatch_floats(x, "x", [&](auto type) {
+  dispatch_floats_and_halves(x, "x", [&](auto type) {
     using S = decltype(type);
-    Join<S> args = plan<S>(x, y, members, offsets, attributes.concat);
-    args.parts[kX].values = kCpu.output<S>(grads, x.shape(), attributes.needs_grad[kX]);
-    args.parts[kY].values = kCpu.output<S>(grads, y.shape(), attributes.needs_grad[kY]);
-    args.joined = kCpu.data<S>(out_grad, "the output's gradient", {args.rows, args.width});
+    Join<S> args = plan<S>(device, x, y, members, offsets, attributes.concat);
+    args.parts[kX].values = device.output<S>(grads, x.shape(), attributes.needs_grad[kX]);
+    args.parts[kY].values = device.output<S>(grads, y.shape(), attributes.needs_grad[kY]);
+    args.joined = device.data<S>(out_grad, "the output's gradient", {args.rows, args.width});
     args.backward = true;
-    if (args.joined) run(args);
+    if (args.joined) run(device, args);
+  });
+  return sent_back(grads, {x, y});
+}
+
+struct DenseAttributes {
+  Shape shape;  // Of the grid.
+  bool channels_first;
+
+  template <class Visit>
+  void each(Visit visit) {
+    visit("shape", shape);
+    visit("channels_first", channels_first);
+  }
+
+  Shape with_channels(int64_t channels) const {
+    Shape dense = shape;
+    dense.insert(channels_first && !shape.empty() ? dense.begin() + 1 : dense.end(), channels);
+    return dense;
+  }
+};
+
+// With both pointers to values still null.
+template <class S>
+Densify<S> plan(const Device& device, const DenseAttributes& attributes, const Tensor& values,
+                const Tensor& indices) {
+  const Shape& shape = attributes.shape;
+  require(!shape.empty() && shape.size() < Extents::kMostAxes, "shape must have 1 to 8 sparse axes, got ",
+          shape);
+  const Grid checked(shape);
+  const Sites sites = sites_of(device, indices, shape.size());
+  const int64_t channels = shape_like(values, "x's values", {sites.count, kAny})[1];
+  return {sites,   Extents(shape), channels, attributes.channels_first ? checked.strides[0] : 1,
+          nullptr, nullptr,        false};
+}
+
+Tensors to_dense(const DenseAttributes& attributes, const Tensor& values, const Tensor& indices) {
+  const Device device(values);
+  Tensors outputs;
+  dispatch_floats_and_halves(values, "x", [&](auto type) {
+    using S = decltype(type);
+    Densify<S> args = plan<S>(device, attributes, values, indices);
+    args.values = device.data<S>(values, "x");
+    args.dense = device.output<S>(outputs, attributes.with_channels(args.channels));
+    if (args.dense) run(device, args);
+  });
+  return outputs;
+}
+
+Tensors to_dense_backward(const DenseAttributes& attributes, const Tensor& values, const Tensor& indices,
+                          const Tensor& out_grad) {
+  const Device device(values);
+  Tensors grads;
+  dispatch_floats_and_halves(values, "x", [&](auto type) {
+    using S = decltype(type);
+    Densify<S> args = plan<S>(device, attributes, values, indices);
+    args.dense = device.data<S>(out_grad, "the output's gradient", attributes.with_channels(args.channels));
+    args.values = device.output<S>(grads, values.shape());
+    args.backward = true;
+    if (args.values) run(device, args);
   });
   return grads;
 }
@@ -189,6 +253,12 @@ Shapes group_shapes(const Shapes& inputs) {
   return {{size_at(inputs[0], 0), -1}, {size_at(inputs[0], 1)}, {-1}, {-1}};
 }
 DTypes group_dtypes(const DTypes& inputs) { return {inputs[0], DType::INT64, DType::INT64, DType::INT64}; }
+Shapes samples_shapes(const SamplesAttributes& attributes, const Shapes& inputs) {
+  return {Shape{size_at(inputs[0], 1)}, Shape{attributes.batch + 1}};
+}
+Shapes dense_shapes(const DenseAttributes& attributes, const Shapes& inputs) {
+  return {attributes.with_channels(size_at(inputs[0], 1))};
+}
 Shapes cells_shapes(const Shapes& inputs) { return {{4, size_at(inputs[0], 0)}}; }
 Shapes relu_shapes(const Shapes& inputs) { return inputs; }
 Shapes join_shapes(const JoinAttributes& attributes, const Shapes& inputs) {
@@ -201,6 +271,23 @@ const Registration group_op({"sparse_group",
                              binding<kGroup, group>(),
                              infer<group_shapes>,
                              infer<group_dtypes>});
+
+const Registration samples_op({"sparse_samples",
+                               {"Indices"},
+                               {"Members", "Offsets"},
+                               binding<kPool, samples>(),
+                               infer<samples_shapes, SamplesAttributes>,
+                               infer<fixed_dtypes<DType::INT64, DType::INT64>>});
+
+const Registration dense_op({"sparse_to_dense",
+                             {"Values", "Indices"},
+                             {"Out"},
+                             binding<kDense, to_dense>(),
+                             infer<dense_shapes, DenseAttributes>,
+                             infer<first_dtype>},
+                            {{"Values", "Indices", Grad("Out")},
+                             {Grad("Values")},
+                             binding<kDense, to_dense_backward>()});
 
 const Registration cells_op({"sparse_cells",
                              {"Points"},

@@ -1,37 +1,36 @@
-// What sparse tensors need besides convolution: grouping rows by site, voxelising points, ReLU, add and
-// concat.
+// What sparse tensors need besides convolution and grouping: voxelising points, ReLU, joins and densifying.
 #pragma once
 
-#include "core/cpu/grid.h"
+#include "core/sites.h"
 
 namespace paddle_ext::sparse_tensor {
 
-// Rows that share a site form a group. Groups are in the order of their sites, or of their first rows.
-class Groups {
- public:
-  // Keys equal to `outside` join no group.
-  Groups(Buffer<int64_t> keys, int64_t outside, bool sort_sites);
+// How a grid cuts one axis.
+struct VoxelAxis {
+  // The bounds are held as the points' own type S would hold them, so that a point given as a bound's number
+  // lies on it.
+  template <class S>
+  static VoxelAxis of(double size, double low, double high) {
+    return {size, low, widen(narrow<S>(low)), widen(narrow<S>(high))};
+  }
 
-  // group_of[row] is the row's group, or -1. Group g holds members[offsets[g], offsets[g + 1]), ascending.
-  void write(int64_t* group_of, int64_t* members, int64_t* offsets) const;
+  // -1 for a position that is out of range, or not finite.
+  PADDLE_EXT_FORMULA int64_t cell(double position) const {
+    const double steps = position > low ? (position - low) / size : 0;
+    const bool inside =
+        (position >= first) & (position < limit) & (-kInfinity<double> < position) & (steps < 0x1p62);
+    return inside ? steps : -1;
+  }
 
-  // Whether group g is simply row g.
-  bool rows_in_order() const { return !sorted_.reordered(); }
-
-  int64_t count, grouped_rows;
-
- private:
-  SortedKeys sorted_;
-  Buffer<int32_t> run_starts_, run_of_group_;  // A run is a group's place among the sorted keys.
+  double size, low, first, limit;
 };
 
-// cells is [4, count]: the sample, then z, y, x. A point out of range, or not finite, gets a negative
-// coordinate.
+// cells is [4, count]: the sample, then z, y, x.
 template <class S>
 struct Cells {
   const S* points;
   int64_t count, columns, sample;
-  double size[3], low[3], high[3];
+  VoxelAxis axes[3];  // x, y, z.
   int64_t* cells;
 };
 
@@ -58,6 +57,22 @@ struct Join {
   S* joined;
   int64_t rows, width;
   bool backward;  // Copies `joined` out to the parts, instead of adding them into it.
+};
+
+// Writes each row of `values` to its site in `dense`, and zeros elsewhere. The sites must be distinct.
+template <class S>
+struct Densify {
+  // Of a cell's first channel. Its others follow at steps of `plane`.
+  PADDLE_EXT_ANYWHERE int64_t place(int64_t cell) const {
+    return cell / plane * plane * channels + cell % plane;
+  }
+
+  Sites sites;
+  Extents grid;
+  int64_t channels;
+  int64_t plane;  // With channels first, the cells of one sample. With channels last, 1.
+  S *values, *dense;
+  bool backward;  // Reads the rows from `dense` instead.
 };
 
 }  // namespace paddle_ext::sparse_tensor

@@ -15,7 +15,7 @@ from pathlib import Path
 import paddle
 
 from .. import _paddle
-from .._paddle import version
+from .._paddle import coo, version
 from . import cuda as cuda_toolkit
 from . import seal, toolchain
 
@@ -62,6 +62,8 @@ class Library:
             for op, schema in self.schemas.items()
         }
         _paddle.register_ops(str(path))
+        self.functions.paddle_ext_admit_sparse_halves()
+        coo.holds_halves = True
 
 
 def _try_loading(*paths: Path) -> Library | None:

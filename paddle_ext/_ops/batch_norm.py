@@ -7,7 +7,7 @@ from typing import NamedTuple
 import paddle
 from paddle import Tensor
 
-from .._paddle import as_dtype, dtype_of
+from .._paddle import as_dtype, dtype_of, wide_dtype
 from .._paddle.stock import scalar, size
 from . import kernels
 
@@ -35,8 +35,8 @@ def batch_norm(
     momentum: float = 1.0,
     batch_statistics: bool = False,
 ) -> Normalised:
-    """`mean` and `variance` are the running statistics, which this leaves as they are."""
-    if not kernels.can_run(x):
+    """`mean` and `variance` are the running statistics, which this leaves as they are. Only x may be of a half type."""
+    if not kernels.can_run(mean):
         return _batch_norm_twin(x, weight, bias, mean, variance, epsilon, momentum, batch_statistics)
     out, *statistics = kernels.call(
         "batch_norm",
@@ -72,10 +72,10 @@ def _batch_norm_twin(
 ) -> Normalised:
     running = (as_dtype(mean, "float64"), as_dtype(variance, "float64"))
     used = _moments_twin(x) if batch_statistics else running
-    out = as_dtype((as_dtype(x, "float64") - used[0]) / (used[1] + scalar(epsilon, "float64")).sqrt(), dtype_of(x))
+    out = as_dtype((as_dtype(x, "float64") - used[0]) / (used[1] + scalar(epsilon, "float64")).sqrt(), wide_dtype(x))
     out = out if weight is None else out * weight
     share = scalar(1 - momentum, "float64") * scalar(size(x), "float64").clip(max=1)  # Nothing, if there are no rows.
     next_mean, next_variance = (
         as_dtype((1 - share) * old + share * new.detach(), dtype_of(mean)) for old, new in zip(running, used)
     )
-    return Normalised(out if bias is None else out + bias, next_mean, next_variance)
+    return Normalised(as_dtype(out if bias is None else out + bias, dtype_of(x)), next_mean, next_variance)

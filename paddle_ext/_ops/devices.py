@@ -52,9 +52,8 @@ def verdict_for(library: Library | None, device: str, tries: bool = True) -> Ver
     if os.environ.get("PADDLE_EXT_CUDA") == "0":
         return Verdict("composed", "PADDLE_EXT_CUDA is 0")
     if not library.gpu_type:
-        return Verdict(
-            "composed", f"paddle_ext was built without CUDA kernels: {reason_against_cuda() or 'install it again'}"
-        )
+        cause = reason_against_cuda()
+        return Verdict("composed", f"paddle_ext was built without CUDA kernels{f': {cause}' if cause else ''}")
     with _lock:
         if device in _on_trial or not tries:
             return Verdict("native", "the CUDA kernels will be tried when it is first used")

@@ -34,17 +34,28 @@ _REFUSALS = {
 }
 
 
-def can_run(tensor: Tensor, *, has_cuda_kernel: bool = False, quiet: bool = False) -> bool:
-    """Whether an op has a kernel for this tensor's device. Unless `quiet`, warns if a GPU could have had one."""
+def can_run(tensor: Tensor, *, quiet: bool = False) -> bool:
+    """Whether the ops have kernels for this tensor's device. Unless `quiet`, warns if a GPU could have had one."""
     if library is None:
         return False
     device = _paddle.device_of(tensor)
-    if device == "cpu" or not has_cuda_kernel:
-        return device == "cpu"
+    if device == "cpu":
+        return True
     verdict = devices.verdict_for(library, device)
     if not (quiet or library.gpu_type) and device.startswith("gpu") and os.environ.get("PADDLE_EXT_CUDA") != "0":
-        _warn_once(f"paddle_ext: GPU tensors get the slower twins, because {verdict.reason}")
+        warn_of_twins_on_gpus()
     return verdict.backend == "native"
+
+
+def warn_of_twins_on_gpus() -> None:
+    """Once, if this Paddle has CUDA and we have no kernels for it."""
+    if paddle.is_compiled_with_cuda():
+        verdict = devices.verdict_for(library, "gpu:0", tries=False)
+        if verdict.backend != "native":
+            _warn_once(
+                f"paddle_ext: GPU tensors get the slower twins, because {verdict.reason}. To get the CUDA kernels, "
+                "put nvcc on the path, unset PADDLE_EXT_CUDA and PADDLE_EXT_BACKEND, and install paddle_ext again."
+            )
 
 
 @functools.cache

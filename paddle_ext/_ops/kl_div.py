@@ -16,7 +16,7 @@ from . import kernels
 
 def kl_div(input: Tensor, label: Tensor, reduction: str, log_target: bool) -> Tensor:
     # This replaces a stock function, so it must not tie a captured model to our library.
-    if is_eager(input) and kernels.can_run(input, has_cuda_kernel=True, quiet=True):
+    if is_eager(input) and kernels.can_run(input, quiet=True):
         needs_grad = kernels.needs_grad(input, label)
         return kernels.call("kl_div", input, label, reduction=reduction, log_target=log_target, needs_grad=needs_grad)[
             0
@@ -30,7 +30,7 @@ def kl_div(input: Tensor, label: Tensor, reduction: str, log_target: bool) -> Te
 
 
 def kl_div_with_logits(input: Tensor, label: Tensor, mask: Tensor | None, reduction: str, temperature: float) -> Tensor:
-    has_kernel = kernels.can_run(input, has_cuda_kernel=True)
+    has_kernel = kernels.can_run(input)
     # A GPU's kernel checks a mask of numbers itself, which saves a wait.
     if mask is not None and not (
         has_kernel and is_eager(mask) and device_type(input) != "cpu" and dtype_of(mask) not in ("int8", "int16")

@@ -17,7 +17,7 @@ _ALL_FRAMES = 2**62
 
 def row_conv(x: Tensor, weight: Tensor, lengths: Tensor | None, act: str | None, streaming: bool) -> Tensor:
     """A streaming call leaves out the frames whose lookahead is incomplete."""
-    if not kernels.can_run(weight, has_cuda_kernel=True):
+    if not kernels.can_run(weight):
         return _row_conv_twin(x, weight, lengths, act, streaming)
     attributes = {"act": act or "none", "streaming": streaming, "needs_grad": kernels.needs_grad(x, weight, lengths)}
     return kernels.call("row_conv", x, weight, lengths, **attributes)[0]
@@ -25,7 +25,7 @@ def row_conv(x: Tensor, weight: Tensor, lengths: Tensor | None, act: str | None,
 
 def recent_frames(state: Tensor | None, chunk: Tensor, most: int | None) -> Tensor:
     """A copy of the last `most` frames, or of all, of the state followed by the chunk."""
-    if not kernels.can_run(chunk, has_cuda_kernel=True):
+    if not kernels.can_run(chunk):
         return _recent_frames_twin(state, chunk, most)
     state = kernels.optional(state, chunk)
     return kernels.call("row_conv_recent_frames", state, chunk, most=_ALL_FRAMES if most is None else most)[0]

@@ -15,7 +15,8 @@ from typing import Any, Literal, NamedTuple, Protocol
 import paddle
 from paddle import Tensor
 
-from .._paddle.stock import append, distinct, keep, positions, size, stable_order, sum_by
+from .._paddle import as_dtype, dtype_of, is_eager
+from .._paddle.stock import append, distinct, keep, positions, size, stable_order, sum_by, widen
 from . import kernels
 from .grid import cell_count, column, keys_of, strides_of, with_sentinel
 
@@ -41,7 +42,7 @@ class NeighbourMap(Protocol):
     def convolve(self, x: Tensor, weight: Tensor, bias: Tensor | None, kind: Kind, groups: int) -> Tensor: ...
 
     def windows(self) -> tuple[Tensor, Tensor]:
-        """Rows and offsets, with the last offset, of the fine sites in each sorted coarse site's window."""
+        """Rows and offsets, with the last offset, of the fine sites in each sorted coarse site's window. −1 is none."""
 
 
 def reach(indices: Tensor, geometry: Geometry, transposed: bool) -> Tensor:
@@ -56,7 +57,7 @@ def neighbour_map(fine: Tensor, coarse: Tensor, geometry: Geometry) -> Neighbour
     if not kernels.can_run(fine):
         return _neighbour_map_twin(fine, coarse, geometry)
     parts = kernels.constants(kernels.call("sparse_conv_map", fine, coarse, **_attributes(geometry)))
-    return _KernelMap([fine, *parts], math.prod(geometry.kernel))
+    return _KernelMap([fine, *parts], list(geometry.kernel))
 
 
 def _attributes(geometry: Geometry) -> dict[str, list[int]]:
@@ -72,19 +73,35 @@ def _attributes(geometry: Geometry) -> dict[str, list[int]]:
 
 @dataclass
 class _KernelMap:
-    tensors: list[Tensor]  # The fine sites, then the pairs, starts and order of neighbour_map.h.
-    taps: int
+    tensors: list[Tensor]  # The fine sites, then the three that op.cc describes.
+    kernel: list[int]
+    has_lists: bool = False
+    has_reversed: bool = False
 
     def can_run(self) -> bool:
         return kernels.can_run(self.tensors[0])
 
     def convolve(self, x: Tensor, weight: Tensor, bias: Tensor | None, kind: Kind, groups: int) -> Tensor:
-        inputs = (x, weight, kernels.optional(bias, x), *self.tensors)
         needs_grad = kernels.needs_grad(x, weight, bias)
+        if is_eager(x) and not self.tensors[2].place.is_cpu_place():
+            reverses = kind == "transposed" or (kind == "regular" and kernels.needs_grad(x) > 0)
+            self._complete(lists=kernels.needs_grad(weight) > 0, reverse=reverses)
+        inputs = (x, weight, kernels.optional(bias, x), *self.tensors)
         return kernels.call("sparse_conv", *inputs, kind=kind, groups=groups, needs_grad=needs_grad)[0]
 
+    def _complete(self, lists: bool, reverse: bool) -> None:
+        """A GPU's map gains the parts that only some calls need, once for all of them."""
+        missing = {"lists": lists and not self.has_lists, "reversed": reverse and not self.has_reversed}
+        if any(missing.values()):
+            parts = kernels.call("sparse_conv_complete_map", *self.tensors, kernel_size=self.kernel, **missing)
+            self.tensors[1:3] = kernels.constants(parts)
+            self.has_lists |= lists
+            self.has_reversed |= reverse
+
     def windows(self) -> tuple[Tensor, Tensor]:
-        rows, offsets = kernels.constants(kernels.call("sparse_conv_windows", *self.tensors, taps=self.taps))
+        rows, offsets = kernels.constants(
+            kernels.call("sparse_conv_windows", *self.tensors, taps=math.prod(self.kernel))
+        )
         return rows, offsets
 
 
@@ -103,15 +120,15 @@ class _TwinMap:
         transposed = kind == "transposed"
         depth, channels = weight.shape[3:]
         rows = (self.fine_rows if transposed else self.coarse_rows) + 1
-        matrices = weight.reshape([-1, depth, groups, channels // groups]).transpose([0, 2, 1, 3])
-        padded, out = append(x, 0), None
+        matrices = widen(weight).reshape([-1, depth, groups, channels // groups]).transpose([0, 2, 1, 3])
+        padded, out = append(widen(x), 0), None
         for (fine, coarse), matrix in zip(self.pairs_by_tap, paddle.unbind(matrices)):
             sources, targets = (coarse, fine) if transposed else (fine, coarse)
             by_group = paddle.gather(padded, sources).reshape([-1, groups, depth]).transpose([1, 0, 2])
             products = paddle.matmul(by_group, matrix).transpose([1, 0, 2]).reshape([-1, channels])
             out = sum_by(targets, products, rows) if out is None else paddle.index_add(out, targets, 0, products)
         assert out is not None
-        return (out if bias is None else out + bias)[:-1]
+        return as_dtype((out if bias is None else out + widen(bias))[:-1], dtype_of(x))
 
     def windows(self) -> tuple[Tensor, Tensor]:
         sources, targets = (paddle.concat(list(side)) for side in zip(*self.pairs_by_tap))

@@ -1,6 +1,6 @@
 """Every private Paddle name, version branch and wrapper of stock code. Elsewhere, only Paddle's public API is used."""
 
-from .amp import half_dtype, without_auto_cast
+from .amp import auto_cast, half_dtype, without_auto_cast
 from .custom_ops import CUSTOM_OPS_TAKE_SPARSE, register_ops, run_custom_op
 from .layers import (
     LayerWithTypedBuffers,
@@ -37,6 +37,7 @@ from .tensors import (
     is_initialized,
     is_tensor,
     moved_to,
+    on_same_device,
     replace_contents,
     selected_rows,
     selected_values,
@@ -54,6 +55,7 @@ __all__ = [
     "StockSparseSyncBatchNorm",
     "alias",
     "as_dtype",
+    "auto_cast",
     "blank",
     "blank_selected_rows",
     "declare_write",
@@ -78,6 +80,7 @@ __all__ = [
     "keep_for_earlier_uses",
     "moved_to",
     "norm_state",
+    "on_same_device",
     "own_buffers",
     "own_parameters",
     "parameter_dtype",

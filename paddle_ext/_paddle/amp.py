@@ -8,6 +8,8 @@ from typing import Any, TypeVar
 
 from paddle.base import core, framework
 
+from .tensors import as_dtype, dtype_of, is_dense
+
 _T = TypeVar("_T")
 
 
@@ -42,3 +44,11 @@ def half_dtype(op: str) -> str | None:
         return None
     _, black_list = framework._dygraph_tracer()._get_amp_op_list() if framework._dygraph_tracer() else ((), ())
     return None if op in black_list else _suspended.dtype
+
+
+def auto_cast(op: str, value: Any) -> Any:
+    """A tensor in the op's `half_dtype`, if it has one. As for stock ops, float64 stays."""
+    half = half_dtype(op)
+    if half and is_dense(value) and dtype_of(value) in ("float32", "float16", "bfloat16"):
+        return as_dtype(value, half)
+    return value

@@ -11,9 +11,12 @@ from paddle import Tensor
 
 from .._errors import ArgumentValueError
 from .tensors import is_coo, is_eager, replace_contents
-from .tracing import in_old_static_mode
+from .tracing import in_old_static_mode, untraced
 
 _stock_indices = Tensor.indices
+
+# Whether our library has entered the kernels that Paddle lacks for sparse tensors of half types.
+holds_halves = False
 
 
 def make(indices: Tensor, values: Tensor, shape: Sequence[int]) -> Tensor:
@@ -48,9 +51,17 @@ def replace_indices(x: Tensor, indices: Tensor) -> None:
     replace_contents(x, make(indices, x.detach().values(), x.shape))
 
 
-def intercept_indices(indices: Callable[[Tensor], Tensor]) -> None:
-    """Makes `indices` the method of that name, for COO tensors."""
-    owners: list[Any] = [Tensor, getattr(paddle.pir, "Value", object)]
-    for owner in owners:
-        if stock := getattr(owner, "indices", None):
-            owner.indices = functools.wraps(stock)(lambda x, stock=stock: indices(x) if is_coo(x) else stock(x))
+def intercept(method: str, ours: Callable[[Tensor], Tensor | None]) -> None:
+    """Offers each call of a COO tensor's method to `ours` first, which returns None to leave it to Paddle."""
+
+    def wrapped(stock: Callable[..., Tensor]) -> Callable[..., Tensor]:
+        @functools.wraps(stock)
+        def call(x: Tensor) -> Tensor:
+            result = ours(x) if is_coo(x) else None
+            return stock(x) if result is None else result
+
+        return untraced(call, captured=False)
+
+    for owner in (Tensor, getattr(paddle.pir, "Value", object)):
+        if stock := getattr(owner, method, None):
+            setattr(owner, method, wrapped(stock))

@@ -97,6 +97,10 @@ def tensor_from(array: np.ndarray, stop_gradient: bool = True) -> Tensor:
     return core.eager.Tensor(value=array, place=_current_expected_place(), stop_gradient=stop_gradient)
 
 
+def on_same_device(a: Tensor, b: Tensor) -> bool:
+    return bool(a.place._equals(b.place))
+
+
 def moved_to(value: Tensor, place: Any) -> Tensor:
     """`place` is a Place or its name."""
     target = _get_paddle_place(place)

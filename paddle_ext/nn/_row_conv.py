@@ -16,15 +16,8 @@ from .._ops import row_conv as op
 _ACTIVATIONS = (None, "relu", "tanh", "sigmoid", "silu")
 
 
-def _auto_cast(value: Any) -> Any:
-    """In the half type of the caller's `auto_cast`, if there is one. As for stock ops, float64 stays."""
-    half = _paddle.half_dtype("row_conv")
-    casts = half and _paddle.is_dense(value) and _paddle.dtype_of(value) in ("float32", *_checks.HALVES)
-    return _paddle.as_dtype(value, half) if half and casts else value
-
-
 def _convolve(x: Tensor, weight: Tensor, lengths: Any, act: str | None, streaming: bool = False) -> Tensor:
-    x, weight = _auto_cast(x), _auto_cast(weight)
+    x, weight = _paddle.auto_cast("row_conv", x), _paddle.auto_cast("row_conv", weight)
     _checks.tensor("weight", weight, [_checks.tensor("x", x, _checks.FLOATS_AND_HALVES)])
     shape = list(x.shape)
     if len(shape) not in (2, 3):
@@ -115,10 +108,10 @@ class RowConv(paddle.nn.Layer):
             [3, 0, 8]
         """
         size = batch if _paddle.is_tensor(batch) and not _paddle.is_eager(batch) else _checks.integer("batch", batch, 0)
-        return _auto_cast(paddle.zeros([size, 0, self._channels], self.weight.dtype))
+        return _paddle.auto_cast("row_conv", paddle.zeros([size, 0, self._channels], self.weight.dtype))
 
     def _checked_frames(self, name: str, frames: Tensor, batch: int | str = "batch") -> Tensor:
-        frames, own = _auto_cast(frames), _paddle.dtype_of(self.weight)
+        frames, own = _paddle.auto_cast("row_conv", frames), _paddle.dtype_of(self.weight)
         _checks.tensor(name, frames, [own if own == "float64" else _paddle.half_dtype("row_conv") or own])
         _checks.shape(name, frames, [batch, "frames", self._channels])
         if name == "state" and frames.shape[1] > self._context:

@@ -31,7 +31,8 @@ _memcmp.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t]
 
 # Keyed by the indices' buffer, which stock ops pass on: the Sites that own it, or that it held when last seen.
 _by_buffer: weakref.WeakValueDictionary[Any, Sites] = weakref.WeakValueDictionary()
-# Each sparse tensor's Sites. A graph value's own values are kept too: Paddle cannot differentiate through a sparse one.
+# Each sparse tensor's Sites. Its values are kept too where Paddle cannot differentiate through it: in a graph, and
+# for a half type without our library.
 _held: Notes[tuple[Sites, Tensor | None]] = Notes()
 # The copies of its indices that a differentiable tensor has given the user.
 _given_out: Notes[list[Tensor]] = Notes()
@@ -51,9 +52,11 @@ def same_indices(a: Tensor, b: Tensor) -> bool:
         return False
     if a.shape[1] == 0:
         return True
-    if a.dtype == b.dtype and all(t.place.is_cpu_place() and t.is_contiguous() for t in (a, b)):
-        length = math.prod(a.shape) * a.element_size()
-        return a.data_ptr() == b.data_ptr() or _memcmp(a.data_ptr(), b.data_ptr(), length) == 0
+    if a.dtype == b.dtype and a.is_contiguous() and b.is_contiguous():
+        if a.data_ptr() == b.data_ptr():
+            return True
+        if a.place.is_cpu_place() and b.place.is_cpu_place():
+            return bool(_memcmp(a.data_ptr(), b.data_ptr(), math.prod(a.shape) * a.element_size()) == 0)
     return bool(paddle.equal_all(a.astype("int64"), b.astype("int64")))
 
 
@@ -65,12 +68,23 @@ class Sites:
         self.own = own.contiguous() if self.eager else own
         self._reached: dict[tuple[Geometry, bool], Sites] = {}
         self._maps: dict[Geometry, tuple[weakref.ref[Sites], NeighbourMap]] = {}
-        _intercept_indices()
+        self._elsewhere: dict[str, Sites] = {}
+        _intercept_methods()
         if self.eager:
             _by_buffer[_buffer_key(self.own, self.grid)] = self
 
     def matches(self, other: Sites) -> bool:
-        return self is other or (self.eager and same_indices(self.own, other.own))
+        """False where it would take a wait for a GPU to tell."""
+        return self is other or (self.eager and self.own.place.is_cpu_place() and same_indices(self.own, other.own))
+
+    def beside(self, tensor: Tensor) -> Sites:
+        """These sites on that tensor's device."""
+        if not self.eager or _paddle.on_same_device(self.own, tensor) or 0 in (*self.own.shape, *tensor.shape):
+            return self
+        device = _paddle.device_of(tensor)
+        if device not in self._elsewhere:
+            self._elsewhere[device] = Sites(_paddle.moved_to(self.own, tensor.place), self.grid)
+        return self._elsewhere[device]
 
     def reach(self, geometry: Geometry, transposed: bool) -> Sites:
         known = self._reached.get((geometry, transposed))
@@ -104,9 +118,26 @@ def _indices_for_the_user(x: Tensor) -> Tensor:
     return indices
 
 
+def _is_half(x: Tensor) -> bool:
+    return _paddle.dtype_of(x) in _checks.HALVES
+
+
+def _half_values(x: Tensor) -> Tensor | None:
+    held = _held.get(x)
+    return held[1] if held and held[1] is not None and _is_half(held[1]) else None
+
+
+def _half_to_dense(x: Tensor) -> Tensor | None:
+    """Paddle's has no kernel for bfloat16, and on the CPU no gradient for float16."""
+    ours = _is_half(x) and (_held.get(x) or _paddle.dtype_of(x) == "bfloat16")
+    return densify(x, channels_first=False) if ours else None
+
+
 @functools.cache
-def _intercept_indices() -> None:
-    coo.intercept_indices(_indices_for_the_user)
+def _intercept_methods() -> None:
+    coo.intercept("indices", _indices_for_the_user)
+    coo.intercept("values", _half_values)
+    coo.intercept("to_dense", _half_to_dense)
 
 
 def checked_grid(name: str, grid: Sequence[int]) -> tuple[int, ...]:
@@ -115,9 +146,11 @@ def checked_grid(name: str, grid: Sequence[int]) -> tuple[int, ...]:
     return tuple(grid)
 
 
-def reduce_rows(values: Tensor, rows: Tensor, offsets: Tensor | None, mode: str = "sum") -> Tensor:
+def reduce_rows(
+    values: Tensor, rows: Tensor, offsets: Tensor | None, mode: str = "sum", trusted: bool = True
+) -> Tensor:
     """Reduces each run of `rows` of a matrix, skipping −1. Pools and merges are all bags of rows."""
-    bags = embedding_bag.Bags(rows, offsets, mode=mode, padding_idx=-1, include_last_offset=True)
+    bags = embedding_bag.Bags(rows, offsets, mode=mode, padding_idx=-1, include_last_offset=True, trusted=trusted)
     return embedding_bag.embedding_bag(values, bags)
 
 
@@ -179,7 +212,7 @@ def split(name: str, x: Any) -> tuple[Sites, Tensor, Callable[[Tensor], Tensor]]
 def unpack(name: str, x: Any, channels: int | None = None) -> tuple[Sites, Tensor]:
     """The sites and `[points, channels]` values of a float NDHWC tensor, with duplicates summed."""
     sites, values, merge = split(name, x)
-    _checks.tensor(name, values, _checks.FLOATS)
+    _checks.tensor(name, values, _checks.FLOATS_AND_HALVES)
     if len(sites.grid) != 4 or values.ndim != 2:
         raise ArgumentValueError(
             f"{name} must be [N, D, H, W, C] with 4 sparse axes, got shape {list(x.shape)} with {len(sites.grid)}"
@@ -187,6 +220,12 @@ def unpack(name: str, x: Any, channels: int | None = None) -> tuple[Sites, Tenso
     if channels is not None and values.shape[1] != channels:
         raise ArgumentValueError(f"{name} must have {channels} channels to match the weight, got shape {list(x.shape)}")
     return sites, merge(values)
+
+
+def densify(x: Tensor, channels_first: bool) -> Tensor:
+    sites, values, merge = split("x", x)
+    dense = sparse_tensor.to_dense(as_matrix(merge(values)), sites.own, sites.grid, channels_first)
+    return dense if values.ndim == 2 else dense.reshape([*sites.grid, *values.shape[1:]])
 
 
 def _construct(sites: Sites, values: Tensor) -> Tensor:
@@ -213,6 +252,11 @@ def _on_own_sites(sites: Sites, given_out: list[Tensor], grad: Tensor) -> Tensor
 
 
 def pack(sites: Sites, values: Tensor) -> Tensor:
+    sites = sites.beside(values)
+    if not coo.holds_halves and _is_half(values):
+        out = paddle.sparse.cast(_construct(sites, values.detach().astype("float32")), value_dtype=values.dtype)
+        out.stop_gradient = values.stop_gradient
+        return _hold(out, sites, values)
     if not sites.eager:
         return _hold(_construct(sites, values), sites, values)
     # The backward pass of stock's constructor is slow, and wrong for int32 indices on large grids.

@@ -14,12 +14,12 @@ from .._entry import graph_breaking
 from .._errors import ArgumentTypeError, ArgumentValueError
 from .._ops import sparse_tensor as op
 from .._paddle import stock
-from .._paddle.stock import size, sparse_add
+from .._paddle.stock import size, sparse_add, widen
 from . import _sites
 from ._sites import Sites
 
 # Those for which Paddle can make a sparse tensor.
-_DTYPES = (*_checks.FLOATS, *_checks.INDICES, "float16", "uint8", "int16", "complex64", "complex128")
+_DTYPES = (*_checks.FLOATS_AND_HALVES, *_checks.INDICES, "uint8", "int16", "complex64", "complex128")
 
 
 def _fit_to_shape(shape: Any, indices: Tensor, values: Tensor) -> tuple[tuple[int, ...], Tensor, Tensor]:
@@ -64,9 +64,6 @@ def sparse_coo_tensor(
         values = paddle.to_tensor(values, dtype)
     values = values if dtype is None else values.astype(dtype)
     _checks.tensor("values", values, _DTYPES)
-    if _paddle.is_eager(values):
-        target = values.place if place is None else place
-        indices, values = _paddle.moved_to(indices, target), _paddle.moved_to(values, target)
     _checks.shape("indices", indices, ["axes", "points"])
     if indices.shape[0] == 0 or indices.shape[0] > 10 - values.ndim:
         raise ArgumentValueError(
@@ -74,6 +71,9 @@ def sparse_coo_tensor(
         )
     _checks.shape("values", values, [indices.shape[1], *values.shape[1:]], "indices")
     grid, indices, values = _fit_to_shape(shape, indices, values)
+    if _paddle.is_eager(values):
+        target = values.place if place is None else place
+        indices, values = _paddle.moved_to(indices, target), _paddle.moved_to(values, target)
     sites, merge = _sites.find_sites(indices, grid)
     out = _sites.pack(sites, merge(stock.detach(values) if detached else values))
     if not detached and sites.eager:
@@ -98,13 +98,13 @@ def with_values(x: Tensor, values: Tensor) -> Tensor:
 
 def _join(first: tuple[Sites, Tensor], second: tuple[Sites, Tensor], concat: bool) -> tuple[Sites, Tensor]:
     (sites, x), (other, y) = first, second
-    groups = None
+    groups, other = None, other.beside(x)
     if not sites.matches(other):
         dtype = max(_paddle.dtype_of(sites.own), _paddle.dtype_of(other.own))  # int64, if either is.
         both = paddle.concat([_paddle.as_dtype(part.own, dtype) for part in (sites, other)], 1)
         groups = op.group_sites(both, sites.grid, "union")
         sites = Sites(groups.sites, sites.grid)
-    if _paddle.dtype_of(x) not in _checks.FLOATS:
+    if _paddle.dtype_of(x) not in _checks.FLOATS_AND_HALVES:
         return sites, x + y if groups is None else _sites.sum_groups(paddle.concat([x, y]), groups)
     joined = op.join(_sites.as_matrix(x), _sites.as_matrix(y), groups, concat)
     return sites, joined if x.ndim == 2 else joined.reshape([size(joined), *x.shape[1:]])
@@ -142,6 +142,8 @@ def add(x: Tensor, y: Tensor, name: str | None = None) -> Tensor:
         sites, values, merge = _sites.split("x", x)
         if values.ndim == 2:
             values, y = _promoted(values, y)
+            if _paddle.dtype_of(y) in _checks.HALVES:  # The CPU has no kernel to add them.
+                return _sites.pack(sites, (widen(merge(values)) + widen(y)).astype(y.dtype))
             return _sites.pack(sites, merge(values) + y)
     (x_sites, x_values, x_merge), (y_sites, y_values, y_merge) = _sites.split("x", x), _sites.split("y", y)
     if list(x.shape) != list(y.shape) or x_sites.grid != y_sites.grid:
@@ -149,7 +151,7 @@ def add(x: Tensor, y: Tensor, name: str | None = None) -> Tensor:
             f"x and y must have the same shape and sparse axes, got {list(x.shape)} and {list(y.shape)}"
         )
     x_values, y_values = _promoted(x_values, y_values)
-    _checks.tensor("x", x_values, [dtype for dtype in _DTYPES if dtype not in _checks.HALVES])
+    _checks.tensor("x", x_values, _DTYPES)
     return _sites.pack(*_join((x_sites, x_merge(x_values)), (y_sites, y_merge(y_values)), concat=False))
 
 
@@ -172,6 +174,9 @@ def concat(tensors: Sequence[Tensor]) -> Tensor:
     joined = _sites.unpack("tensors[0]", tensors[0])
     for place, tensor in enumerate(tensors[1:], 1):
         sites, values = _sites.unpack(f"tensors[{place}]", tensor)
+        if _paddle.half_dtype("concat"):  # Convolutions then give half types, and other layers may not.
+            first, values = _promoted(joined[1], values)
+            joined = joined[0], first
         _checks.tensor(f"tensors[{place}]", values, [_paddle.dtype_of(joined[1])])
         if sites.grid != joined[0].grid:
             raise ArgumentValueError(

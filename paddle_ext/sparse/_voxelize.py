@@ -55,7 +55,7 @@ def _batch(name: str, given: Any) -> list[Tensor]:
         raise ArgumentValueError(f"{name} must not be an empty list")
     for place, part in enumerate(parts):
         label = f"{name}[{place}]" if listed else name
-        _checks.tensor(label, part, [_paddle.dtype_of(parts[0])] if place else _checks.FLOATS)
+        _checks.tensor(label, part, [_paddle.dtype_of(parts[0])] if place else _checks.FLOATS_AND_HALVES)
         _checks.shape(label, part, ["points", parts[0].shape[1] if place else "columns"])
     return parts
 
@@ -125,10 +125,12 @@ def devoxelize(x: Tensor, rows: Tensor) -> Tensor:
     _, values = _sites.unpack("x", x)
     rows = _checks.index_tensor("rows", rows)
     _checks.shape("rows", rows, ["points"])
-    if _paddle.is_eager(rows):
+    try:
+        return _sites.reduce_rows(values, rows.unsqueeze(1), None, trusted=False)
+    except ArgumentIndexError:
         given = rows.numpy()
         bad = (given < -1) | (given >= values.shape[0])
         if bad.any():
             place = bad.argmax()
-            raise ArgumentIndexError(f"rows[{place}] = {given[place]} is outside [-1, {values.shape[0]})")
-    return _sites.reduce_rows(values, rows.unsqueeze(1), None)
+            raise ArgumentIndexError(f"rows[{place}] = {given[place]} is outside [-1, {values.shape[0]})") from None
+        raise

@@ -24,7 +24,7 @@ std::string take_faults();
 struct Counts {
   int64_t launches, waits;
 };
-void count_launch();
+void count_launch(int launches = 1);
 void count_queued_work();
 // Counts only if there is work to wait for.
 void count_wait();
@@ -82,11 +82,23 @@ Index thread_index();
 Index block_index();
 void barrier();
 void* shared(const void* key, size_t bytes);
-// Every lane posts `bytes`, and gets all 32 posts, side by side, in `all`.
-void exchange(const void* post, size_t bytes, void* all);
+// Every lane posts `bytes`, and gets all 32 posts, side by side. They last until its next such call.
+const void* exchange(const void* post, size_t bytes);
 
 // For instrumentation.cc. Neither does anything outside a kernel.
 void on_access(const void* address, size_t bytes, bool writes);
 void stop_kernel(const char* fault);
+
+// ---- warps.cc: as in hardware.cuh ----
+
+void shuffle(void* value, size_t bytes, int lane);
+uint32_t or_lanes(uint32_t bits);
+template <class S>
+void mma(float (&c)[4], const uint32_t (&a)[4], const uint32_t (&b)[2]);
+
+// ---- runtime.cc ----
+
+// False makes it a card from before sm_80.
+extern "C" void emulator_set_tensor_cores(bool present);
 
 }  // namespace emulator

@@ -19,8 +19,8 @@ std::string take_faults() {
   return std::exchange(faults, "");
 }
 
-void count_launch() {
-  ++counts.launches;
+void count_launch(int launches) {
+  counts.launches += launches;
   busy = true;
 }
 

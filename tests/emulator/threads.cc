@@ -47,7 +47,8 @@ struct Block {
   std::map<const void*, char*> variables;
   std::vector<Uses> uses;
   // Of the warp that is running: what its lanes are posting, and what they posted in the last exchange.
-  char posts[kWarp * kMostPostBytes], posted[kWarp * kMostPostBytes];
+  alignas(16) char boards[2][kWarp * kMostPostBytes];
+  char *posts = boards[0], *posted = boards[1];
 };
 
 const Launch* launch;
@@ -114,7 +115,7 @@ void run_warp(unsigned warp, const std::vector<unsigned>& lanes) {
     }
     if (exchanging == 0) return;
     if (exchanging < kWarp) fail("some lanes missed a call that the whole warp must make");
-    memcpy(block.posted, block.posts, sizeof block.posts);
+    std::swap(block.posted, block.posts);
   }
 }
 
@@ -189,11 +190,11 @@ void* shared(const void* key, size_t bytes) {
   return variable;
 }
 
-void exchange(const void* post, size_t bytes, void* all) {
+const void* exchange(const void* post, size_t bytes) {
   if (bytes > kMostPostBytes) stop_kernel("posted more than 64 bytes to its warp");
   memcpy(block.posts + running->thread % kWarp * bytes, post, bytes);
   give_way(State::kInExchange);
-  memcpy(all, block.posted, kWarp * bytes);
+  return block.posted;
 }
 
 void on_access(const void* address, size_t bytes, bool writes) {

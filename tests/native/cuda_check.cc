@@ -4,6 +4,7 @@
 #include <cstdio>
 
 #include "core/cpu/threads.h"
+#include "sparse_cases.h"
 #include "stream.h"
 #include "table_cases.h"
 
@@ -80,6 +81,30 @@ void compare(const Script& script) {
   }
 }
 
+template <class S, class Machine>
+SparseCases<S, S, Machine> sparse(Cases<Machine>& cases) {
+  return SparseCases<S, S, Machine>(cases);
+}
+
+template <class S>
+void compare_convolutions(bool fused) {
+#ifdef __CUDACC__
+  for (int variant = 0; variant < 3; ++variant) compare([=](auto& cases) { sparse<S>(cases).all(variant); });
+  compare([=](auto& cases) { sparse<S>(cases).tilings(5000, fused); });
+#endif
+  compare([=](auto& cases) { sparse<S>(cases).tilings(50, fused); });
+}
+
+template <class S>
+void compare_sparse() {
+  compare_convolutions<S>(sizeof(S) == 8 || !cuda::has_tensor_cores());
+  compare([](auto& cases) {
+    sparse<S>(cases).batch_norms();
+    sparse<S>(cases).tensors(700, sizeof(S) == 2 ? 8 : 3);
+    sparse<S>(cases).tensors(0, 1);
+  });
+}
+
 template <class Machine>
 std::string bad_id_message(int mode) {
   try {
@@ -102,22 +127,27 @@ int main() {
     return 1;
   }
   std::puts(device.name);
-  const bool has_mma = device.major >= 8;
-#else
-  const bool has_mma = true;
 #endif
   paddle_ext::set_num_threads(2);
-  if (has_mma) expect(mma_multiplies(), "mma gives the matrix product");
+  if (paddle_ext::cuda::has_tensor_cores()) expect(mma_multiplies(), "mma gives the matrix product");
   expect(reductions_sum(), "reductions give the sums");
   compare([](auto& cases) { cases.all_ragged(); });
   compare([](auto& cases) { cases.all_collections(); });
   compare([](auto& cases) { cases.template tilings<float>(); });
   compare([](auto& cases) { cases.template tilings<paddle_ext::BFloat16>(); });
+  compare_sparse<float>();
+  compare_sparse<double>();
+  compare_sparse<paddle_ext::Float16>();
+  compare_sparse<paddle_ext::BFloat16>();
+  paddle_ext::cuda::float32_by_fma = true;
+  compare_convolutions<float>(true);
   for (int mode : {0, 3}) {
     expect(!bad_id_message<Gpu>(mode).empty() && bad_id_message<Gpu>(mode) == bad_id_message<Host>(mode),
            "a bad id is reported as on the CPU");
   }
 #ifndef __CUDACC__
+  emulator::emulator_set_tensor_cores(false);
+  compare_convolutions<paddle_ext::Float16>(true);
   const std::string faults = emulator::take_faults();
   expect(faults.empty(), faults);
 #endif

@@ -1,86 +1,13 @@
 // Times the CUDA kernels beside a device copy. Each line is a name, a tab, microseconds, a tab, and the share
-// of the copy's rate, counting only the bytes that must move. An argument divides the sizes, for the
-// emulator.
-#include <algorithm>
-#include <chrono>
+// of the copy's rate, counting only the bytes that must move. Usage: cuda_speed CLOUD SHRINK, where CLOUD is from
+// clouds.py and SHRINK divides the sizes, for the emulator.
 #include <cmath>
-#include <cstdio>
 
-#include "cases.h"
 #include "core/cuda/faults.h"
-#include "stream.h"
+#include "sparse_speed.h"
 
 namespace paddle_ext::testing {
 namespace {
-
-int64_t shrink = 1;
-double copy_rate = 0;
-const cuda::Stream stream = recycling_stream();
-
-int64_t scaled(int64_t size) { return ceil_div(size, shrink); }
-
-// The median of three runs of back-to-back calls.
-template <class Work>
-double seconds_each(const Work& work) {
-  const int repeats = shrink > 1 ? 1 : 50;
-  work();
-  double runs[3];
-  for (double& seconds : runs) {
-    cuda::synchronize(stream);
-    const auto start = std::chrono::steady_clock::now();
-    for (int i = 0; i < repeats; ++i) work();
-    cuda::synchronize(stream);
-    seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count() / repeats;
-  }
-  std::sort(runs, runs + 3);
-  return runs[1];
-}
-
-template <class... Args>
-void time(const std::string& name, double bytes, const Args&... args) {
-  const double seconds = seconds_each([&] { (run_on_cuda(args, stream), ...); });
-  std::printf("%s\t%.0f\t%.0f%%\n", name.c_str(), seconds * 1e6, 100 * bytes / seconds / copy_rate);
-  std::fflush(stdout);
-}
-
-// One case's memory.
-class Arrays {
- public:
-  template <class T>
-  T* put(const std::vector<T>& items) {
-    T* data = blank<T>(items.size());
-    cuda::copy(data, items.data(), items.size() * sizeof(T), stream);
-    return data;
-  }
-
-  template <class T>
-  T* blank(int64_t size) {
-    return static_cast<T*>(blocks_.emplace_back(cuda::allocate_from_driver(size * sizeof(T))).get());
-  }
-
-  // A pattern of prime length, repeated.
-  template <class S>
-  S* draw(int64_t size, double low = -2, double high = 2) {
-    const std::vector<S> pattern = random.values<S>(lesser(size, 1000003), low, high);
-    S* data = blank<S>(size);
-    for (int64_t at = 0; at < size; at += pattern.size())
-      cuda::copy(data + at, pattern.data(), lesser(pattern.size(), size - at) * sizeof(S), stream);
-    return data;
-  }
-
-  Random random;
-
- private:
-  std::vector<std::shared_ptr<void>> blocks_;
-};
-
-template <class... Parts>
-std::string name_of(const Parts&... parts) {
-  return ((describe(parts) + " ") + ...);
-}
-
-template <class S>
-const char* kType = sizeof(S) == 4 ? "float32" : "bfloat16";
 
 template <class S>
 void row_conv(int64_t batch, int64_t frames, int64_t channels, int64_t taps) {
@@ -218,6 +145,8 @@ void time_all() {
 }  // namespace paddle_ext::testing
 
 int main(int count, char** arguments) {
-  if (count > 1) paddle_ext::testing::shrink = std::stoi(arguments[1]);
+  if (count != 3) return 1;
+  paddle_ext::testing::shrink = std::stoi(arguments[2]);
   paddle_ext::testing::time_all();
+  paddle_ext::testing::time_sparse(arguments[1]);
 }

@@ -71,6 +71,7 @@ int main(int count, char** arguments) {
   cases.all_ragged();
   testing::CpuOnly<float>(cases).all();
   testing::CpuOnly<double>(cases).all();
+  testing::SparseCases<float>(cases).tensors(5000, 5);
   std::map<std::string, uint64_t> digests;
   for (const testing::Result& result : cases.results) {
     uint64_t& digest = digests[result.name];

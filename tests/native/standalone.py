@@ -60,7 +60,7 @@ def math_error_program():
 
 
 def emulator_units():
-    names = ("instrumentation", "log", "memory", "runtime", "threads")
+    names = ("instrumentation", "log", "memory", "runtime", "threads", "warps")
     return [Unit(EMULATOR / f"{name}.cc", toolchain.cxx_command()) for name in names]
 
 
@@ -153,8 +153,9 @@ def print_speeds(program, device="cuda", shrink=1):
         device == "cpu" or importlib.import_module("torch").cuda.is_available()
     )
     peer = importlib.import_module("native.torch_speed") if has_torch else None
-    print(f"{'':72}{'µs':>8}{'of a copy':>11}{'PyTorch':>9}")
-    for line in run(program, shrink).splitlines():
+    print(f"{'':72}{'µs':>8}{'of a copy':>11}{'peer':>9}")
+    cloud = importlib.import_module("native.clouds").write(BUILD / "cloud.bin", shrink)
+    for line in run(program, cloud, shrink).splitlines():
         name, microseconds, share = line.split("\t")
         theirs = peer and peer.microseconds(name, device, shrink)
         print(f"{name:72}{microseconds:>8}{share:>11}{f'{theirs:.0f}' if theirs else '':>9}", flush=True)

@@ -1,10 +1,13 @@
-"""Times PyTorch on a case that cuda_speed.cc names, by the same method."""
+"""Times PyTorch, or spconv where that is installed, on a case that cuda_speed.cc names, by the same method."""
 
+import importlib.util
 import statistics
 import time
 
 import torch
 import torch.nn.functional as F
+
+from . import clouds
 
 
 def row_conv(draw, scaled, batch, frames, channels, taps, direction):
@@ -78,10 +81,65 @@ def embedding_bag(draw, scaled, tables, rows, dim, batch, length, skew, kernel):
     return []
 
 
+def batch_norm(draw, scaled, rows, channels, direction):
+    x, weight, bias = draw(scaled(rows), channels), *(draw(channels).float() for _ in range(2))
+
+    def forward():
+        return F.batch_norm(x, None, None, weight, bias, training=True)
+
+    return [torch.no_grad()(forward) if direction == "forward" else backward_of(forward(), x, weight, bias)]
+
+
+def on_sweeps(draw, scaled, sweeps, channels):
+    """Features, and what makes a new sparse tensor of them."""
+    from spconv.pytorch import SparseConvTensor
+
+    sites = clouds.sweep(shrink=2**30 // scaled(2**30))
+    features = draw(sweeps * len(sites), channels)
+    indices = torch.tensor([(sample, *site) for sample in range(sweeps) for site in sites]).to(features.device).int()
+    return features, lambda: SparseConvTensor(features, indices, clouds.GRID, sweeps)
+
+
+def spconv_layer(inputs, outputs, stride, key):
+    from spconv.pytorch import SparseConv3d, SubMConv3d
+
+    if stride == 1:
+        return SubMConv3d(inputs, outputs, 3, bias=False, indice_key=key)
+    return SparseConv3d(inputs, outputs, 3, stride, 1, bias=False)
+
+
+def sparse_conv(draw, scaled, sweeps, inputs, outputs, stride, part):
+    """spconv cannot build a map alone, nor use a strided one twice."""
+    features, fresh = on_sweeps(draw, scaled, sweeps, inputs)
+    layer = spconv_layer(inputs, outputs, stride, "shared").to(features)
+    out, mapped = layer(fresh()), fresh()
+    mapped.indice_dict = out.indice_dict
+    ways = {
+        "map+forward": [torch.no_grad()(lambda: layer(fresh()))],
+        "forward": [torch.no_grad()(lambda: layer(mapped))] if stride == 1 else [],
+        "gradients": [backward_of(out.features, features, layer.weight)],
+    }
+    return ways.get(part, [])
+
+
+def sparse_backbone(draw, scaled, part):
+    from spconv.pytorch import SparseSequential
+
+    features, fresh = on_sweeps(draw, scaled, 1, 4)
+    convs = [(4, 16, 1, "16"), (16, 16, 1, "16")]
+    for stage, (inputs, outputs) in enumerate([(16, 32), (32, 64), (64, 64)]):
+        convs += [(inputs, outputs, 2, None), *[(outputs, outputs, 1, str(stage))] * 2]
+    blocks = [(spconv_layer(*conv), torch.nn.BatchNorm1d(conv[1]), torch.nn.ReLU()) for conv in convs]
+    net = SparseSequential(*(layer for block in blocks for layer in block)).to(features).train(part == "train")
+    if part == "train":
+        return [lambda: backward_of(net(fresh()).features, *net.parameters())()]
+    return [torch.no_grad()(lambda: net(fresh()))]
+
+
 def microseconds(name, device="cuda", shrink=1):
     """The fastest of PyTorch's ways, or None."""
     op, dtype, *words = name.split()
-    if op == "copy":
+    if op == "copy" or (op.startswith("sparse") and not (device == "cuda" and importlib.util.find_spec("spconv"))):
         return None
 
     def draw(*shape):

@@ -58,8 +58,7 @@ Buffer<int64_t> Grid::keys(const Index* indices, int64_t count, bool drop_outsid
       for (size_t axis = 0; axis < sizes.size(); ++axis) {
         const int64_t coordinate = indices[axis * count + i];
         if (within(coordinate, sizes[axis])) continue;
-        if (!drop_outside)
-          fail(Error::kIndex, "indices[", axis, ", ", i, "] = ", coordinate, " is outside the grid ", sizes);
+        if (!drop_outside) fail_outside(axis, i, coordinate, sizes);
         key[i] = cells;
       }
     }

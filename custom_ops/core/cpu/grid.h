@@ -5,7 +5,7 @@
 
 #include "core/cpu/memory.h"
 #include "core/cpu/threads.h"
-#include "core/error.h"
+#include "core/sites.h"
 
 namespace paddle_ext {
 

@@ -13,7 +13,7 @@ template <class Item, class Key>
 void radix_sort(Buffer<Item>& items, uint64_t largest, const Key& key) {
   const int64_t count = items.size();
   if (count < 2 || largest == 0) return;
-  const int bits = 64 - __builtin_clzll(largest);
+  const int bits = bit_width(largest);
   const int passes = ceil_div(bits, count < 1024 ? 8 : 11), digit_bits = ceil_div(bits, passes);
   const int64_t digits = int64_t{1} << digit_bits;
   const int64_t grain = greater(kTaskElements, ceil_div(count, 64)), blocks = ceil_div(count, grain);

@@ -64,6 +64,7 @@ void raise_late(Record& record, const Stream& stream) {
 }  // namespace
 
 Checked::Checked(void (*raise)(const Fault&), const Stream& stream) : stream_(stream) {
+  if (!raise) return;
   const std::lock_guard<std::mutex> lock(deferred_mutex);
   const bool defers = deferring;
   Record* const record = record_in(defers ? deferred : awaited, stream);

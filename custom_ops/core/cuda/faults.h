@@ -21,6 +21,7 @@ struct Reporter {
 };
 
 // Surrounds the launches of a call that checks values. `raise` must throw the fault's Error.
+// Where it is null, nothing is reported and nothing waits.
 class Checked {
  public:
   // Raises an earlier call's deferred fault, if one has come in.
@@ -28,10 +29,10 @@ class Checked {
   // Unless errors are deferred, waits and raises this call's fault.
   void finish() const;
 
-  Reporter reporter;
+  Reporter reporter{};
 
  private:
-  struct Record* record_;
+  struct Record* record_ = nullptr;
   const Stream& stream_;
 };
 

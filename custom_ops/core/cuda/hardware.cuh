@@ -2,12 +2,14 @@
 // same on the host.
 #pragma once
 
+#include <cuda_bf16.h>
 #include <cuda_fp16.h>
 
 #include "core/cuda/runtime.h"
 
 #define PADDLE_EXT_DEVICE_UNROLL _Pragma("unroll")
 #define PADDLE_EXT_DEVICE_UNROLL_BY_4 _Pragma("unroll 4")
+#define PADDLE_EXT_DEVICE_NO_UNROLL _Pragma("unroll 1")
 // For rare or long code, which would otherwise be repeated in every step of an unrolled loop.
 #define PADDLE_EXT_DEVICE_CALL __device__ __noinline__
 
@@ -35,6 +37,23 @@ __device__ T shuffle(T value, int lane) {
   return value;
 }
 
+// Likewise by a whole warp: a bit for each lane's vote, and the union of the lanes' bits.
+__device__ inline uint32_t ballot(bool vote) { return __ballot_sync(~0u, vote); }
+__device__ inline uint32_t or_lanes(uint32_t bits) {
+#if __CUDA_ARCH__ >= 800
+  return __reduce_or_sync(~0u, bits);
+#else
+  for (int step = 1; step < 32; step *= 2) bits |= __shfl_xor_sync(~0u, bits, step);
+  return bits;
+#endif
+}
+
+__device__ inline int count_ones(uint32_t bits) { return __popc(bits); }
+__device__ inline int lowest_one(uint32_t bits) { return __ffs(bits) - 1; }
+
+// For a kernel's launch bounds: a number of blocks that was tuned on sm_90, where it costs no spills.
+constexpr int blocks_that_fit(int tuned) { return tuned; }
+
 // c[16 x 8] += a[16 x k] @ b[k x 8] on tensor cores, by a whole warp, from sm_80 on. k is eight words of S,
 // and float stands for TF32. With g = lane / 4 and q = lane % 4, a lane holds:
 //   a[0], a[1]: word q of a's rows g and g + 8.      a[2], a[3]: word q + 4 of those rows.
@@ -55,9 +74,15 @@ __device__ void mma(float (&c)[4], const uint32_t (&a)[4], const uint32_t (&b)[2
 #endif
 }
 
-// The only atomic: an integer minimum does not depend on the order of its callers.
+// An integer minimum does not depend on the order of its callers.
 __device__ inline void lower_to(uint64_t* target, uint64_t value) {
   atomicMin(reinterpret_cast<unsigned long long*>(target), value);
+}
+__device__ inline void lower_to(uint32_t* target, uint32_t value) { atomicMin(target, value); }
+
+// Returns what `target` held.
+__device__ inline uint64_t compare_and_swap(uint64_t* target, uint64_t expected, uint64_t value) {
+  return atomicCAS(reinterpret_cast<unsigned long long*>(target), expected, value);
 }
 
 // 2^x in one instruction, to 2 units in the last place. Subnormal results become 0.
@@ -69,6 +94,7 @@ __device__ inline float fast_exp2(float x) {
 // One instruction each, where widen and narrow take several.
 __device__ inline float from_half(Float16 x) { return __half2float(__ushort_as_half(x.bits)); }
 __device__ inline Float16 to_half(float x) { return {__half_as_ushort(__float2half_rn(x))}; }
+__device__ inline BFloat16 to_bfloat16(float x) { return {__bfloat16_as_ushort(__float2bfloat16_rn(x))}; }
 
 void check_launch();
 

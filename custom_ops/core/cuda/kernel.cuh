@@ -182,17 +182,22 @@ __device__ Packet<Wide<S>, kCount> load(const S* from) {
   return widened(load_stored<kCount>(from));
 }
 
+template <class S>
+__device__ S narrowed(Wide<S> wide) {
+  if constexpr (std::is_same_v<S, Float16>) {
+    return to_half(wide);
+  } else if constexpr (std::is_same_v<S, BFloat16>) {
+    return to_bfloat16(wide);
+  } else {
+    return wide;
+  }
+}
+
 template <class S, int kCount>
 __device__ void store(S* to, const Packet<Wide<S>, kCount>& wide) {
   Packet<S, kCount> stored;
   PADDLE_EXT_DEVICE_UNROLL
-  for (int i = 0; i < kCount; ++i) {
-    if constexpr (std::is_same_v<S, Float16>) {
-      stored.at[i] = to_half(wide.at[i]);
-    } else {
-      stored.at[i] = narrow<S>(wide.at[i]);
-    }
-  }
+  for (int i = 0; i < kCount; ++i) stored.at[i] = narrowed<S>(wide.at[i]);
   *reinterpret_cast<Packet<S, kCount>*>(to) = stored;
 }
 

@@ -1,4 +1,7 @@
 #include <cub/device/device_radix_sort.cuh>
+#include <cub/device/device_scan.cuh>
+#include <cub/device/device_select.cuh>
+#include <map>
 #include <new>
 #include <stdexcept>
 
@@ -15,6 +18,16 @@ void check(cudaError_t status) {
 }
 
 cudaStream_t handle(const Stream& stream) { return cudaStream_t(stream.handle); }
+
+// CUB's first call only says how much scratch it needs.
+template <class Call>
+void with_scratch(const Stream& stream, const Call& call) {
+  size_t bytes = 0;
+  check(call(nullptr, bytes));
+  check(call(Array<char>(greater(1, bytes), stream).data, bytes));
+}
+
+__global__ void probe() {}
 
 }  // namespace
 
@@ -42,6 +55,18 @@ void synchronize(const Stream& stream) { check(cudaStreamSynchronize(handle(stre
 
 void synchronize_device() { check(cudaDeviceSynchronize()); }
 
+// A new card may be running PTX that was built for an old one, so the card's own number would not do.
+bool has_tensor_cores() {
+  static thread_local std::map<int, int> built_for;
+  int& architecture = built_for[current_device()];
+  if (!architecture) {
+    cudaFuncAttributes attributes;
+    check(cudaFuncGetAttributes(&attributes, probe));
+    architecture = attributes.ptxVersion;
+  }
+  return architecture >= 80;
+}
+
 void copy(void* to, const void* from, size_t bytes, const Stream& stream) {
   if (bytes) check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, handle(stream)));
 }
@@ -58,15 +83,33 @@ void fill(void* to, int byte, size_t bytes, const Stream& stream) {
 
 void check_launch() { check(cudaGetLastError()); }
 
-void sort_pairs(const uint32_t* keys, uint32_t* sorted_keys, const uint32_t* values, uint32_t* sorted_values,
+template <class Key>
+void sort_pairs(const Key* keys, Key* sorted_keys, const uint32_t* values, uint32_t* sorted_values,
                 int64_t count, int bits, const Stream& stream) {
-  size_t bytes = 0;
-  const auto sort = [&](void* scratch) {
-    check(cub::DeviceRadixSort::SortPairs(scratch, bytes, keys, sorted_keys, values, sorted_values,
-                                          int(count), 0, bits, handle(stream)));
-  };
-  sort(nullptr);  // Only asks how much scratch it needs.
-  sort(Array<char>(greater(1, bytes), stream).data);
+  with_scratch(stream, [&](void* scratch, size_t& bytes) {
+    return cub::DeviceRadixSort::SortPairs(scratch, bytes, keys, sorted_keys, values, sorted_values,
+                                           int(count), 0, bits, handle(stream));
+  });
+}
+
+template void sort_pairs(const uint32_t*, uint32_t*, const uint32_t*, uint32_t*, int64_t, int, const Stream&);
+template void sort_pairs(const uint64_t*, uint64_t*, const uint32_t*, uint32_t*, int64_t, int, const Stream&);
+
+void sort_distinct(uint64_t* keys, int64_t count, int bits, int64_t* distinct, const Stream& stream) {
+  const Array<uint64_t> sorted(count, stream);
+  with_scratch(stream, [&](void* scratch, size_t& bytes) {
+    return cub::DeviceRadixSort::SortKeys(scratch, bytes, keys, sorted.data, int(count), 0, bits,
+                                          handle(stream));
+  });
+  with_scratch(stream, [&](void* scratch, size_t& bytes) {
+    return cub::DeviceSelect::Unique(scratch, bytes, sorted.data, keys, distinct, int(count), handle(stream));
+  });
+}
+
+void exclusive_sum(int64_t* items, int64_t count, const Stream& stream) {
+  with_scratch(stream, [&](void* scratch, size_t& bytes) {
+    return cub::DeviceScan::ExclusiveSum(scratch, bytes, items, items, int(count), handle(stream));
+  });
 }
 
 }  // namespace paddle_ext::cuda

@@ -1,6 +1,7 @@
 // The CUDA runtime, behind plain declarations. tests/emulator implements them on the host.
 #pragma once
 
+#include <atomic>
 #include <functional>
 #include <memory>
 #include <vector>
@@ -25,6 +26,11 @@ std::shared_ptr<void> allocate_from_driver(size_t bytes);
 uint32_t* allocate_flag();
 void synchronize(const Stream& stream);
 void synchronize_device();
+// Whether `mma` works on the current device, with the code that was built for it.
+bool has_tensor_cores();
+
+// Keeps float32 products off the tensor cores, so that they have the CPU's bits.
+inline std::atomic<bool> float32_by_fma{false};
 
 // Makes a device the current one while it lives.
 class OnDevice {
@@ -47,9 +53,14 @@ void copy(void* to, const void* from, size_t bytes, const Stream& stream);
 void copy_rows(void* to, size_t to_pitch, const void* from, size_t from_pitch, size_t bytes, size_t rows,
                const Stream& stream);
 void fill(void* to, int byte, size_t bytes, const Stream& stream);
-// A stable sort by the keys' low `bits`.
-void sort_pairs(const uint32_t* keys, uint32_t* sorted_keys, const uint32_t* values, uint32_t* sorted_values,
+// A stable sort by the low `bits` of keys of 32 or 64.
+template <class Key>
+void sort_pairs(const Key* keys, Key* sorted_keys, const uint32_t* values, uint32_t* sorted_values,
                 int64_t count, int bits, const Stream& stream);
+// Leaves the distinct keys at the front, ascending, and their number in `distinct`, which is on the device.
+void sort_distinct(uint64_t* keys, int64_t count, int bits, int64_t* distinct, const Stream& stream);
+// Replaces each item with the sum of those before it.
+void exclusive_sum(int64_t* items, int64_t count, const Stream& stream);
 
 template <class T>
 class Array {

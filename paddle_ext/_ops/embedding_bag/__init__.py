@@ -37,20 +37,20 @@ def embedding_bag(table: Tensor, bags: Bags) -> Tensor:
     if bags.max_norm < math.inf and not _paddle.is_eager(table):
         same = {"max_norm": kernels.real(bags.max_norm), "norm_type": kernels.real(bags.norm_type)}
         _paddle.keep_for_earlier_uses(table, lambda attributes: all(attributes.get(key) == same[key] for key in same))
-    if kernels.can_run(table, has_cuda_kernel=True):
+    if kernels.can_run(table):
         return kernel.embedding_bag(table, bags)
     return twin.embedding_bag(table, bags)
 
 
 def quantized_embedding_bag(table: Tensor, bags: Bags, bits: int, dim: int) -> Tensor:
-    if kernels.can_run(table, has_cuda_kernel=True):
+    if kernels.can_run(table):
         return kernel.quantized_embedding_bag(table, bags, bits, dim)
     return twin.quantized_embedding_bag(table, bags, bits, dim)
 
 
 def look_up_tables(tables: list[Tensor], bags: Bags, for_training: bool) -> tuple[Tensor, TableLookup]:
     """Eager and outside autograd. Returns the output, and what gives its gradients later."""
-    if kernels.can_run(tables[0], has_cuda_kernel=True):
+    if kernels.can_run(tables[0]):
         return kernel.look_up_tables(tables, bags, for_training)
     return twin.look_up_tables(tables, bags)
 
@@ -63,7 +63,7 @@ def join_uses(uses: list[Use]) -> list[Use]:
 def as_use(table: Tensor, parts: list[RowGradient], scale: float = 1.0) -> Use:
     """A use whose gradient is the sum of the parts: each listed row is a bag."""
     rows, values = parts[0] if len(parts) == 1 else (paddle.concat(list(side)) for side in zip(*parts))
-    if kernels.can_run(table, has_cuda_kernel=True):
+    if kernels.can_run(table):
         return Use(kernel.single_rows(table, rows), values, scale)
     return Use(twin.look_up_tables([table], Bags(rows.unsqueeze(1)))[1], values, scale)
 
@@ -82,6 +82,6 @@ def sum_rows(table: Tensor, parts: list[RowGradient], scale: float = 1.0) -> Row
 
 def selected_rows(gradient: RowGradient, height: int) -> Tensor:
     """The gradient as Paddle's optimizers take it."""
-    if kernels.can_run(gradient.values, has_cuda_kernel=True):
+    if kernels.can_run(gradient.values):
         return kernel.selected_rows(gradient, height)
     return _paddle.selected_rows(gradient.rows, gradient.values, height)

@@ -22,6 +22,7 @@ class Bags(NamedTuple):
     scale_grad_by_freq: bool = False
     max_norm: float = math.inf
     norm_type: float = 2.0
+    trusted: bool = False  # Whether an op of ours made the ids and offsets, so that a GPU need not wait to check them.
 
 
 class RowGradient(NamedTuple):

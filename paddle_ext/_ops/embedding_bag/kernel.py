@@ -52,7 +52,8 @@ def embedding_bag(table: Tensor, bags: Bags) -> Tensor:
         table = _paddle.alias(table)  # Or autograd would refuse it after a second lookup like this.
     # A frozen table's gradient would cost as much as the table. to_static traces again if it is unfrozen.
     trained = None if table.stop_gradient and _paddle.in_to_static_mode() else table
-    return _look_up("embedding_bag", table, bags, kernels.needs_grad(trained, bags.weights))[0]
+    op = "embedding_bag_trusted" if bags.trusted else "embedding_bag"
+    return _look_up(op, table, bags, kernels.needs_grad(trained, bags.weights))[0]
 
 
 def quantized_embedding_bag(table: Tensor, bags: Bags, bits: int, dim: int) -> Tensor:

@@ -12,6 +12,7 @@ from ... import _checks, _paddle
 from ..._entry import graph_breaking, named
 from ..._errors import ArgumentTypeError, ArgumentValueError
 from ..._ops import batch_norm as op
+from ..._paddle.stock import scalar, widen
 from ..._parallel import exchange
 from .. import _sites
 
@@ -60,7 +61,7 @@ class BatchNorm(_paddle.StockSparseBatchNorm):
     def forward(self, input: Tensor) -> Tensor:
         """Takes a SparseCooTensor whose only dense axis is the channels."""
         sites, values, merge = _sites.split("input", input)
-        dtype = _checks.tensor("input", values, _checks.FLOATS)
+        dtype = _checks.tensor("input", values, _checks.FLOATS_AND_HALVES)
         state = _paddle.norm_state(self)
         if values.ndim != 2 or values.shape[1] != state.channels:
             raise ArgumentValueError(
@@ -69,13 +70,15 @@ class BatchNorm(_paddle.StockSparseBatchNorm):
         held = {"weight": state.weight, "bias": state.bias, "_mean": state.mean, "_variance": state.variance}
         for name, parameter in held.items():
             if parameter is not None:
-                _checks.tensor(name, parameter, [dtype])
+                _checks.tensor(name, parameter, list(dict.fromkeys([dtype, _paddle.wide_dtype(values)])))
+        weight, bias, mean, variance = (None if parameter is None else widen(parameter) for parameter in held.values())
+        wide = state._replace(weight=weight, bias=bias, mean=mean, variance=variance)
         measures = self.training if state.use_global_stats is None else not state.use_global_stats
-        out, next_mean, next_variance = self._normalise(merge(values), state, measures)
+        out, next_mean, next_variance = self._normalise(merge(values), wide, measures)
         if measures and self.training:
             with paddle.no_grad():
-                paddle.assign(next_mean, state.mean)
-                paddle.assign(next_variance, state.variance)
+                paddle.assign(_paddle.as_dtype(next_mean, _paddle.dtype_of(state.mean)), state.mean)
+                paddle.assign(_paddle.as_dtype(next_variance, _paddle.dtype_of(state.variance)), state.variance)
         return _sites.pack(sites, out)
 
     def _normalise(self, values: Tensor, state: _paddle.NormState, measures: bool) -> op.Normalised:
@@ -88,7 +91,7 @@ class _Joint:
     mean: Tensor
     variance: Tensor
     epsilon: float
-    count: int
+    divisor: Tensor  # The number of points on all ranks, or 1.
 
 
 class _ThroughJointStatistics(paddle.autograd.PyLayer):
@@ -107,8 +110,8 @@ class _ThroughJointStatistics(paddle.autograd.PyLayer):
         x, weight = ctx.saved_tensor()
         joint: _Joint = ctx.joint
         sums = exchange.all_gather(paddle.stack(grads).astype("float64")).sum(0)
-        divisor = (joint.variance + joint.epsilon).sqrt() * max(1, joint.count)
-        slope, shift = (-sums * weight.astype("float64") / divisor).astype(x.dtype)
+        divisor = (joint.variance + joint.epsilon).sqrt() * joint.divisor
+        slope, shift = (-sums * weight.astype("float64") / divisor).astype(weight.dtype)
         x_grad = op.batch_norm(x, slope, shift, joint.mean, joint.variance, joint.epsilon).out
         return x_grad, *(None if frozen else grad for frozen, grad in zip(ctx.frozen, grads))
 
@@ -147,18 +150,19 @@ class SyncBatchNorm(BatchNorm, _paddle.StockSparseSyncBatchNorm):
         channels = state.channels
         local = paddle.concat([paddle.full([1, channels], values.shape[0], "float64"), op.moments(values)])
         counts, means, variances = exchange.all_gather(local).unbind(1)
-        count = int(counts[:, 0].sum())
-        mean = (counts * means).sum(0) / max(1, count)
-        variance = (counts * (variances + (means - mean).square())).sum(0) / max(1, count)
+        count = counts[:, 0].sum()
+        divisor = count.clip(min=1)
+        mean = (counts * means).sum(0) / divisor
+        variance = (counts * (variances + (means - mean).square())).sum(0) / divisor
 
-        weight = paddle.ones([channels], values.dtype) if self.weight is None else self.weight
-        bias = paddle.zeros([channels], values.dtype) if self.bias is None else self.bias
+        weight = paddle.ones([channels], state.mean.dtype) if state.weight is None else state.weight
+        bias = paddle.zeros([channels], state.mean.dtype) if state.bias is None else state.bias
         if not values.stop_gradient:
-            joint = _Joint(mean, variance, state.epsilon, count)
+            joint = _Joint(mean, variance, state.epsilon, divisor)
             weight, bias = _ThroughJointStatistics.apply(values, weight, bias, joint)
             _paddle.refuse_second_backward("SyncBatchNorm", weight, joint)
         out = op.batch_norm(values, weight, bias, mean, variance, state.epsilon).out
-        kept = paddle.full([], state.momentum if count else 1, "float64")
+        kept = paddle.where(count > 0, scalar(state.momentum, "float64"), scalar(1, "float64"))
         next_mean, next_variance = (
             (kept * old.astype("float64") + (1 - kept) * new).astype(old.dtype)
             for old, new in ((state.mean, mean), (state.variance, variance))

@@ -31,14 +31,16 @@ class _Convolution:
         self, x: Tensor, weight: Tensor, bias: Tensor | None, groups: int, data_format: str, *window: Any
     ) -> None:
         _checks.choice("data_format", data_format, ["NDHWC"])
-        _checks.tensor("weight", weight, _checks.FLOATS)
+        _checks.tensor("weight", weight, _checks.FLOATS_AND_HALVES)
         _checks.shape("weight", weight, ["kD", "kH", "kW", "in_channels / groups", "out_channels"])
         *kernel, depth, channels = weight.shape
         if min(weight.shape) < 1:
             raise ArgumentValueError(f"weight must not be empty, got shape {list(weight.shape)}")
         self.groups = _checked_groups(groups, out_channels=channels)
         self.window = Window(kernel, *window)
-        self.sites, self.values = _sites.unpack("x", x, depth * self.groups)
+        sites, values = _sites.unpack("x", x, depth * self.groups)
+        self.sites = sites.beside(weight)
+        self.values, weight, bias = (_paddle.auto_cast("sparse_conv", value) for value in (values, weight, bias))
         dtypes = [_paddle.dtype_of(self.values)]
         _checks.tensor("weight", weight, dtypes)
         if bias is not None:
@@ -144,7 +146,7 @@ def conv3d_transpose(
         geometry = call.window.from_coarse(coarse.grid, extra)
         fine = coarse.reach(geometry, transposed=True)
     else:
-        fine, _ = _sites.unpack("like", like)
+        fine = _sites.unpack("like", like)[0].beside(weight)
         geometry = call.window.from_fine(fine.grid)
         if geometry.coarse != coarse.grid:
             grids = f"{list(fine.grid)}, which convolves to {list(geometry.coarse)}"

@@ -10,7 +10,6 @@ from paddle import Tensor
 from ... import _checks
 from ..._entry import graph_breaking, named
 from ..._ops import sparse_tensor
-from ..._paddle.stock import keep, size
 from .. import _sites
 from ._window import Window
 
@@ -83,10 +82,7 @@ class MaxPool3D(paddle.nn.Layer):
 def _pool_samples(x: Tensor, mode: str) -> Tensor:
     sites, values = _sites.unpack("x", x)
     batch = _checks.integer("x's batch size", sites.grid[0], 0, 2**30)
-    # One extra row for each sample gives the empty ones a group too.
-    samples = paddle.concat([sites.own[0], paddle.arange(batch, dtype=sites.own.dtype)])
-    groups = sparse_tensor.group_sites(samples.unsqueeze(0), [batch], "sorted")
-    pooled = _sites.reduce_rows(values, keep(groups.members < size(values), groups.members, -1), groups.offsets, mode)
+    pooled = _sites.reduce_rows(values, *sparse_tensor.group_samples(sites.own, batch), mode)
     return pooled if sites.eager else pooled.reshape([batch, values.shape[1]])
 
 

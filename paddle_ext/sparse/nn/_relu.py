@@ -24,7 +24,7 @@ def relu(x: Tensor, name: str | None = None) -> Tensor:
     if _paddle.is_csr(x):
         return sparse_relu(x)
     sites, values, merge = _sites.split("x", x)
-    _checks.tensor("x", values, _checks.FLOATS)
+    _checks.tensor("x", values, _checks.FLOATS_AND_HALVES)
     return _sites.pack(sites, op.relu(merge(values)))
 
 

@@ -1,0 +1,43 @@
+// Grouping a sparse tensor's rows: by site, and by sample.
+#pragma once
+
+#include <functional>
+
+#include "core/cpu/isa.h"
+#include "core/sites.h"
+
+namespace paddle_ext::sparse_tensor {
+
+// That of the groups' first rows, or of their sites. A union is sorted, unless it is of two identical lists,
+// which a graph cannot know before it runs.
+enum class Order { kFirst, kSorted, kUnion };
+
+// Group g is at sites' row g, and holds the rows members[offsets[g], offsets[g + 1]), ascending.
+struct Groups {
+  Sites sites;
+  int64_t* group_of;  // Each row's group, or -1.
+  int64_t *members, *offsets;
+};
+
+// Rows that share a site form a group. A site outside the grid is dropped, or else throws.
+struct GroupBySite {
+  Sites given;
+  std::vector<int64_t> shape;
+  Order order;
+  bool drop_outside;
+  std::function<Groups(int64_t groups, int64_t members)> reserve;  // Its sites have the type of `given`.
+};
+
+// Sample b holds the rows members[offsets[b], offsets[b + 1]), ascending. Rows of no sample come last.
+struct GroupBySample {
+  Sites sites;
+  int64_t batch;
+  int64_t *members, *offsets;
+};
+
+}  // namespace paddle_ext::sparse_tensor
+
+template <>
+void paddle_ext::run(const sparse_tensor::GroupBySite& args);
+template <>
+void paddle_ext::run(const sparse_tensor::GroupBySample& args);
