@@ -371,7 +371,10 @@ SAMPLES = [
         partial(oracles.conv3d_transpose, fine=(3, 18, 33, 42), stride=2, before=np.array([0, 0, 1])),
     ),
     # In a half type, the pool would sum gradients that the convolution has rounded.
-    replace(_conv("conv3d_transpose", "like", (3, 3, 3), (2, 1, 1), (6, 17, 1), _transpose_like, _transpose_like_oracle), halves=False),
+    replace(
+        _conv("conv3d_transpose", "like", (3, 3, 3), (2, 1, 1), (6, 17, 1), _transpose_like, _transpose_like_oracle),
+        halves=False,
+    ),
     _unary("sparse_coo_tensor", lambda x: x, lambda **x: _merged(**x)[1]),
     _unary("ReLU", sparse.nn.ReLU(), lambda **x: np.maximum(_merged(**x)[1], 0)),
     _unary("with_values", lambda x: sparse.with_values(x, x.values() * 2), lambda **x: 2 * _merged(**x)[1]),

@@ -97,7 +97,7 @@ TYPE_ERRORS = [
     (lambda: F.kl_div(x(), x()), "kl_div: input must be a dense Tensor"),
     (lambda: SF.conv3d(ones(1, 1, 1, 8, 1), filters(1, 1, 3)), "conv3d: x must be a SparseCooTensor"),
     (lambda: sparse.nn.SubmConv3D(1, 1, 3)(sparse.with_values(x(), ones(2, 1, dtype="float16"))), "float16"),
-    (lambda: sparse.nn.BatchNorm(1)(sparse.with_values(x(), ones(2, 1, dtype="bfloat16"))), "bfloat16"),
+    (lambda: sparse.nn.BatchNorm(1)(sparse.with_values(x(), ones(2, 1, dtype="float64"))), "float64"),
 ]
 INDEX_ERRORS = [
     (lambda: bag([[0, 4]]), r"embedding_bag: x holds the id 4 at position 1, outside \[0, 4\)"),

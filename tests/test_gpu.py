@@ -149,7 +149,7 @@ def test_a_fused_steps_launches_do_not_grow_with_its_tables(optimizer, deferred)
         out.backward(upstream)
         return Counts(*np.add(counts[0], take_counts()))
 
-    assert counts(26) == counts(2) == Counts(launches=13 if optimizer == "rowwise_adagrad" else 12, waits=0)
+    assert counts(26) == counts(2) == Counts(launches=15 if optimizer == "rowwise_adagrad" else 14, waits=0)
 
 
 BAD = {

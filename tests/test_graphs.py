@@ -144,3 +144,12 @@ def test_a_gradient_that_is_asked_for_after_the_op_was_added():
         feed = {"x": np.float32([[1], [2], [3]]), "weight": np.float32([[1], [10]])}
         gradients = paddle.static.Executor().run(program, feed, paddle.static.gradients(out.sum(), [x, weight]))
     assert [gradient.ravel().tolist() for gradient in gradients] == [[1, 11, 11], [6, 5]]
+
+
+def test_a_blocks_arguments_do_not_point_into_it():
+    """One that does is the same Python object each time, and crashes to_static if it outlives the block."""
+    program = paddle.pir.Program()
+    with paddle.pir_utils.IrGuard(), paddle.static.program_guard(program):
+        program.global_block().add_kwarg("x", paddle.static.data("y", [1]).type())
+    first, second = (program.global_block().kwargs()["x"] for _ in range(2))
+    assert first is not second and first.is_same(second)

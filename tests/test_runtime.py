@@ -13,6 +13,7 @@ from helpers import ROOT, bits, cloud, coo, recording, run_python, tensor, threa
 import paddle_ext
 from paddle_ext import _runtime, nn, sparse
 from paddle_ext._build import extension, library, toolchain
+from paddle_ext._ops import kernels
 from paddle_ext._paddle import version
 
 
@@ -209,7 +210,22 @@ def test_without_a_compiler_there_is_one_warning(other_paddle, monkeypatch):
     assert len(caught) == 1
 
 
-def test_a_gpu_without_kernels_is_told_once(monkeypatch):
+@pytest.fixture
+def gpu_paddle(monkeypatch):
+    monkeypatch.setattr(paddle, "is_compiled_with_cuda", lambda: True)
+    kernels._warn_once.cache_clear()
+
+
+def test_patching_the_sparse_layers_without_cuda_kernels_warns_once(gpu_paddle, stock):
+    with pytest.warns(UserWarning, match="slower twins, because .* put nvcc on the path") as caught:
+        paddle_ext.patch()
+        assert not caught
+        paddle_ext.patch(sparse=True)
+        paddle_ext.patch(sparse=True)
+    assert len(caught) == 1
+
+
+def test_a_gpu_without_kernels_is_told_once(gpu_paddle, monkeypatch):
     monkeypatch.setattr(paddle_ext._paddle, "device_of", lambda _: "gpu:0")
     x = tensor([[0.5]])
     with pytest.warns(UserWarning, match="slower twins, because .* without CUDA kernels") as caught:

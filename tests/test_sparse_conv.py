@@ -199,7 +199,9 @@ def test_a_full_map_is_small(backend, maps):
     indices = np.argwhere(np.ones((1, 20, 20, 20))).T
     nn.SubmConv3D(1, 1, 3)(coo(indices, np.ones((8000, 1), "float32"), (1, 20, 20, 20)))
     parts = maps[0].tensors if backend != "composed" else [rows for pair in maps[0].pairs_by_tap for rows in pair]
-    assert sum(np.prod(part.shape) * part.element_size() for part in parts) / 8000 <= (300 if backend == "native" else 450)
+    assert sum(np.prod(part.shape) * part.element_size() for part in parts) / 8000 <= (
+        300 if backend == "native" else 450
+    )
 
 
 @pytest.mark.cpu_only(reason="it would take the emulator minutes")

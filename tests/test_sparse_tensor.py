@@ -49,6 +49,13 @@ def test_a_gradient_on_other_sites_is_matched_by_site():
     assert values.grad.flatten().tolist() == [20, 10]
 
 
+def test_the_gradients_of_several_uses_add_up_in_every_pass():
+    leaf = sparse.sparse_coo_tensor([[0, 2]], [-1.0, 2.0], [3], stop_gradient=False)
+    for x in (sparse.add(leaf, leaf), leaf, leaf):
+        (sparse.nn.ReLU()(x).values().sum() + 10 * x.values().sum() + 100 * x.to_dense().sum()).backward()
+    assert leaf.grad.values().tolist() == [440, 444]
+
+
 def test_voxelize_edges():
     nan, inf = float("nan"), float("inf")
     points = [

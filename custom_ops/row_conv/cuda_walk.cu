@@ -163,7 +163,9 @@ forward(Problem<S> p, Pieces pieces, const S* out_grad, S* to) {
 template <class Tiles, class S>
 PADDLE_EXT_KERNEL_OF(kFewThreads, 1)
 backward(Backward<S> args, Pieces pieces, float* partials) {
-  constexpr int kTaps = Tiles::kTaps, kCount = Tiles::kCount, kRun = Tiles::kBackwardRun;
+  constexpr int kTaps = Tiles::kTaps, kCount = Tiles::kCount;
+  // From sm_120 on, the longest filter leaves registers for only half a run.
+  constexpr int kRun = Tiles::kBackwardRun / (kTaps > 24 && cuda::kArchitecture >= 120 ? 2 : 1);
   using Values = Packet<float, kCount>;
   const Problem<S>& p = args.problem;
   const Walker<kCount> own(pieces, p.channels);

@@ -130,7 +130,7 @@ __device__ void store_sums(const Convolution<S>& c, const Wide<S> (&sums)[kA][kS
 // A warp computes kRows targets of one panel, and visits only the taps that one of them has. A target that
 // lacks a tap adds exact zeros there, so no sum depends on the other targets.
 template <class Product, int kRows, int kColumns, int kBlocks, bool kPrefetch, class S = typename Product::S>
-PADDLE_EXT_KERNEL_OF(kFewThreads, cuda::blocks_that_fit(kBlocks))
+PADDLE_EXT_KERNEL_OF(kFewThreads, kBlocks)
 convolve_tiles(uint32_t warps, Convolution<S> c, Rows<S> x, Panels<S, kColumns> panels) {
   static_assert(kRows <= kWarp);
   constexpr int kA = kRows / 8, kB = kColumns / 8;
@@ -190,7 +190,8 @@ convolve_tiles(uint32_t warps, Convolution<S> c, Rows<S> x, Panels<S, kColumns> 
     for (int i = 0; i < kA * kPrefetch; ++i) prefetched[i] = gather(i);
     Product::add(sums, a, b, lane);
   }
-  store_sums<kColumns>(c, sums, target, group, first_column);
+  // Through a shuffle, or the compiler would keep each column's number in a register since the bias.
+  store_sums<kColumns>(c, sums, target, group, cuda::shuffle(first_column, 0));
 }
 
 template <class Product, int kRows, int kColumns, int kBlocks, bool kPrefetch, class S>

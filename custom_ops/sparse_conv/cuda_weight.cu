@@ -67,40 +67,46 @@ __device__ void load_transposed(Words (&to)[kCount], const Rows<S>& from, int32_
 // A warp sums one share of a tap's outer products, for kIn by kOut channels. A tap's shares take turns at its
 // pairs, so that all warps move through the rows together and find them in the L2 cache.
 template <class Product, int kIn, int kOut, int kBlocks, class S = typename Product::S>
-PADDLE_EXT_KERNEL_OF(kFewThreads, cuda::blocks_that_fit(kBlocks))
+PADDLE_EXT_KERNEL_OF(kFewThreads, kBlocks)
 sum_tiles(uint32_t warps, Shares shares, Rows<S> x, Rows<S> out_grad, Partials<Wide<S>> partials) {
-  constexpr int kA = kIn / 8, kB = kOut / 8;
+  // Only on sm_90 does the largest TF32 tile fit in registers. Elsewhere it takes two passes, with the same
+  // bits.
+  constexpr int kPasses = Product::kKind == kTensorFloats && kOut == 64 && cuda::kArchitecture != 90 ? 2 : 1;
+  constexpr int kA = kIn / 8, kColumns = kOut / 8, kB = kColumns / kPasses;
   const uint32_t warp = warp_number(), line = warp / partials.across;
   if (warp >= warps) return;
   const int lane = threadIdx.x % kWarp, g = lane / 4, q = lane % 4;
   const int group = line / partials.down % partials.groups, share = line / partials.down / partials.groups;
   const int x_column = x.column(group, line % partials.down * kIn + g * kA);
-  const int grad_column = out_grad.column(group, warp % partials.across * kOut + g * kB);
   const int tap = shares.tap_of(share), stride = (shares.first(tap + 1) - shares.first(tap)) * kDepth<S>;
-  int64_t at = shares.lists.starts[tap] + (share - shares.first(tap)) * kDepth<S>;
-  int left = shares.lists.starts[tap + 1] - at;
-  const auto fetch = [&] {
-    return lane < kDepth<S> && lane < left ? shares.pair(at + lane) : RowPair{-1, -1};
-  };
+  const int64_t end = shares.lists.starts[tap + 1];
 
-  Wide<S> sums[kA][2 * kB] = {};
-  for (RowPair upcoming = fetch(); left > 0;) {
-    const RowPair pair = upcoming;
-    at += stride;
-    left -= stride;
-    upcoming = fetch();
-    Words a[kA], b[kB];
-    load_transposed(a, x, pair.source, x_column);
-    load_transposed(b, out_grad, pair.target, grad_column);
-    Product::add(sums, a, b, lane);
-  }
+  PADDLE_EXT_DEVICE_NO_UNROLL
+  for (int pass = 0; pass < kPasses; ++pass) {
+    const int grad_column = out_grad.column(group, warp % partials.across * kOut + g * kColumns + pass * kB);
+    int left = end - shares.lists.starts[tap] - (share - shares.first(tap)) * kDepth<S>;
+    const auto fetch = [&] {
+      return lane < kDepth<S> && lane < left ? shares.pair(end - left + lane) : RowPair{-1, -1};
+    };
+    Wide<S> sums[kA][2 * kB] = {};
+    for (RowPair upcoming = fetch(); left > 0;) {
+      const RowPair pair = upcoming;
+      left -= stride;
+      upcoming = fetch();
+      Words a[kA], b[kB];
+      load_transposed(a, x, pair.source, x_column);
+      load_transposed(b, out_grad, pair.target, grad_column);
+      Product::add(sums, a, b, lane);
+    }
 
-  PADDLE_EXT_DEVICE_UNROLL
-  for (int i = 0; i < kA; ++i) {
-    Packet<Wide<S>, 2 * kB> run;
+    Wide<S>* to = partials.data + (int64_t{warp} * kIn + g * kA) * kOut + 2 * q * kColumns + pass * kB;
     PADDLE_EXT_DEVICE_UNROLL
-    for (int n = 0; n < 2 * kB; ++n) run.at[n % 2 * kB + n / 2] = sums[i][n];
-    cuda::store(partials.data + (int64_t{warp} * kIn + g * kA + i) * kOut + 2 * q * kB, run);
+    for (int i = 0; i < 2 * kA; ++i) {
+      Packet<Wide<S>, kB> run;
+      PADDLE_EXT_DEVICE_UNROLL
+      for (int n = 0; n < kB; ++n) run.at[n] = sums[i / 2][2 * n + i % 2];
+      cuda::store(to + i / 2 * kOut + i % 2 * kColumns, run);
+    }
   }
 }
 

@@ -71,8 +71,9 @@ def _batch_norm_twin(
     batch_statistics: bool,
 ) -> Normalised:
     running = (as_dtype(mean, "float64"), as_dtype(variance, "float64"))
-    used = _moments_twin(x) if batch_statistics else running
-    out = as_dtype((as_dtype(x, "float64") - used[0]) / (used[1] + scalar(epsilon, "float64")).sqrt(), wide_dtype(x))
+    wide = as_dtype(x, "float64")
+    used = _moments_twin(wide) if batch_statistics else running
+    out = as_dtype((wide - used[0]) / (used[1] + scalar(epsilon, "float64")).sqrt(), wide_dtype(x))
     out = out if weight is None else out * weight
     share = scalar(1 - momentum, "float64") * scalar(size(x), "float64").clip(max=1)  # Nothing, if there are no rows.
     next_mean, next_variance = (

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,10 +11,12 @@ import paddle
 from paddle import Tensor
 
 from .._errors import ArgumentValueError
+from .notes import Notes
 from .tensors import is_coo, is_eager, replace_contents
 from .tracing import in_old_static_mode, untraced
 
-_stock_indices = Tensor.indices
+_stock_indices, _stock_values = Tensor.indices, Tensor.values
+_shared_values: Notes[Tensor] = Notes()
 
 # Whether our library has entered the kernels that Paddle lacks for sparse tensors of half types.
 holds_halves = False
@@ -44,6 +47,18 @@ def indices_of(x: Tensor) -> Tensor:
     if first is not None:
         indices.set_type(paddle.pir.create_shaped_type(first.type(), [first.shape[0], -1]))
     return indices
+
+
+def shared_values(x: Tensor) -> Tensor | None:
+    """On a plug-in device, Paddle keeps only the first of the gradients that reach a sparse tensor. There, all reads
+    of its values until the next backward pass are one read, so that they are summed while they are dense."""
+    if not (is_eager(x) and x.place.is_custom_place() and paddle.is_grad_enabled()) or x.stop_gradient:
+        return None
+    values = _shared_values.get(x)
+    if values is None or values.stop_gradient:
+        values, owner = _shared_values.set(x, _stock_values(x)), weakref.ref(x)
+        values.register_hook(lambda _: _shared_values.discard(owner()))
+    return values
 
 
 def replace_indices(x: Tensor, indices: Tensor) -> None:

@@ -24,3 +24,6 @@ class Notes(Generic[_T]):
             weakref.finalize(tensor, self._by_id.pop, id(tensor), None).atexit = False
         self._by_id[id(tensor)] = note
         return note
+
+    def discard(self, tensor: Tensor | None) -> None:
+        self._by_id.pop(id(tensor), None)

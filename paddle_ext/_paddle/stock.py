@@ -33,8 +33,8 @@ def widen(x: Tensor) -> Tensor:
 
 
 def detach(x: Tensor) -> Tensor:
-    """A graph's `detach` has no kernel for complex numbers."""
-    if is_eager(x) or "complex" not in dtype_of(x):
+    """A graph's `detach` has no kernel for complex numbers or bfloat16."""
+    if is_eager(x) or dtype_of(x) not in ("complex64", "complex128", "bfloat16"):
         return x.detach()
     copy = paddle.assign(x)
     copy.stop_gradient = True

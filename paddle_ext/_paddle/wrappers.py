@@ -1,4 +1,4 @@
-"""What `patch()` changes inside Paddle. The wrappers act on our tables and layers only."""
+"""What `patch()` changes inside Paddle. The wrappers change no result but those of our tables and layers."""
 
 from __future__ import annotations
 
@@ -38,6 +38,12 @@ def _convert_sync_batchnorm(stock: Callable[..., Any], cls: type, layer: Any) ->
     return SyncBatchNorm.convert_sync_batchnorm(layer) if isinstance(layer, BatchNorm) else stock(cls, layer)
 
 
+def _own_kwargs(stock: Callable[..., Any], block: Any) -> dict[str, Any]:
+    """Paddle's point into the block, and `to_static` keeps them after it is freed. pybind11 then hands one out in
+    place of any new value at that address, which now and then crashes a later `to_static` call."""
+    return {name: paddle.pir.Value(value) for name, value in stock(block).items()}
+
+
 # By name within `paddle`. Each takes the original, and then its arguments.
 _WRAPPERS: dict[str, Callable[..., Any]] = {
     "optimizer.Optimizer._apply_optimize": optimizers.apply_optimize,
@@ -50,6 +56,7 @@ _WRAPPERS: dict[str, Callable[..., Any]] = {
     "amp.AmpScaler._unscale": optimizers.unscale,
     "DataParallel.init_reducer": _init_reducer,
     "nn.SyncBatchNorm.convert_sync_batchnorm": _convert_sync_batchnorm,
+    "pir.Block.kwargs": _own_kwargs,
 }
 
 

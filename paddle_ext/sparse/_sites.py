@@ -107,6 +107,8 @@ def _indices_for_the_user(x: Tensor) -> Tensor:
     indices = coo.indices_of(x)
     if not _paddle.is_eager(x):
         return indices
+    if _half_values(x) is not None:  # Without our library, Paddle cannot put other indices into it.
+        return indices.clone()
     grid = tuple(x.shape[: indices.shape[0]])
     sites = _by_buffer.get(_buffer_key(indices, grid))
     if sites is not None and indices.shape[1] and indices.data_ptr() == sites.own.data_ptr():
@@ -127,17 +129,23 @@ def _half_values(x: Tensor) -> Tensor | None:
     return held[1] if held and held[1] is not None and _is_half(held[1]) else None
 
 
-def _half_to_dense(x: Tensor) -> Tensor | None:
-    """Paddle's has no kernel for bfloat16, and on the CPU no gradient for float16."""
-    ours = _is_half(x) and (_held.get(x) or _paddle.dtype_of(x) == "bfloat16")
-    return densify(x, channels_first=False) if ours else None
+def _values(x: Tensor) -> Tensor | None:
+    held = _half_values(x)
+    return coo.shared_values(x) if held is None else held
+
+
+def _to_dense(x: Tensor) -> Tensor | None:
+    """Paddle's has no kernel for bfloat16, on the CPU no gradient for float16, and does not read shared values."""
+    dtype = _paddle.dtype_of(x)
+    ours = dtype == "float16" or (dtype in _checks.FLOATS_AND_HALVES and coo.shared_values(x) is not None)
+    return densify(x, channels_first=False) if dtype == "bfloat16" or (ours and _held.get(x)) else None
 
 
 @functools.cache
 def _intercept_methods() -> None:
     coo.intercept("indices", _indices_for_the_user)
-    coo.intercept("values", _half_values)
-    coo.intercept("to_dense", _half_to_dense)
+    coo.intercept("values", _values)
+    coo.intercept("to_dense", _to_dense)
 
 
 def checked_grid(name: str, grid: Sequence[int]) -> tuple[int, ...]:

@@ -9,10 +9,10 @@ GRID = (32, 1504, 1504)  # z, y, x, in voxels of 0.15 × 0.1 × 0.1 m.
 
 def sweep(shrink=1):
     """Sorted (z, y, x) sites: 64 beams meet the ground, or rough walls. `shrink` keeps only a sector of them."""
-    rng, sites, steps = random.Random(0), set(), 3100
+    rng, sites, steps = random.Random(0), set(), 3600
     for step in range(math.ceil(steps / shrink)):
         if step % 40 == 0:
-            wall, roughness = rng.uniform(10, 70), rng.choice([0.02, 0.02, 0.3])
+            wall, roughness = rng.uniform(24, 74), rng.choice([0.02, 0.02, 0.3])
         turn = 2 * math.pi * step / steps
         for beam in range(64):
             slope = 0.03 - 0.3 * (beam / 63) ** 2

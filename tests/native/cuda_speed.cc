@@ -1,6 +1,6 @@
 // Times the CUDA kernels beside a device copy. Each line is a name, a tab, microseconds, a tab, and the share
-// of the copy's rate, counting only the bytes that must move. Usage: cuda_speed CLOUD SHRINK, where CLOUD is from
-// clouds.py and SHRINK divides the sizes, for the emulator.
+// of the copy's rate, counting only the bytes that must move. Usage: cuda_speed CLOUD SHRINK, where CLOUD is
+// from clouds.py and SHRINK divides the sizes, for the emulator.
 #include <cmath>
 
 #include "core/cuda/faults.h"

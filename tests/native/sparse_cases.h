@@ -1,6 +1,8 @@
 // The sparse kernels on seeded inputs, stored as S. The inputs are first rounded to Rounded.
 #pragma once
 
+#include <cmath>
+
 #include "batch_norm/batch_norm.h"
 #include "cases.h"
 #include "core/cuda/runtime.h"
@@ -59,8 +61,10 @@ class SparseCases {
       c.record_numbers("sparse_tensor groups", c.get(found.members, offsets.back()));
 
       const int64_t size = found.sites.count * channels, cells = 3 * 7 * 331;
-      Densify<S> densify{found.sites, Extents(shape), channels, order == Order::kFirst ? 1 : cells / 3,
-                         draw<S>(size), blank<S>(cells * channels), false};
+      Densify<S> densify{found.sites,   Extents(shape),
+                         channels,      order == Order::kFirst ? 1 : cells / 3,
+                         draw<S>(size), blank<S>(cells * channels),
+                         false};
       c.launch(densify);
       densify.values = blank<S>(size);
       densify.backward = true;
@@ -78,7 +82,8 @@ class SparseCases {
   template <class T>
   T* draw(int64_t size, double low = -2, double high = 2) {
     std::vector<T> items;
-    for (Rounded item : c.random.template values<Rounded>(size, low, high)) items.push_back(narrow<T>(widen(item)));
+    for (Rounded item : c.random.template values<Rounded>(size, low, high))
+      items.push_back(narrow<T>(widen(item)));
     return c.put(items);
   }
 
@@ -88,14 +93,16 @@ class SparseCases {
   }
 
   Sites blank_sites(const Sites& like, int64_t axes, int64_t count) {
-    return {like.is_int64 ? (void*)blank<int64_t>(axes * count) : blank<int32_t>(axes * count), like.is_int64, count};
+    return {like.is_int64 ? (void*)blank<int64_t>(axes * count) : blank<int32_t>(axes * count), like.is_int64,
+            count};
   }
 
-  sparse_tensor::Groups group(const Sites& given, const std::vector<int64_t>& shape, sparse_tensor::Order order) {
+  sparse_tensor::Groups group(const Sites& given, const std::vector<int64_t>& shape,
+                              sparse_tensor::Order order) {
     sparse_tensor::Groups found;
     const auto reserve = [&](int64_t groups, int64_t members) {
-      return found = {blank_sites(given, shape.size(), groups), blank<int64_t>(given.count), blank<int64_t>(members),
-                      blank<int64_t>(groups + 1)};
+      return found = {blank_sites(given, shape.size(), groups), blank<int64_t>(given.count),
+                      blank<int64_t>(members), blank<int64_t>(groups + 1)};
     };
     c.launch(sparse_tensor::GroupBySite{given, shape, order, true, reserve});
     return found;
@@ -104,11 +111,16 @@ class SparseCases {
   void batch_norm(int64_t rows, int64_t channels, bool batch_statistics) {
     using namespace batch_norm;
     const int64_t size = rows * channels;
-    const Moments<S> moments{{draw<S>(size), rows, channels}, blank<double>(channels), blank<double>(channels)};
+    const Moments<S> moments{
+        {draw<S>(size), rows, channels}, blank<double>(channels), blank<double>(channels)};
     const Problem<S> p{moments.matrix, moments.mean, moments.variance, 1e-5, draw<Wide<S>>(channels)};
     const Forward<S> forward{p, draw<Wide<S>>(channels), blank<S>(size)};
-    const Backward<S> backward{
-        p, batch_statistics, draw<S>(size), blank<S>(size), blank<Wide<S>>(channels), blank<Wide<S>>(channels)};
+    const Backward<S> backward{p,
+                               batch_statistics,
+                               draw<S>(size),
+                               blank<S>(size),
+                               blank<Wide<S>>(channels),
+                               blank<Wide<S>>(channels)};
     c.launch(moments);
     c.launch(forward);
     c.launch(backward);
@@ -120,7 +132,8 @@ class SparseCases {
   auto neighbour_map(const sparse_conv::Geometry& g, const Sites& fine, const Sites& coarse) {
     using namespace sparse_conv;
     if constexpr (std::is_same_v<Machine, Host>) {
-      Tiles tiles(g, static_cast<int64_t*>(fine.data), fine.count, static_cast<int64_t*>(coarse.data), coarse.count);
+      Tiles tiles(g, static_cast<int64_t*>(fine.data), fine.count, static_cast<int64_t*>(coarse.data),
+                  coarse.count);
       Pair* pairs = c.put(std::vector<Pair>(tiles.size()));
       int64_t* starts = blank<int64_t>(tiles.starts.size());
       int32_t* order = blank<int32_t>(coarse.count);
@@ -130,7 +143,8 @@ class SparseCases {
       list_windows(map, blank<int64_t>(map.size()), blank<int64_t>(coarse.count + 1));
       return map;
     } else {
-      const Neighbours found(blank<int32_t>(Neighbours::words(coarse.count, g.taps())), fine.count, coarse.count, g.taps());
+      const Neighbours found(blank<int32_t>(Neighbours::words(coarse.count, g.taps())), fine.count,
+                             coarse.count, g.taps());
       c.launch(FindNeighbours{g, fine, coarse, found});
       return GpuMap{found, g.kernel, {nullptr, 0, 0, 0}, {nullptr, 0}};
     }
@@ -145,7 +159,8 @@ class SparseCases {
                      {3, 3, 3},       {1, same ? 1 : 2, same ? 1 : 3},
                      {1, 1, 1},       {1, 1, 1}};
     const auto axis = [](double size) { return VoxelAxis::of<S>(size, -2, 2); };
-    const Cells<S> cells{draw<S>(points * 3, -reach, reach), points, 3, 0, {axis(0.1), axis(0.2), axis(0.4)}, blank<int64_t>(4 * points)};
+    const Cells<S> cells{draw<S>(points * 3, -reach, reach), points, 3, 0, {axis(0.1), axis(0.2), axis(0.4)},
+                         blank<int64_t>(4 * points)};
     c.launch(cells);
     const Sites fine = group({cells.cells, true, points}, g.fine, Order::kFirst).sites;
     Sites coarse;
@@ -153,7 +168,8 @@ class SparseCases {
     const auto map = neighbour_map(g, fine, same ? fine : coarse);
     using M = std::remove_const_t<decltype(map)>;
 
-    const int64_t rows = kind == Kind::kTransposed ? map.targets : map.sources, weights = 27 * in / groups * out;
+    const int64_t rows = kind == Kind::kTransposed ? map.targets : map.sources,
+                  weights = 27 * in / groups * out;
     const Problem<S, M> p{map, kind, in, out, groups, draw<S>(rows * in), draw<S>(weights)};
     const int64_t size = p.out_rows() * out;
     const Forward<S, M> forward{p, draw<S>(out), blank<S>(size)};

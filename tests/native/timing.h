@@ -64,7 +64,8 @@ class Arrays {
   template <class T>
   T* blank(int64_t size) {
     const size_t bytes = greater(1, size) * sizeof(T);
-    return static_cast<T*>(blocks_.emplace_back(recycled_ ? stream.allocate(bytes) : cuda::allocate_from_driver(bytes)).get());
+    return static_cast<T*>(
+        blocks_.emplace_back(recycled_ ? stream.allocate(bytes) : cuda::allocate_from_driver(bytes)).get());
   }
 
   // A pattern of prime length, repeated.
@@ -90,6 +91,8 @@ std::string name_of(const Parts&... parts) {
 }
 
 template <class S>
-const char* kType = sizeof(S) == 4 ? "float32" : std::is_same_v<S, Float16> ? "float16" : "bfloat16";
+const char* kType = sizeof(S) == 4               ? "float32"
+                    : std::is_same_v<S, Float16> ? "float16"
+                                                 : "bfloat16";
 
 }  // namespace paddle_ext::testing

@@ -51,8 +51,13 @@ __device__ inline uint32_t or_lanes(uint32_t bits) {
 __device__ inline int count_ones(uint32_t bits) { return __popc(bits); }
 __device__ inline int lowest_one(uint32_t bits) { return __ffs(bits) - 1; }
 
-// For a kernel's launch bounds: a number of blocks that was tuned on sm_90, where it costs no spills.
-constexpr int blocks_that_fit(int tuned) { return tuned; }
+// The architecture that device code is being compiled for, such as 90. Tiles were tuned on that one, and some
+// take a few more registers on others.
+#ifdef __CUDA_ARCH__
+constexpr int kArchitecture = __CUDA_ARCH__ / 10;
+#else
+constexpr int kArchitecture = 90;
+#endif
 
 // c[16 x 8] += a[16 x k] @ b[k x 8] on tensor cores, by a whole warp, from sm_80 on. k is eight words of S,
 // and float stands for TF32. With g = lane / 4 and q = lane % 4, a lane holds:

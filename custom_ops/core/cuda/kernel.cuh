@@ -30,8 +30,10 @@ namespace cuda {
 constexpr int kWarp = 32, kThreads = 256, kFewThreads = 128;
 
 // Starts a kernel's definition. `blocks` must fit on one multiprocessor, which caps a thread's registers.
-// With no such number, the compiler would rather spill a few.
-#define PADDLE_EXT_KERNEL_OF(threads, blocks) __global__ void __launch_bounds__(threads, blocks)
+// With no such number, the compiler would rather spill a few. From sm_120 on, one block fewer avoids spills.
+#define PADDLE_EXT_KERNEL_OF(threads, blocks) \
+  __global__ void __launch_bounds__(threads,  \
+                                    (blocks) - ((blocks) > 1 && paddle_ext::cuda::kArchitecture >= 120))
 #define PADDLE_EXT_KERNEL PADDLE_EXT_KERNEL_OF(paddle_ext::cuda::kThreads, 1)
 
 template <int kBlock = kThreads, class... Parameters, class... Arguments>

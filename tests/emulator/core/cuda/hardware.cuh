@@ -41,7 +41,8 @@ inline uint32_t ballot(bool vote) { return or_lanes(uint32_t{vote} << threadIdx.
 inline int count_ones(uint32_t bits) { return __builtin_popcount(bits); }
 inline int lowest_one(uint32_t bits) { return __builtin_ctz(bits); }
 
-constexpr int blocks_that_fit(int tuned) { return tuned; }
+// The newest, whose kernels take every step that sm_90's do, and some in two parts.
+constexpr int kArchitecture = 120;
 
 template <class T>
 void lower_to(T* target, std::common_type_t<T> value) {
