@@ -92,7 +92,10 @@ def share_of_peak() -> Iterator[str]:
 
     for cloud in (sparse_conv.street, sparse_conv.room):
         sites, grid = cloud()
-        indices, geometry = paddle.to_tensor(sites.T.astype(np.int32, order="C")), Window(3, 1, 1).centred(grid)
+        indices, geometry = (
+            paddle.to_tensor(sites.T.astype(np.int32, order="C")),
+            Window("NDHWC", 3, 1, 1).centred(grid),
+        )
         build = partial(neighbour_map, indices, indices, geometry)
         neighbours, x, weight = (
             build(),

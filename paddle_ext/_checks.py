@@ -92,15 +92,28 @@ def sequence(name: str, value: Any) -> list[Any]:
     return list(items)
 
 
+def _array(name: str, value: Any, kinds: str, wanted: str) -> np.ndarray:
+    try:
+        array = np.asarray(value)
+    except (ValueError, TypeError) as error:  # Ragged, or holding a sparse tensor.
+        raise ArgumentTypeError(f"{name} must hold {wanted}, got {value!r:.60}") from error
+    if array.size and array.dtype.kind not in kinds:
+        raise ArgumentTypeError(f"{name} must hold {wanted}, got {array.dtype} in {value!r:.60}")
+    return array
+
+
+def mask_tensor(name: str, value: Any) -> Tensor:
+    """A bool tensor, from one or from a list or array of bools."""
+    if not is_tensor(value):
+        value = paddle.to_tensor(_array(name, value, "b", "bools").astype(bool))
+    tensor(name, value, ["bool"])
+    return value
+
+
 def index_tensor(name: str, value: Any) -> Tensor:
     """An int32 or int64 tensor, from one or from a list or array of integers."""
     if not is_tensor(value):
-        try:
-            array = np.asarray(value)
-        except (ValueError, TypeError) as error:  # Ragged, or holding a sparse tensor.
-            raise ArgumentTypeError(f"{name} must hold integers, got {value!r:.60}") from error
-        if array.size and array.dtype.kind not in "iu":
-            raise ArgumentTypeError(f"{name} must hold integers, got {array.dtype} in {value!r:.60}")
+        array = _array(name, value, "iu", "integers")
         array = array if array.dtype == np.int32 else array.astype(np.int64)
         # On the host, a kernel's binding can check them without waiting for a GPU.
         value = paddle.to_tensor(array, place=paddle.CPUPlace() if paddle.in_dynamic_mode() else None)

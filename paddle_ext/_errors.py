@@ -17,6 +17,10 @@ class ArgumentTypeError(Refusal, TypeError):
     pass
 
 
+class NotSparseError(ArgumentTypeError):
+    """A SparseCooTensor was wanted."""
+
+
 class ArgumentIndexError(Refusal, IndexError):
     pass
 

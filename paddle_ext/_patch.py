@@ -56,7 +56,7 @@ def patch(sparse: bool = False) -> None:
     if swaps_sparse:
         kernels.warn_of_twins_on_gpus()
         for owner, ours, swapped in (
-            (paddle.sparse, our_sparse, ["add", "sparse_coo_tensor"]),
+            (paddle.sparse, our_sparse, ["add", "multiply", "sparse_coo_tensor", "subtract"]),
             (paddle.sparse.nn, our_sparse.nn, [name for name in our_sparse.nn.__all__ if name != "functional"]),
             (paddle.sparse.nn.functional, our_sparse.nn.functional, our_sparse.nn.functional.__all__),
         ):

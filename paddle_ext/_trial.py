@@ -68,7 +68,8 @@ def _tables(put: _Put) -> list[Tensor]:
 
 def _sparse(put: _Put) -> list[Tensor]:
     grid = (1, 2, 2, 4)
-    cells = sparse_tensor.cells(put(_numbers(9, 3)), 0, [0.5, 1, 1], [-1, -1, -1, 1, 1, 1])
+    points = put(_numbers(9, 3))
+    cells = sparse_tensor.cells(points, 0, [0.5, 1, 1], [-1, -1, -1, 1, 1, 1])
     groups = sparse_tensor.group_sites(cells, grid)
     geometry = sparse_conv.Geometry(grid, (1, 1, 1, 2), (2, 2, 2), (2, 2, 2), (0, 0, 0), (1, 1, 1))
     coarse = sparse_conv.reach(groups.sites, geometry, transposed=False)
@@ -76,7 +77,7 @@ def _sparse(put: _Put) -> list[Tensor]:
 
     def block(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
         out = sparse_tensor.relu(neighbours.convolve(x, weight, bias, "regular", 1))
-        return sparse_tensor.to_dense(sparse_tensor.join(out, out, None, True), coarse, geometry.coarse, True)
+        return sparse_tensor.to_dense(sparse_tensor.join(out, out, None, "concat"), coarse, geometry.coarse, True)
 
     def normalise(x: Tensor) -> Tensor:
         ones = put(np.ones(4, np.float32))
@@ -88,6 +89,9 @@ def _sparse(put: _Put) -> list[Tensor]:
     return [
         *groups,
         *sparse_tensor.group_samples(coarse, 1),
+        *sparse_tensor.fill_voxels(points, groups, 2, 5),
+        *sparse_tensor.prune(points, cells, put(_numbers(9) > 0)),
+        sparse_tensor.join(points, points, None, "multiply"),
         *_with_gradients(put, block, *whole),
         block(*halves),
         *_with_gradients(put, normalise, _numbers(5, 4) ** 2),

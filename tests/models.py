@@ -35,6 +35,27 @@ class UNet(paddle.nn.Layer):
         return [rng.standard_normal((10 * size, 4), np.float32)]
 
 
+class Pillars(paddle.nn.Layer):
+    specs = (InputSpec([None, 4], "float32"),)
+
+    def __init__(self):
+        super().__init__()
+        S = sparse.nn
+        self.stem = S.Sequential(paddle.nn.Tanh(), S.SubmConv2D(4, 3, 3), S.BatchNorm(3), S.ReLU())
+        self.down = S.Sequential(S.Conv2D(3, 3, 2, 2, bias_attr=False), S.BatchNorm(3))
+        self.average, self.largest, self.up = S.AvgPool2D(2), S.MaxPool2D(2), S.Conv2DTranspose(3, 2, 2, 2)
+
+    def forward(self, points):
+        voxels, cells, counts = sparse.hard_voxelize(points, [0.5, 0.5, 4], [-2, -2, -2, 2, 2, 2], 3, 40)
+        x = sparse.sparse_coo_tensor(cells.transpose([1, 0]), voxels.sum(1), [1, 8, 8, 4], stop_gradient=False)
+        fine = self.stem(x)
+        kept = sparse.prune(fine, counts < 2)
+        coarse = sparse.multiply(sparse.subtract(self.down(fine), self.average(kept)), self.largest(kept))
+        return sparse.to_dense(self.up(coarse, like=fine), channels_first=True), voxels
+
+    inputs = staticmethod(UNet.inputs)
+
+
 class Stream(paddle.nn.Layer):
     specs = (InputSpec([None, None, 5], "float32"), InputSpec([None, None, 5], "float32"))
 
@@ -73,7 +94,7 @@ class Recommender(paddle.nn.Layer):
         return [rng.integers(0, 9, offsets[-1]), offsets, rng.uniform(0.5, 1, offsets[-1]).astype(np.float32)]
 
 
-MODELS = {"unet": UNet, "stream": Stream, "recommender": Recommender}
+MODELS = {"unet": UNet, "pillars": Pillars, "stream": Stream, "recommender": Recommender}
 SIZES = (4, 1, 0, 9)
 
 
@@ -118,8 +139,8 @@ def predictor(prefix, onednn=True):
 def verify(directory):
     """Returns how many outputs the checkpoint, `jit.load` and the predictor reproduced."""
     checked = 0
-    for name, build in MODELS.items():
-        prefix, restored = str(Path(directory) / name), build()
+    for name in sorted(path.stem for path in Path(directory).glob("*.npz")):
+        prefix, restored = str(Path(directory) / name), MODELS[name]()
         assert restored.set_state_dict(paddle.load(f"{prefix}.pdparams")) == ([], [])
         restored.eval()
         record, loaded, predict = np.load(f"{prefix}.npz"), paddle.jit.load(prefix), predictor(prefix)

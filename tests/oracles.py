@@ -109,7 +109,7 @@ def merge_duplicates(indices, values):
 
 def densify(indices, values, grid):
     """The dense tensor, and where it has stored points."""
-    dense, stored = np.zeros((*grid, values.shape[1])), np.zeros(grid, bool)
+    dense, stored = np.zeros((*grid, *values.shape[1:])), np.zeros(grid, bool)
     np.add.at(dense, tuple(indices), values)
     stored[tuple(indices)] = True
     return dense, stored
@@ -168,17 +168,45 @@ def max_pool3d(indices, values, grid, kernel, stride, pairs):
     return sites, out[tuple(sites)], out.shape[:4]
 
 
+def avg_pool3d(indices, values, grid, kernel, stride, pairs):
+    sums, counts = (
+        sum(view for _, view in windows(t, kernel, stride, pairs, 1)) for t in densify(indices, values, grid)
+    )
+    sites = np.argwhere(counts).T
+    return sites, sums[tuple(sites)] / counts[tuple(sites)][:, None], counts.shape
+
+
+def at_depth_one(indices):
+    """NHWC sites as NDHWC ones."""
+    return np.insert(indices, 1, 0, axis=0)
+
+
 def global_pool(indices, values, batch, reduce):
     indices, values = merge_duplicates(indices, values)
     samples = [values[indices[0] == n] for n in range(batch)]
     return np.array([reduce(rows, 0) if len(rows) else np.zeros(values.shape[1]) for rows in samples])
 
 
-def join(first, second, grid, concat):
-    """Each operand is (indices, values), with different indices."""
+def join(first, second, grid, how):
+    """Each operand is (indices, values)."""
     (x, in_x), (y, in_y) = densify(*first, grid), densify(*second, grid)
-    sites = np.argwhere(in_x | in_y).T
-    return sites, (np.concatenate([x, y], -1) if concat else x + y)[tuple(sites)]
+    sites = merge_duplicates(*first)[0]
+    if not np.array_equal(sites, merge_duplicates(*second)[0]):
+        sites = np.argwhere(in_x & in_y if how == "multiply" else in_x | in_y).T
+    return sites, (np.concatenate([x, y], -1) if how == "concat" else getattr(np, how)(x, y))[tuple(sites)]
+
+
+def hard_voxelize(points, size, bounds, max_points, max_voxels):
+    size, low, high = (np.array(numbers, points.dtype) for numbers in (size, bounds[:3], bounds[3:]))
+    extents, held = np.floor((high - low) / size + 0.5), {}
+    for point in points:
+        cell = np.floor((point[:3] - low) / size)
+        if (cell >= 0).all() and (cell < extents).all():
+            held.setdefault(tuple(cell[::-1].astype(int)), []).append(point)
+    cells, voxels = list(held)[:max_voxels], np.zeros((min(len(held), max_voxels), max_points, points.shape[1]))
+    for voxel, cell in zip(voxels, cells):
+        voxel[: len(held[cell])] = held[cell][:max_points]
+    return voxels, np.array(cells, int).reshape(-1, 3), np.array([min(len(held[c]), max_points) for c in cells], int)
 
 
 def voxelize(clouds, size, bounds, features, reduce):

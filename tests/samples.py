@@ -154,40 +154,51 @@ def _collection(mode, weighted):
     )
 
 
-def _cloud(rng, large, channels):
-    """With duplicates. Every sample has this one grid, so that a graph can hold it."""
-    many = (GRID, 2500) if not emulated_gpu.ACTIVE else ((2, 4, 5, 9), 110)  # Several warps, at the emulator's pace.
-    indices, values = cloud(rng, *(many if large else ((2, 3, 3, 4), 14)), channels, duplicates=True)
+# Every sample has one of these grids, so that a graph can hold it.
+GRID, PLANE = (3, 9, 16, 21), (3, 40, 45)
+
+
+def _cloud(rng, large, channels, grid=GRID):
+    """With duplicates."""
+    corner, points = ((2, 3, 3, 4) if grid == GRID else (2, 4, 5)), 14
+    if large:  # On the emulator, several warps are enough.
+        corner, points = ((2, 4, 5, 9) if grid == GRID else (2, 12, 15), 110) if emulated_gpu.ACTIVE else (grid, 2500)
+    indices, values = cloud(rng, corner, points, channels, duplicates=True)
     return {"indices": indices, "values": values}
 
 
-GRID = (3, 9, 16, 21)
+def _coo(indices, values, grid=None):
+    return coo(indices, values, grid or GRID, grad=not values.stop_gradient)
 
 
-def _coo(indices, values):
-    return coo(indices, values, GRID, grad=not values.stop_gradient)
+def _flat(oracle, indices, values, **parameters):
+    """A 3-D oracle, for a 2-D tensor."""
+    if "weight" in parameters:
+        parameters["weight"] = parameters["weight"][None]
+    return oracle(oracles.at_depth_one(indices), values, **parameters)
 
 
 def _groups(values, weight):
     return max(1, values.shape[-1] // max(1, weight.shape[-2]))
 
 
-def _call_conv(call, indices, values, weight, bias):
-    return call(_coo(indices, values), weight, bias, groups=_groups(values, weight))
+def _call_conv(call, grid, indices, values, weight, bias):
+    return call(_coo(indices, values, grid), weight, bias, groups=_groups(values, weight))
 
 
 def _conv(op, variant, kernel, small, large_channels, call, oracle):
     """Channels are (in, out, groups)."""
+    grid = GRID if len(kernel) == 3 else PLANE
 
     def draw(rng, large):
         cin, cout, groups = large_channels if large else small
         weight = rng.standard_normal((*kernel, cin // groups, cout)) / cin**0.5
-        return _cloud(rng, large, cin) | {"weight": weight, "bias": rng.standard_normal(cout)}
+        return _cloud(rng, large, cin, grid) | {"weight": weight, "bias": rng.standard_normal(cout)}
 
     def expected(indices, values, weight, bias):
         return oracle(indices, values, weight=weight, bias=bias, groups=_groups(values, weight))[1]
 
-    return Sample(op, variant, draw, partial(_call_conv, call), expected, ("values", "weight", "bias"))
+    return Sample(op, variant, draw, partial(_call_conv, call, grid), expected, ("values", "weight", "bias"))
 
 
 def _transpose_like(x, weight, bias, groups):
@@ -199,6 +210,43 @@ def _transpose_like_oracle(indices, values, **parameters):
     coarse = oracles.max_pool3d(indices, values, GRID, 3, 2, [(1, 1)] * 3)[:2]
     sites = oracles.merge_duplicates(indices, values)[0]
     return oracles.conv3d_transpose(*coarse, GRID, stride=2, before=1, sites=sites, **parameters)
+
+
+_UP = sparse.nn.Conv2DTranspose(1, 1, 1, stride=[2, 3], padding=[0, 1])
+
+
+def _transpose_2d(x, weight, bias, groups):
+    return _holding(_UP, weight=weight, bias=bias)(x)
+
+
+def _call_block(models, indices, values, weight, bias, scale, shift, mean, variance):
+    model = models[weight.shape[-1]]
+    _holding(model[0], weight=weight, bias=bias)
+    _holding(model[1], weight=scale, bias=shift, _mean=mean, _variance=variance)
+    return model(_coo(indices, values))
+
+
+def _block(relu):
+    """Convolution, BatchNorm and perhaps ReLU, as the one kernel of `eval()`."""
+    conv = partial(sparse.nn.SubmConv3D, 1, 1, 1) if relu else partial(sparse.nn.Conv3D, 1, 1, 1, stride=2)
+    models = {n: sparse.nn.Sequential(conv(), sparse.nn.BatchNorm(n), *[sparse.nn.ReLU()] * relu) for n in (3, 75)}
+    for model in models.values():
+        model.eval()
+
+    def draw(rng, large):
+        cin, cout = (19, 75) if large else (2, 3)
+        vectors = dict(zip(["scale", "shift", "mean", "variance"], rng.uniform(0.5, 2, (4, cout))))
+        weight = rng.standard_normal((1, 3, 3, cin, cout)) / cin**0.5
+        return _cloud(rng, large, cin) | {"weight": weight, "bias": rng.standard_normal(cout)} | vectors
+
+    def oracle(indices, values, weight, bias, scale, shift, mean, variance):
+        convolve = oracles.subm_conv3d if relu else partial(oracles.conv3d, stride=2)
+        out = oracles.batch_norm(convolve(indices, values, GRID, weight, bias)[1], scale, shift, mean, variance)
+        return np.maximum(out, 0) if relu else out
+
+    # Half types round between the three; test_sparse_networks.py holds them to the bits of the three apart.
+    differentiable, call = ("values", "weight", "bias", "scale", "shift"), partial(_call_block, models)
+    return Sample("Sequential", "relu" if relu else "strided", draw, call, oracle, differentiable, halves=False)
 
 
 def _call_batch_norm(layers, training, indices, values, weight, bias, mean, variance):
@@ -222,38 +270,80 @@ def _batch_norm(training):
     return Sample("BatchNorm", "train" if training else "eval", draw, call, oracle, ("values", "weight", "bias"))
 
 
-def _call_unary(call, indices, values):
-    return call(_coo(indices, values))
+def _call_unary(call, grid, indices, values):
+    return call(_coo(indices, values, grid))
 
 
-def _unary(op, call, oracle):
+def _unary(op, call, oracle, grid=GRID, variant="plain"):
     def draw(rng, large):
-        return _cloud(rng, large, 37 if large else 2)
+        return _cloud(rng, large, 37 if large else 2, grid)
 
-    return Sample(op, "plain", draw, partial(_call_unary, call), oracle, ("values",))
-
-
-def _call_join(concat, indices, values, other_indices, other):
-    x, y = _coo(indices, values), _coo(other_indices, other)
-    return sparse.concat([x, y]) if concat else sparse.add(x, y)
+    return Sample(op, variant, draw, partial(_call_unary, call, grid), oracle, ("values",))
 
 
-def _join(concat, same_sites):
-    call = partial(_call_join, concat)
+def _pool(op, oracle):
+    layer = getattr(sparse.nn, op)(3, 2, 1)
+    if op.endswith("3D"):
+        return _unary(op, layer, lambda **x: oracle(**x, grid=GRID, kernel=3, stride=2, pairs=[(1, 1)] * 3)[1])
+    window = {"grid": _SLAB, "kernel": [1, 3, 3], "stride": 2, "pairs": [(0, 0), (1, 1), (1, 1)]}
+    return _unary(op, layer, lambda **x: _flat(oracle, **x, **window)[1], PLANE)
+
+
+def _to_dense(channels_first, grid):
+    def oracle(indices, values):
+        dense = oracles.densify(indices, values, grid)[0]
+        return np.moveaxis(dense, -1, 1) if channels_first else dense
+
+    call = partial(sparse.to_dense, channels_first=channels_first)
+    return _unary("to_dense", call, oracle, grid, "first" if channels_first else "last")
+
+
+def _call_prune(indices, values):
+    x = _coo(indices, values)
+    return sparse.prune(x, x.indices()[3].astype("int64") % 3 > 0)
+
+
+def _prune():
+    def oracle(indices, values):
+        sites, values = _merged(indices, values)
+        return values[sites[3] % 3 > 0]
+
+    return replace(_unary("prune", None, oracle), call=_call_prune)
+
+
+def _call_join(how, grid, indices, values, other_indices, other):
+    x, y = _coo(indices, values, grid), _coo(other_indices, other, grid)
+    return sparse.concat([x, y]) if how == "concat" else getattr(sparse, how)(x, y)
+
+
+def _join(how, same_sites):
+    grid = GRID if same_sites or how == "add" else PLANE
 
     def draw(rng, large):
-        first, second = (_cloud(rng, large, 37 if large else 2) for _ in range(2))
+        first, second = (_cloud(rng, large, 37 if large else 2, grid) for _ in range(2))
         return first | {"other_indices": (first if same_sites else second)["indices"], "other": second["values"]}
 
     def oracle(indices, values, other_indices, other):
-        if np.array_equal(_merged(indices, values)[0], _merged(other_indices, other)[0]):
-            first, second = _merged(indices, values)[1], _merged(other_indices, other)[1]
-            return np.hstack([first, second]) if concat else first + second
-        return oracles.join((indices, values), (other_indices, other), GRID, concat)[1]
+        return oracles.join((indices, values), (other_indices, other), grid, how)[1]
 
-    return Sample(
-        "concat" if concat else "add", "same" if same_sites else "union", draw, call, oracle, ("values", "other")
-    )
+    variant = "same" if same_sites else "apart"
+    return Sample(how, variant, draw, partial(_call_join, how, grid), oracle, ("values", "other"))
+
+
+def _call_hard_voxelize(limits, points):
+    return sparse.hard_voxelize(points, *limits)[0]
+
+
+def _hard_voxelize():
+    limits = [0.5, 0.25, 1.0], [-1, -1, -1, 1, 2, 1], 3, 50
+
+    def draw(rng, large):
+        return {"points": (rng.integers(-18, 18, (6000, 7) if large else (16, 4)) + 0.5) / 16}
+
+    def oracle(points):
+        return oracles.hard_voxelize(points, *limits)[0]
+
+    return Sample("hard_voxelize", "plain", draw, partial(_call_hard_voxelize, limits), oracle, ("points",))
 
 
 def _call_voxelize(size, bounds, reduce, back, points, features):
@@ -316,6 +406,7 @@ def _quantized(bits, mode):
 
 _subm = partial(oracles.subm_conv3d, grid=GRID)
 _merged = oracles.merge_duplicates
+_SLAB = (PLANE[0], 1, *PLANE[1:])
 
 SAMPLES = [
     _row_conv("padded", (2, 6, 3), (3, 131, 301), 3),
@@ -375,17 +466,47 @@ SAMPLES = [
         _conv("conv3d_transpose", "like", (3, 3, 3), (2, 1, 1), (6, 17, 1), _transpose_like, _transpose_like_oracle),
         halves=False,
     ),
+    _conv(
+        "subm_conv2d",
+        "plain",
+        (3, 5),
+        (2, 1, 1),
+        (19, 40, 1),
+        SF.subm_conv2d,
+        partial(_flat, partial(_subm, grid=_SLAB)),
+    ),
+    _conv(
+        "conv2d",
+        "strided-groups",
+        (3, 2),
+        (2, 4, 2),
+        (18, 24, 3),
+        partial(SF.conv2d, stride=[2, 3], padding=[1, 0, 2, 1]),
+        partial(_flat, partial(oracles.conv3d, grid=_SLAB, stride=[1, 2, 3], pairs=[(0, 0), (1, 0), (2, 1)])),
+    ),
+    _conv(
+        "Conv2DTranspose",
+        "reached",
+        (2, 3),
+        (2, 2, 1),
+        (20, 10, 1),
+        _transpose_2d,
+        partial(_flat, partial(oracles.conv3d_transpose, fine=(3, 1, 80, 133), stride=[1, 2, 3], before=[0, 0, 1])),
+    ),
+    _block(relu=True),
+    _block(relu=False),
+    _to_dense(True, GRID),
+    _to_dense(False, PLANE),
+    _prune(),
+    _hard_voxelize(),
     _unary("sparse_coo_tensor", lambda x: x, lambda **x: _merged(**x)[1]),
     _unary("ReLU", sparse.nn.ReLU(), lambda **x: np.maximum(_merged(**x)[1], 0)),
     _unary("with_values", lambda x: sparse.with_values(x, x.values() * 2), lambda **x: 2 * _merged(**x)[1]),
-    _unary(
-        "MaxPool3D",
-        sparse.nn.MaxPool3D(3, 2, 1),
-        lambda **x: oracles.max_pool3d(**x, grid=GRID, kernel=3, stride=2, pairs=[(1, 1)] * 3)[1],
-    ),
+    *(_pool(f"MaxPool{rank}D", oracles.max_pool3d) for rank in (2, 3)),
+    *(_pool(f"AvgPool{rank}D", oracles.avg_pool3d) for rank in (2, 3)),
     _unary("GlobalAvgPool3D", sparse.nn.GlobalAvgPool3D(), partial(oracles.global_pool, batch=GRID[0], reduce=np.mean)),
     _unary("GlobalMaxPool3D", sparse.nn.GlobalMaxPool3D(), partial(oracles.global_pool, batch=GRID[0], reduce=np.max)),
-    *(_join(concat, same_sites) for concat in (False, True) for same_sites in (False, True)),
+    *(_join(how, same) for how in ("add", "subtract", "multiply", "concat") for same in (False, True)),
     *(_voxelize(reduce, back=False) for reduce in ("mean", "max", "sum")),
     _voxelize("mean", back=True),
 ]

@@ -198,12 +198,12 @@ def test_full_graph_with_dynamic_sizes(sample, backend):
         # Paddle cannot differentiate its own values() in a graph, so this reads the values that our layers kept.
         return graph_values(sample.call(**dict(zip(names, inputs))))
 
-    fixed = {"weight", "bias", "mean", "variance", "first", "second", "packed"}
+    fixed = {"weight", "bias", "mean", "variance", "scale", "shift", "first", "second", "packed"}
     specs = [
         paddle.static.InputSpec(
             a.shape
             if name in fixed
-            else [4, None]
+            else [len(a), None]
             if "indices" in name
             else [None] * max(1, a.ndim - 1) + [*a.shape[1:][-1:]],
             str(a.dtype),
@@ -230,7 +230,7 @@ def test_a_second_backward_pass_accumulates_or_raises(sample, backend):
     loss, leaf = dense(sample.call(**inputs)).square().sum(), inputs[sample.differentiable[0]]
     loss.backward(retain_graph=True)
     once = array(leaf._grad_ivar())
-    if leaf._grad_ivar().is_selected_rows() or (backend == "composed" and {"indices", "points"} & set(arrays)):
+    if leaf._grad_ivar().is_selected_rows() or (backend == "composed" and {"indices", "features"} & set(arrays)):
         with pytest.raises((RuntimeError, OSError), match="only once"):
             loss.backward()
     else:
@@ -259,5 +259,5 @@ def test_every_public_op_has_samples_and_a_row_in_the_determinism_table():
     public = {name for module in modules for name in module.__all__ if callable(getattr(module, name))}
     table = (ROOT / "docs" / "determinism.md").read_text()
     rows = [set(re.findall(r"`(\w+)`", line.split("|")[1])) for line in table.splitlines() if line.startswith("| `")]
-    assert set().union(*rows) == public
+    assert set().union(*rows) == public - {"load_spconv"}
     assert all(row & {sample.op for sample in SAMPLES} for row in rows)

@@ -11,17 +11,19 @@ from paddle.jit.sot.utils import strict_mode_guard
 
 from paddle_ext import nn, sparse
 
-OUTPUTS = "132\n"  # 11 outputs, at 4 sizes, by 3 routes.
+CHECKS = 4 * 3  # Of each output: at four sizes, by three routes.
+OUTPUTS = {"0.1.0": 11, "today": 13}
 
 
 def test_exports_run_in_a_fresh_process(tmp_path):
     models.store(tmp_path)
-    assert run_python(code=f"import models; print(models.verify({str(tmp_path)!r}))").stdout.endswith(OUTPUTS)
+    printed = run_python(code=f"import models; print(models.verify({str(tmp_path)!r}))").stdout
+    assert int(printed.split()[-1]) == OUTPUTS["today"] * CHECKS
 
 
 @pytest.mark.parametrize("release", sorted((ROOT / "tests" / "stored").iterdir()), ids=lambda path: path.name)
 def test_files_stored_by_each_release_still_open(release):
-    assert f"{models.verify(release)}\n" == OUTPUTS
+    assert models.verify(release) == OUTPUTS[release.name] * CHECKS
 
 
 def test_a_model_with_the_patched_kl_div_loads_without_us(tmp_path):

@@ -9,6 +9,7 @@ import paddle
 import pytest
 import soundfile
 import stream_speech
+import streets
 from cloud_files import read_cloud
 from common import InputError
 from helpers import LOOPBACK, ROOT, run_python
@@ -213,6 +214,15 @@ def test_segment_cloud(tmp_path):
     predicted = np.load(tmp_path / "output" / "segment_cloud.npy")
     assert found[4] > found[0] + 20 and np.flatnonzero(predicted < 0).tolist() == [3, 7]
     assert (predicted == ply["vertex"]["label"]).mean() > 0.75
+
+
+def test_detect_cars(tmp_path):
+    street = streets.scan(np.random.default_rng(5))
+    np.save(tmp_path / "scan.npy", street.points - [0, 0, 1.7])
+    recall, precision = scores(example("detect_cars.py", tmp_path / "scan.npy", "--steps", 250, cwd=tmp_path))
+    found = np.loadtxt(tmp_path / "output" / "detect_cars.csv", delimiter=",", skiprows=1, ndmin=2)
+    assert min(recall, precision) > 25 and (tmp_path / "output" / "detect_cars.png").exists()
+    assert (np.linalg.norm(street.cars[:, None, :2] - found[:, :2], axis=2) < 1).any()
 
 
 def test_sharded_tables_under_launch(tmp_path):

@@ -37,7 +37,9 @@ def test_an_internal_error_is_no_refusal(monkeypatch):
         attempt(lambda: nn.functional.row_conv(paddle.ones([1, 1]), paddle.ones([1, 1])))
 
 
-@pytest.mark.parametrize("sample", [s for s in SAMPLES if s.op not in ("BatchNorm", "QuantizedEmbeddingBag")], ids=str)
+@pytest.mark.parametrize(
+    "sample", [s for s in SAMPLES if s.op not in ("BatchNorm", "Sequential", "QuantizedEmbeddingBag")], ids=str
+)
 @fuzz()
 @given(data=st.data())
 def test_damaged_samples(sample, data):
@@ -94,6 +96,7 @@ def valid_calls():
     """Every public callable and method, with arguments that it accepts."""
     *_, weight, _, x, _, _ = junk()
     ids, table, frames = tensor([[0, 1]]), paddle.ones([2, 2]), paddle.ones([1, 2, 2])
+    flat = coo(np.array([[0], [1], [2]]), np.ones((1, 2), "float32"), (2, 4, 4))
     F, SF, S = nn.functional, sparse.nn.functional, sparse.nn
     functions = [
         (F.embedding_bag, ids, table),
@@ -101,10 +104,15 @@ def valid_calls():
         (F.kl_div, table, table),
         (F.kl_div_with_logits, table, table),
         *((f, x, weight) for f in (SF.conv3d, SF.subm_conv3d, SF.conv3d_transpose)),
+        *((f, flat, weight[:, :, 0]) for f in (SF.conv2d, SF.subm_conv2d)),
         (SF.max_pool3d, x, 2),
         (SF.relu, x),
         (sparse.sparse_coo_tensor, ids, table),
-        (sparse.add, x, x),
+        *((f, x, x) for f in (sparse.add, sparse.subtract, sparse.multiply)),
+        (sparse.prune, x, x.values()[:, 0] > 0),
+        (sparse.to_dense, x),
+        (sparse.hard_voxelize, paddle.ones([9, 3]), 1, [0, 0, 0, 2, 2, 2], 2, 2),
+        (lambda model, state_dict: [sparse.load_spconv(model, state_dict)], S.ReLU(), {}),
         (sparse.concat, [x, x]),
         (sparse.with_values, x, x.values()),
         (sparse.voxelize, paddle.ones([9, 3]), 1, [0, 0, 0, 2, 2, 2]),
@@ -122,7 +130,9 @@ def valid_calls():
         (nn.RowConv, (2, 1), (frames,)),
         (nn.KLDivLoss, (), (table, table)),
         *((layer, (2, 2, 3), (x,)) for layer in (S.Conv3D, S.SubmConv3D, S.Conv3DTranspose)),
-        *((layer, (2,), (x,)) for layer in (S.BatchNorm, S.SyncBatchNorm, S.MaxPool3D)),
+        *((layer, (2,), (x,)) for layer in (S.BatchNorm, S.SyncBatchNorm, S.MaxPool3D, S.AvgPool3D)),
+        *((layer, (2, 2, 3), (flat,)) for layer in (S.Conv2D, S.SubmConv2D, S.Conv2DTranspose)),
+        *((layer, (2,), (flat,)) for layer in (S.MaxPool2D, S.AvgPool2D)),
         *((layer, (), (x,)) for layer in (S.ReLU, S.GlobalAvgPool3D, S.GlobalMaxPool3D)),
     ]
     calls = [(function, arguments, None) for function, *arguments in functions] + layers

@@ -11,14 +11,14 @@ import numpy as np
 import paddle
 import pytest
 from fuzzing import EXTREMES, damage, fuzz
-from helpers import ROOT, line, recording, tensor
+from helpers import ROOT, recording, tensor
 from hypothesis import given
 from hypothesis import strategies as st
 from samples import SAMPLES
 
-from paddle_ext import nn, sparse
+from paddle_ext import nn
 from paddle_ext._build import extension
-from paddle_ext._ops import kernels, sparse_tensor
+from paddle_ext._ops import kernels
 from paddle_ext._paddle import register_ops, run_custom_op
 
 MARGIN = 64
@@ -47,8 +47,6 @@ def exercise_every_op():
         tensor([2, 0, 3]), [0, 1, 3]
     ).sum().backward()
     kernels.call("batch_norm_moments", frames[0])
-    sites, values = sparse._sites.unpack("x", line([(1, 1), (2, 2)], grad=True)[0])
-    sparse_tensor.to_dense(values, sites.own, sites.grid, True)
     table, options = frames[0].detach().clone(), {"mode": "sum", "padding_idx": -1, "include_last_offset": False}
     options |= {"scale_grad_by_freq": False, "needs_grad": 0, "scale": 0, "learning_rate": 0, "frozen": []}
     inputs = [table], None, tensor([[1]]), None, tensor([0], "int32"), table[:1].clone(), [table]

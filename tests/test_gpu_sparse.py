@@ -42,7 +42,8 @@ def counts_of(work):
         return call
 
     with contextlib.ExitStack() as stack:
-        for owner, name in ((paddle, "assign"), (paddle, "concat"), (paddle.Tensor, "astype")):
+        stock_ops = [(paddle, name) for name in ("assign", "concat", "zeros_like")]
+        for owner, name in (*stock_ops, (paddle.Tensor, "astype")):
             stack.enter_context(mock.patch.object(owner, name, as_on_a_gpu(getattr(owner, name))))
         take_counts()
         work()
@@ -54,6 +55,8 @@ ON_KNOWN_SITES = {
     "training norm": lambda: nn.BatchNorm(4),
     "relu": nn.ReLU,
     "residual": lambda: lambda x: sparse.add(x, F.relu(x)),
+    "gate": lambda: lambda x: sparse.multiply(x, F.relu(x)),
+    "dense": lambda: sparse.to_dense,
     "concat": lambda: lambda x: sparse.concat([x, x]),
     "global average": nn.GlobalAvgPool3D,
     "global maximum": nn.GlobalMaxPool3D,
@@ -68,7 +71,7 @@ def test_a_layer_on_known_sites_never_waits(name):
 
 
 @pytest.mark.parametrize(
-    "build", [lambda: nn.Conv3D(4, 4, 3, 2), lambda: nn.Conv3DTranspose(4, 4, 2, 2), lambda: nn.MaxPool3D(2)]
+    "build", [lambda: nn.Conv3D(4, 4, 3, 2), lambda: nn.Conv3DTranspose(4, 4, 2, 2), lambda: nn.AvgPool3D(2)]
 )
 def test_a_layer_that_makes_sites_waits_once_and_never_again(build):
     layer, (x, _) = build(), drawn(grad=True)
@@ -82,10 +85,13 @@ def test_the_functions_that_make_sites_wait_once_and_the_way_back_does_not():
         lambda: coo(indices, values, GRID),
         lambda: sparse.voxelize(points, 0.25, [0, 0, 0, 1, 1, 1]),
         lambda: sparse.add(F.relu(y), other),
+        lambda: sparse.multiply(y, other),
+        lambda: sparse.prune(y, mask),
+        lambda: sparse.hard_voxelize(points, 0.25, [0, 0, 0, 1, 1, 1], 2, 9),
         lambda: up(coarse, like=y),
     ]
-    other = drawn(seed=2)[0]
-    assert [counts_of(call).waits for call in calls] == [1, 1, 1, 0]
+    other, mask = drawn(seed=2)[0], values[:, 0] > 0
+    assert [counts_of(call).waits for call in calls] == [1, 1, 1, 1, 1, 1, 0]
 
 
 def test_a_step_of_a_backbone_launches_fewer_than_400_kernels():

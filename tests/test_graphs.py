@@ -1,13 +1,17 @@
 """Our ops among stock ones, in static programs and in the default predictor."""
 
+import contextlib
+
 import models
 import numpy as np
 import paddle
 import pytest
-from helpers import close, tensor
+from helpers import close, tensor, twins
 from paddle.static import InputSpec
+from samples import SAMPLES
 
 from paddle_ext import nn, sparse
+from paddle_ext._paddle import is_coo
 from paddle_ext.nn import functional as F
 
 WIDTH = 16
@@ -46,6 +50,9 @@ OPS = {
     "quantized": lambda self, x: self.quantized(ids(), None, x),
     "sparse": lambda self, x: self.norm(self.conv(sparse.with_values(on_sites(x[0] * 0), x[0]))).values(),
     "joins": lambda self, x: sparse.add(sparse.nn.functional.relu(on_sites(x[0])), on_sites(x[0])).values(),
+    "pruned": lambda self, x: sparse.to_dense(sparse.prune(on_sites(x[0]), x[0, :, 0] > 0)),
+    "products": lambda self, x: sparse.multiply(on_sites(x[0]), on_sites(x[0] * 2)).values(),
+    "hard_voxelize": lambda self, x: sparse.hard_voxelize(x[0], 4, [-8, -8, -8, 8, 8, 8], 2, 5)[0],
     "voxelize": lambda self, x: sparse.devoxelize(*sparse.voxelize(x[0], 4, [-8, -8, -8, 8, 8, 8])),
 }
 BEFORE = {
@@ -67,6 +74,37 @@ def test_after_a_stock_layer_in_the_default_predictor(op, before, rng, tmp_path)
     model.eval()
     expected = model(tensor(x))
     close(exported(model, [InputSpec([1, WIDTH, WIDTH])], tmp_path)([x])[0], expected, 1e-4)
+
+
+class Exported(paddle.nn.Layer):
+    def __init__(self, call, names):
+        super().__init__()
+        self.call, self.names = call, names
+
+    def forward(self, inputs):
+        out = self.call(**dict(zip(self.names, inputs)))
+        return out.values() if is_coo(out) else out
+
+
+@pytest.mark.parametrize(
+    "sample", [s for s in SAMPLES if hasattr(sparse, s.op) or "2" in s.op or "Pool" in s.op], ids=str
+)
+@pytest.mark.parametrize("twin", [False, True])
+def test_a_sparse_op_is_exported_for_any_number_of_points(sample, twin, rng, tmp_path):
+    def drawn(seed):
+        arrays = sample.draw(np.random.default_rng(seed), False)
+        return {name: a.astype("float32") if a.dtype.kind == "f" else a for name, a in arrays.items()}
+
+    def spec(name, array):
+        by_points = [len(array), None] if "indices" in name else [None, *array.shape[1:]]
+        return InputSpec(array.shape if name in ("weight", "bias") else by_points, array.dtype)
+
+    with twins() if twin else contextlib.nullcontext():
+        predict = exported(
+            Exported(sample.call, list(drawn(0))), [[spec(*item) for item in drawn(0).items()]], tmp_path
+        )
+    for arrays in map(drawn, range(2)):
+        close(predict(list(arrays.values()))[0], sample.oracle(**arrays))
 
 
 @pytest.mark.parametrize("op", ["row_conv", "step", "kl_div", "kl_div_with_logits", "sample_weights", "quantized"])

@@ -1,5 +1,7 @@
 """Every name that `patch(sparse=True)` replaces gives what stock Paddle's does, eagerly and in a graph."""
 
+import inspect
+
 import numpy as np
 import paddle
 import pytest
@@ -10,11 +12,12 @@ import paddle_ext
 from paddle_ext import _patch
 
 pytestmark = [pytest.mark.usefixtures("stock"), pytest.mark.filterwarnings("ignore:When training")]
-GRID = [2, 5, 6, 7]
+GRID, PLANE = [2, 5, 6, 7], [2, 9, 11]
 
 
 def make(indices, values, *more):
-    return sparse.sparse_coo_tensor(indices, values, [*GRID, *(values.shape[1:] or [1])], *more)
+    grid = GRID if indices.shape[0] == 4 else PLANE
+    return sparse.sparse_coo_tensor(indices, values, [*grid, *(values.shape[1:] or [1])], *more)
 
 
 def layer_of(name, *arguments, **options):
@@ -30,7 +33,8 @@ def layer_of(name, *arguments, **options):
 
 def function_of(name, *arguments, weighted=False):
     def call(indices, values):
-        weights = [paddle.arange(162.0).reshape([3, 3, 3, 3, 2]).sin(), paddle.ones([2])] if weighted else []
+        shape = [3] * indices.shape[0] + [2]
+        weights = [paddle.arange(float(np.prod(shape))).reshape(shape).sin(), paddle.ones([2])] if weighted else []
         return getattr(sparse.nn.functional, name)(make(indices, values), *weights, *arguments)
 
     return lambda: call
@@ -45,6 +49,13 @@ CASES = {
     "add": lambda: lambda i, v: sparse.add(make(i, v), make(i[:, 3:], v[3:] * 2)),
     "add-bias": lambda: lambda i, v: sparse.add(make(i, v), v[0]),
     "add-promoted": lambda: lambda i, v: sparse.add(make(i, v), make(i, v.astype("float64"))),
+    "subtract": lambda: lambda i, v: sparse.subtract(make(i, v), make(i[:, 3:], v[3:] * 2)),
+    "multiply": lambda: lambda i, v: sparse.multiply(make(i[:, :-1], v[:-1]), make(i[:, 3:], v[3:] * 2)),
+    "multiply-number": lambda: lambda i, v: sparse.multiply(make(i, v), 0.3),
+    "Conv2D": layer_of("Conv2D", 3, 2, 3, 2, 1),
+    "SubmConv2D": layer_of("SubmConv2D", 3, 2, 3, padding=1, key="a"),
+    "conv2d": function_of("conv2d", 2, 1, weighted=True),
+    "subm_conv2d": function_of("subm_conv2d", 1, 1, weighted=True),
     "Conv3D": layer_of("Conv3D", 3, 2, 3, 2, 1),
     "SubmConv3D": layer_of("SubmConv3D", 3, 2, 3, padding=1, key="a"),
     "BatchNorm": layer_of("BatchNorm", 3),
@@ -72,7 +83,7 @@ def run(build, arrays, in_a_graph):
 @pytest.mark.parametrize("name", CASES)
 def test_a_replaced_name_gives_what_stock_paddle_does(name, in_a_graph, seed):
     rng = np.random.default_rng(seed)
-    indices, values = cloud(rng, GRID, rng.integers(5, 60), 3)
+    indices, values = cloud(rng, PLANE if "2d" in name.lower() else GRID, rng.integers(5, 60), 3)
     # Stock Paddle needs sorted sites, and its pool takes the maximum with 0.
     arrays = indices[:, np.lexsort(indices[::-1])].astype(["int32", "int64"][seed % 2]), values.astype("float32")
     arrays = arrays[0], np.abs(arrays[1]) if "pool" in name.lower() else arrays[1]
@@ -91,6 +102,14 @@ def test_every_replaced_sparse_name_has_a_case():
         if "sparse" in owner.__name__ and stock is not _patch._ABSENT
     }
     assert replaced - set(CASES) == {"SyncBatchNorm"}  # Stock's has no CPU kernel.
+
+
+def test_every_replaced_sparse_name_takes_stock_paddles_arguments():
+    paddle_ext.patch(sparse=True)
+    for (owner, name), stock in _patch._originals.items():
+        if "sparse" in owner.__name__ and stock is not _patch._ABSENT:
+            ours, theirs = (inspect.signature(given).parameters.values() for given in (getattr(owner, name), stock))
+            assert [(p.name, p.default) for p in ours] == [(p.name, p.default) for p in theirs], name
 
 
 def test_one_channel_may_be_left_out_of_the_values():

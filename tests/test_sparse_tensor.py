@@ -185,3 +185,74 @@ def test_batch_norm_without_parameters(weight_attr, bias_attr):
     out[0].sum().backward()
     close(out, oracles.batch_norm(array(values)))
     close(values.grad.flatten(), [0.17636, -0.22043, 0.04409], 1e-4)
+
+
+@pytest.mark.parametrize("dtype", ["int64", "int16", "float32", "complex64"])
+@pytest.mark.parametrize("how", ["subtract", "multiply"])
+def test_subtract_and_multiply_take_what_add_does(how, dtype):
+    first, second = np.array([[0, 5], [2, 0]], dtype), np.array([[3, 2], [0, 0]], dtype)
+    for axes in (1, 2):
+        x, y = (
+            coo(np.array(np.nonzero(a if axes == 2 else a.any(1))), a[a != 0] if axes == 2 else a[a.any(1)], [2] * axes)
+            for a in (first, second)
+        )
+        out = getattr(sparse, how)(x, y)
+        assert out.dtype == x.dtype
+        assert out.values().tolist() == getattr(np, how)(first, second)[tuple(out.indices().numpy())].tolist()
+
+
+@pytest.mark.cpu_only(reason="Paddle's own kernels")
+def test_csr_tensors_go_to_paddle():
+    x, y = (tensor(rows).to_sparse_csr() for rows in ([[0.0, 5.0]], [[3.0, 2.0]]))
+    outs = sparse.subtract(x, y), sparse.multiply(x, y), sparse.multiply(x, 2)
+    assert [out.to_dense().tolist() for out in outs] == [[[-3, 3]], [[0, 10]], [[0, 10]]]
+
+
+def test_multiply_on_a_large_grid_and_with_no_site_in_common():
+    x, y = (coo(np.array([[0], [79], [1023], [last]]), np.float32([[3]]), (1, 80, 1024, 1024), True) for last in (5, 6))
+    assert sparse.multiply(x, x).values().tolist() == [[9]]
+    nothing = sparse.multiply(x, y).values()
+    nothing.sum().backward()
+    assert list(nothing.shape) == [0, 1] and x.grad.values().tolist() == [[0]]
+
+
+def test_multiply_does_not_read_what_it_drops():
+    (x, values), (y, _) = line([(3, float("nan")), (2, 2)], grad=True), line([(2, 10), (5, float("inf"))])
+    out = sparse.multiply(x, y).values()
+    out.sum().backward()
+    assert out.tolist() == [[20]] and values.grad.tolist() == [[0], [10]]
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
+def test_multiply_by_a_number_or_by_channels(dtype):
+    x = coo(np.array([[2, 0]]), tensor([[1.0, 2.0], [3.0, 4.0]], dtype), [3])
+    assert sparse.multiply(x, 0.1).values().numpy()[0, 0] == np.array(0.1, dtype)
+    assert sparse.multiply(x, tensor([2.0, 10.0], dtype)).values().tolist() == [[2, 20], [6, 40]]
+
+
+@pytest.mark.parametrize("convert", [list, np.array, tensor])
+@pytest.mark.parametrize("keep", [[True, False, True], [False] * 3])
+def test_prune_keeps_the_order(keep, convert):
+    x, values = line([(5, 1), (0, 2), (2, 3)], grad=True)
+    out = sparse.prune(x, convert(keep))
+    out.values().sum().backward()
+    assert out.indices()[3].tolist() == [5, 2] * keep[0] and values.grad.flatten().tolist() == keep
+
+
+@pytest.mark.cpu_only(reason="stock's constructor")
+def test_prune_takes_a_mask_for_the_rows_as_they_are_stored():
+    x = paddle.sparse.creation.sparse_coo_tensor([[4, 1, 4, 4]], [1.0, 2.0, 4.0, 8.0], [5])
+    out = sparse.prune(x, x.values() < 5)
+    assert (out.indices().tolist(), out.values().tolist()) == ([[4, 1]], [5, 2])
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("max_voxels", [0, 7, 10**9])
+def test_hard_voxelize_lists_cells_and_counts(dtype, max_voxels, rng):
+    points = (rng.integers(-3, 12, (300, 4)) * 0.1).astype(dtype)  # On the cells' edges, where rounding decides.
+    points[[0, 5], [1, 2]] = np.nan, np.inf
+    limits = [0.1, 0.3, 0.7], [-0.2, 0, 0, 0.9, 0.9, 0.7], 3, max_voxels
+    outs = sparse.hard_voxelize(tensor(points), *limits)
+    assert [out.dtype for out in outs] == [getattr(paddle, dtype), paddle.int32, paddle.int32]
+    for out, expected in zip(outs, oracles.hard_voxelize(points, *limits)):
+        close(out, expected, 0)

@@ -15,6 +15,7 @@ OPS = sorted(path.parent.name for path in (ROOT / "custom_ops").glob("*/op.cc") 
 PUBLIC_MODULES = {
     "paddle",
     "paddle.distributed",
+    "paddle.nn",
     "paddle.nn.functional",
     "paddle.optimizer.lr",
     "paddle.sparse.nn",
@@ -43,6 +44,8 @@ def defined_names(tree):
             yield node.name
         elif isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store):
             yield node.attr
+        if isinstance(node, ast.ClassDef):
+            yield from (line.targets[0].id for line in node.body if isinstance(line, ast.Assign))
 
 
 def test_private_paddle_names_and_version_branches_stay_in_one_package():
@@ -64,7 +67,8 @@ def test_only_an_op_knows_its_back_ends():
 
 @pytest.mark.parametrize("op", OPS)
 def test_an_op_has_one_name_and_stands_alone(op):
-    others = set(OPS) - {op}
+    """A fusion has no kernels of its own, and is made of the others."""
+    others = set(OPS) - {op} if (ROOT / "custom_ops" / op / "cpu.cc").exists() else set()
     trees = [tree for name, tree in MODULES.items() if re.match(rf"_ops/{op}[./]", name)]
     assert trees
     for tree in trees:

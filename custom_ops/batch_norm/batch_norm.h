@@ -48,6 +48,14 @@ struct Forward {
   bool measured = false;
 };
 
+// In place of Forward, for a caller that goes over the rows itself. It writes each channel's centre, slope
+// and shift as [3, channels], and the statistics.
+template <class T>
+struct ForwardLines {
+  Forward<T> forward;
+  T* lines;
+};
+
 // A null gradient is not computed.
 template <class S>
 struct Backward {

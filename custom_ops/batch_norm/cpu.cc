@@ -131,6 +131,11 @@ void kernel(Target, const batch_norm::Forward<S>& args) {
                                                  [&](int64_t c) { return forward_line(args, c); });
 }
 
+template <class T>
+void kernel(Target, const batch_norm::ForwardLines<T>& args) {
+  for (int64_t c = 0; c < args.forward.problem.matrix.channels; ++c) write_line(args, c);
+}
+
 template <class S>
 void kernel(Target, const batch_norm::Backward<S>& args) {
   using T = Wide<S>;
@@ -162,4 +167,5 @@ void kernel(Target, const batch_norm::Backward<S>& args) {
 
 PADDLE_EXT_EXPORT_FLOATS_AND_HALVES(batch_norm::Moments);
 PADDLE_EXT_EXPORT_FLOATS_AND_HALVES(batch_norm::Forward);
+PADDLE_EXT_EXPORT_FLOATS(batch_norm::ForwardLines);
 PADDLE_EXT_EXPORT_FLOATS_AND_HALVES(batch_norm::Backward);

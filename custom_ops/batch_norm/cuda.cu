@@ -56,6 +56,11 @@ PADDLE_EXT_KERNEL forward_lines(Forward<S> args, Lines<Wide<S>> lines) {
   if (cuda::item() < lines.channels) lines.set(cuda::item(), forward_line(args, cuda::item()));
 }
 
+template <class T>
+PADDLE_EXT_KERNEL write_lines(ForwardLines<T> args) {
+  if (cuda::item() < args.forward.problem.matrix.channels) write_line(args, cuda::item());
+}
+
 // A warp takes a channel.
 template <class S>
 PADDLE_EXT_KERNEL backward_lines(Backward<S> args, cuda::ColumnSums<S> sums, Lines<Wide<S>> lines) {
@@ -125,6 +130,11 @@ void launch_kernels(const Forward<S>& args, const cuda::Stream& stream) {
   apply</*kWithX=*/true, /*kWithGrad=*/false, S>(m, nullptr, lines, args.out, stream);
 }
 
+template <class T>
+void launch_kernels(const ForwardLines<T>& args, const cuda::Stream& stream) {
+  cuda::launch_items(write_lines<T>, args.forward.problem.matrix.channels, stream, args);
+}
+
 template <class S>
 void launch_kernels(const Backward<S>& args, const cuda::Stream& stream) {
   const Matrix<S>& m = args.problem.matrix;
@@ -143,4 +153,6 @@ void launch_kernels(const Backward<S>& args, const cuda::Stream& stream) {
 
 PADDLE_EXT_EXPORT_CUDA_FLOATS_AND_HALVES(batch_norm::Moments);
 PADDLE_EXT_EXPORT_CUDA_FLOATS_AND_HALVES(batch_norm::Forward);
+PADDLE_EXT_EXPORT_CUDA(batch_norm::ForwardLines<float>);
+PADDLE_EXT_EXPORT_CUDA(batch_norm::ForwardLines<double>);
 PADDLE_EXT_EXPORT_CUDA_FLOATS_AND_HALVES(batch_norm::Backward);

@@ -33,7 +33,8 @@ template <class T>
 PADDLE_EXT_FORMULA void advance(const Running& running, double momentum, bool measured, double* used,
                                 int64_t channel) {
   const T old = static_cast<const T*>(running.values)[channel];
-  static_cast<T*>(running.next)[channel] = measured ? momentum * old + (1 - momentum) * used[channel] : old;
+  if (running.next)
+    static_cast<T*>(running.next)[channel] = measured ? momentum * old + (1 - momentum) * used[channel] : old;
   if (!measured) used[channel] = old;
 }
 
@@ -49,6 +50,15 @@ PADDLE_EXT_FORMULA Line<Wide<S>> forward_line(const Forward<S>& args, int64_t ch
   update(args.running_mean, p.mean);
   update(args.running_variance, p.variance);
   return rounded_line<Wide<S>>(p.mean[channel], scale(p, channel), args.bias ? args.bias[channel] : 0, 0);
+}
+
+template <class T>
+PADDLE_EXT_FORMULA void write_line(const ForwardLines<T>& args, int64_t channel) {
+  const int64_t channels = args.forward.problem.matrix.channels;
+  const Line<T> line = forward_line(args.forward, channel);
+  args.lines[channel] = line.centre;
+  args.lines[channels + channel] = line.slope;
+  args.lines[2 * channels + channel] = line.shift;
 }
 
 // Takes the sums of g and of g * (x - the rounded mean), and also writes the parameters' gradients.

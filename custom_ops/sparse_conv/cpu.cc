@@ -131,7 +131,7 @@ class Product {
     });
   }
 
-  void apply(const Map& map, const S* stored, const S* bias, S* out) const {
+  void apply(const Map& map, const S* stored, const S* bias, S* out, Epilogue<T> epilogue = {}) const {
     const Widened<S> features(stored, map.sources * in_channels_);
     const T* const x = features.data;
     const int64_t row_vectors = blocks_.count * blocks_.vectors;
@@ -156,13 +156,24 @@ class Product {
       const Writer writer(whole_lines ? map.targets * out_channels_ * sizeof(S) : 0);
       for (int64_t slot = 0; slot < slots; ++slot) {
         S* row = out + map.order[tile * kTile + slot] * out_channels_;
-        for_row(sums + slot * row_vectors,
-                [&](Vec<T>& sum, int64_t column, auto n) PADDLE_EXT_LAMBDA { writer(row + column, sum, n); });
+        for_row(sums + slot * row_vectors, [&](Vec<T>& sum, int64_t column, auto n) PADDLE_EXT_LAMBDA {
+          writer(row + column, epilogue.lines ? finish(epilogue, sum, column, n) : sum, n);
+        });
       }
     });
   }
 
  private:
+  template <class Count>
+  PADDLE_EXT_INLINE Vec<T> finish(const Epilogue<T>& epilogue, Vec<T> sum, int64_t column, Count n) const {
+    S rounded[kLanes<T>];
+    store(rounded, sum);
+    const auto line = [&](int part) { return load(epilogue.lines + part * out_channels_ + column, n); };
+    const Vec<T> value = fma(load(rounded) - line(0), line(1), line(2));
+    if (!epilogue.rectifies) return value;
+    return value <= 0 ? Vec<T>{} : value;  // NaN passes.
+  }
+
   // Calls body(vector, output channel, count) along a row of sums.
   template <class Body>
   PADDLE_EXT_INLINE void for_row(Vec<T>* sums, const Body& body) const {
@@ -353,8 +364,9 @@ template <class S>
 void kernel(Target, const sparse_conv::Forward<S>& args) {
   const Problem<S>& p = args.problem;
   const Product<S> product(p, /*transposed=*/false, /*mirrored=*/false);
-  if (p.kind == Kind::kTransposed) return product.apply(Reversed(p.map).map, p.x, args.bias, args.out);
-  product.apply(p.map, p.x, args.bias, args.out);
+  if (p.kind == Kind::kTransposed)
+    return product.apply(Reversed(p.map).map, p.x, args.bias, args.out, args.epilogue);
+  product.apply(p.map, p.x, args.bias, args.out, args.epilogue);
 }
 
 template <class S>

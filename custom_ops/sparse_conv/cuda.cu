@@ -21,6 +21,19 @@ struct Convolution {
     return out + (target * channels.groups + group) * channels.out + to;
   }
 
+  // Takes column n of some sums, which is this channel, through the epilogue.
+  template <int kRows, int kColumns>
+  __device__ void finish(Wide<S> (&sums)[kRows][kColumns], int n, int group, int to) const {
+    const int width = channels.groups * channels.out;
+    const Wide<S>* line = epilogue.lines + group * channels.out + to;
+    const Wide<S> centre = line[0], slope = line[width], shift = line[2 * width];
+    PADDLE_EXT_DEVICE_UNROLL
+    for (int i = 0; i < kRows; ++i) {
+      const Wide<S> value = std::fma(cuda::widened(cuda::narrowed<S>(sums[i][n])) - centre, slope, shift);
+      sums[i][n] = epilogue.rectifies && value <= 0 ? 0 : value;
+    }
+  }
+
   // One output, by the CPU's arithmetic.
   __device__ void compute_alone(int64_t target, int group, int to) const {
     Wide<S> sum = bias_at(group, to);
@@ -33,7 +46,9 @@ struct Convolution {
       for (int in = 0; in < channels.in; ++in)
         sum = std::fma(cuda::widened(row[in]), cuda::widened(weight_at(tap, group, in, to)), sum);
     }
-    *out_at(target, group, to) = cuda::narrowed<S>(sum);
+    Wide<S> alone[1][1] = {{sum}};
+    if (epilogue.lines) finish(alone, 0, group, to);
+    *out_at(target, group, to) = cuda::narrowed<S>(alone[0][0]);
   }
 
   Neighbours map;
@@ -43,6 +58,7 @@ struct Convolution {
   // For an input's gradient, the weight's two channel axes are swapped. A submanifold map is its own reverse,
   // with the taps mirrored.
   bool transposed, mirrored;
+  Epilogue<Wide<S>> epilogue = {};
 };
 
 template <class S>
@@ -85,12 +101,19 @@ pack_weight(uint32_t warps, Convolution<S> c, Panels<S, kColumns> panels) {
 
 // Rounds and stores a warp's sums. Lane i holds the `target` of row i.
 template <int kColumns, class S, int kA, int kSums>
-__device__ void store_sums(const Convolution<S>& c, const Wide<S> (&sums)[kA][kSums], int32_t target,
-                           int group, int first_column) {
+__device__ void store_sums(const Convolution<S>& c, Wide<S> (&sums)[kA][kSums], int32_t target, int group,
+                           int first_column) {
   using Layout = Panels<S, kColumns>;
   constexpr int kStored = Layout::kStored;
   const int g = threadIdx.x % kWarp / 4, q = threadIdx.x % 4;
   const bool in_packets = c.channels.out % kStored == 0 && uintptr_t(c.out) % 16 == 0;
+  if (c.epilogue.lines) {
+    PADDLE_EXT_DEVICE_UNROLL
+    for (int n = 0; n < kSums; ++n) {
+      const int to = first_column + Layout::column(q, n);
+      if (to < c.channels.out) c.finish(sums, n, group, to);
+    }
+  }
   bool has_nan = false;
   PADDLE_EXT_DEVICE_UNROLL
   for (int i = 0; i < kA; ++i) {
@@ -235,7 +258,7 @@ void convolve_reversed(Convolution<S> c, const GpuMap& map, const cuda::Stream& 
 template <class S>
 void launch_kernels(const Forward<S, GpuMap>& args, const cuda::Stream& stream) {
   const Problem<S, GpuMap>& p = args.problem;
-  const Convolution<S> c{p.map, Channels(p), p.x, p.weight, args.bias, args.out, false, false};
+  const Convolution<S> c{p.map, Channels(p), p.x, p.weight, args.bias, args.out, false, false, args.epilogue};
   if (p.kind == Kind::kTransposed) return convolve_reversed(c, p.map, stream);
   convolve(c, stream);
 }

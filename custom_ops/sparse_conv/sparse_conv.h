@@ -26,11 +26,19 @@ struct Problem {
   int64_t out_rows() const { return kind == Kind::kTransposed ? map.sources : map.targets; }
 };
 
+// What is done to each output after it is rounded: (out - centre) * slope + shift, and then perhaps ReLU.
+template <class T>
+struct Epilogue {
+  const T* lines = nullptr;  // [3, out_channels]: the centres, slopes and shifts. Null for no epilogue.
+  bool rectifies = false;
+};
+
 template <class S, class M = Map>
 struct Forward {
   Problem<S, M> problem;
   const S* bias;  // Null means zeros.
   S* out;
+  Epilogue<Wide<S>> epilogue = {};
 };
 
 // A null gradient is not computed.

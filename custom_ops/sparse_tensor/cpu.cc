@@ -75,7 +75,8 @@ void kernel(Target, const sparse_tensor::Cells<S>& args) {
       const S* along = args.points + axis;
       int64_t* cells = args.cells + (3 - axis) * args.count;
       for (int64_t i = begin, columns = args.columns; i < end; ++i)
-        cells[i] = cut.cell(widen(along[i * columns]));
+        cells[i] =
+            args.hard ? cut.hard_cell<S>(widen(along[i * columns])) : cut.cell(widen(along[i * columns]));
     }
   });
 }
@@ -106,9 +107,9 @@ void kernel(Target, const sparse_tensor::Join<S>& args) {
       S *whole = join.joined + row * join.width + part.column, *piece = part.values + part_row * part.width;
       for_vectors<Wide<S>>(part.width, [&](int64_t at, auto n) PADDLE_EXT_LAMBDA {
         if (join.backward) {
-          store(piece + at, load(whole + at, n), n);
+          store(piece + at, part.sign * load(whole + at, n), n);
         } else {
-          store(whole + at, load(whole + at, n) + load(piece + at, n), n);
+          store(whole + at, load(whole + at, n) + part.sign * load(piece + at, n), n);
         }
       });
     };
@@ -124,6 +125,52 @@ void kernel(Target, const sparse_tensor::Join<S>& args) {
       }
     }
   });
+}
+
+template <class S>
+void kernel(Target, const sparse_tensor::Multiply<S>& args) {
+  const int64_t width = args.width;
+  const auto multiply = [=](const S* a, const S* b, S* to) PADDLE_EXT_LAMBDA {
+    for_vectors<Wide<S>>(width, [&](int64_t at, auto n) PADDLE_EXT_LAMBDA {
+      store(to + at, load(a + at, n) * load(b + at, n), n);
+    });
+  };
+  parallel_blocks(width ? args.rows : 0, rows_per_task(width), [&](int64_t begin, int64_t end) {
+    for (int64_t g = begin; g < end; ++g) {
+      const int64_t rows[] = {args.row_of(0, g), args.row_of(1, g)};
+      require(rows[0] >= 0 && rows[1] >= 0, "members do not describe the rows of x and y");
+      const S* factors[] = {args.factors[0] + rows[0] * width, args.factors[1] + rows[1] * width};
+      if (args.out) multiply(factors[0], factors[1], args.out + g * width);
+      for (int i = 0; i < 2; ++i) {
+        if (args.grads[i])
+          multiply(args.out_grad + g * width, factors[1 - i], args.grads[i] + rows[i] * width);
+      }
+    }
+  });
+}
+
+template <class S>
+void kernel(Target, const sparse_tensor::Gather<S>& args) {
+  const sparse_tensor::Slots slots = args.slots;
+  const int64_t width = args.width, group_size = slots.each * width;
+  if (args.backward) parallel_zero(args.rows, args.count * width);
+  parallel_blocks(group_size ? slots.groups : 0, rows_per_task(group_size), [&](int64_t begin, int64_t end) {
+    if (!args.backward && slots.offsets)
+      memset(args.gathered + begin * group_size, 0, (end - begin) * group_size * sizeof(S));
+    for (int64_t group = begin; group < end; ++group) {
+      for (int64_t slot = 0, filled = slots.filled(group); slot < filled; ++slot) {
+        const int64_t member = slots.member(group, slot);
+        require(within(member, args.count), "members hold the row ", member, ", outside [0, ", args.count,
+                ")");
+        S *row = args.rows + member * width, *place = args.gathered + group * group_size + slot * width;
+        memcpy(args.backward ? row : place, args.backward ? place : row, width * sizeof(S));
+      }
+    }
+  });
+}
+
+void kernel(Target, const sparse_tensor::ListVoxels& args) {
+  for (int64_t voxel = 0; voxel < args.slots.groups; ++voxel) args.write(voxel);
 }
 
 template <class S>
@@ -153,4 +200,7 @@ void kernel(Target, const sparse_tensor::Densify<S>& args) {
 PADDLE_EXT_EXPORT_FLOATS_AND_HALVES(sparse_tensor::Cells);
 PADDLE_EXT_EXPORT_FLOATS_AND_HALVES(sparse_tensor::Rectify);
 PADDLE_EXT_EXPORT_FLOATS_AND_HALVES(sparse_tensor::Join);
+PADDLE_EXT_EXPORT_FLOATS_AND_HALVES(sparse_tensor::Multiply);
+PADDLE_EXT_EXPORT_FLOATS_AND_HALVES(sparse_tensor::Gather);
+PADDLE_EXT_EXPORT(sparse_tensor::ListVoxels);
 PADDLE_EXT_EXPORT_FLOATS_AND_HALVES(sparse_tensor::Densify);

@@ -13,9 +13,11 @@ PADDLE_EXT_KERNEL find_cells(Cells<S> args) {
   if (i >= args.count) return;
   args.cells[i] = args.sample;
   PADDLE_EXT_DEVICE_UNROLL
-  for (int axis = 0; axis < 3; ++axis)
-    args.cells[(3 - axis) * args.count + i] =
-        args.axes[axis].cell(cuda::widened(args.points[i * args.columns + axis]));
+  for (int axis = 0; axis < 3; ++axis) {
+    const VoxelAxis cut = args.axes[axis];
+    const Wide<S> position = cuda::widened(args.points[i * args.columns + axis]);
+    args.cells[(3 - axis) * args.count + i] = args.hard ? cut.hard_cell<S>(position) : cut.cell(position);
+  }
 }
 
 template <int kCount, class S>
@@ -39,8 +41,10 @@ PADDLE_EXT_KERNEL join(Join<S> args) {
   const auto transfer = [&](const typename Join<S>::Part& part, int64_t part_row) {
     if (!part.values || !within(column - part.column, part.width) || !within(part_row, part.rows)) return;
     S* piece = part.values + part_row * part.width + column - part.column;
-    if (args.backward) return cuda::store(piece, whole);
-    const auto values = cuda::load<kCount>(piece);
+    auto values = args.backward ? whole : cuda::load<kCount>(piece);
+    PADDLE_EXT_DEVICE_UNROLL
+    for (int i = 0; i < kCount; ++i) values.at[i] *= part.sign;
+    if (args.backward) return cuda::store(piece, values);
     PADDLE_EXT_DEVICE_UNROLL
     for (int i = 0; i < kCount; ++i) whole.at[i] += values.at[i];
   };
@@ -55,6 +59,48 @@ PADDLE_EXT_KERNEL join(Join<S> args) {
     transfer(args.parts[1], row);
   }
   if (!args.backward) cuda::store(args.joined + at, whole);
+}
+
+template <int kCount, class S>
+PADDLE_EXT_KERNEL multiply(Multiply<S> args) {
+  const int64_t at = cuda::item() * kCount, g = cuda::quotient(at, args.width), column = at - g * args.width;
+  if (g >= args.rows) return;
+  const int64_t first = args.row_of(0, g), second = args.row_of(1, g);
+  if (first < 0 || second < 0) return;
+  const auto store_product = [](const S* a, const S* b, S* to) {
+    auto product = cuda::load<kCount>(a);
+    const auto other = cuda::load<kCount>(b);
+    PADDLE_EXT_DEVICE_UNROLL
+    for (int i = 0; i < kCount; ++i) product.at[i] *= other.at[i];
+    cuda::store(to, product);
+  };
+  const int64_t x_at = first * args.width + column, y_at = second * args.width + column;
+  if (args.out) store_product(args.factors[0] + x_at, args.factors[1] + y_at, args.out + at);
+  if (args.grads[0]) store_product(args.out_grad + at, args.factors[1] + y_at, args.grads[0] + x_at);
+  if (args.grads[1]) store_product(args.out_grad + at, args.factors[0] + x_at, args.grads[1] + y_at);
+}
+
+template <int kCount, class S>
+PADDLE_EXT_KERNEL gather(Gather<S> args) {
+  const int64_t at = cuda::item() * kCount, place = cuda::quotient(at, args.width);
+  const int64_t group = cuda::quotient(place, args.slots.each), slot = place - group * args.slots.each;
+  if (group >= args.slots.groups) return;
+  const int64_t member = slot < args.slots.filled(group) ? args.slots.member(group, slot) : -1;
+  auto& gathered = *reinterpret_cast<Packet<S, kCount>*>(args.gathered + at);
+  if (!within(member, args.count)) {
+    if (!args.backward) gathered = {};
+    return;
+  }
+  auto& row = *reinterpret_cast<Packet<S, kCount>*>(args.rows + ((member - place) * args.width + at));
+  if (args.backward) {
+    row = gathered;
+  } else {
+    gathered = row;
+  }
+}
+
+PADDLE_EXT_KERNEL list_voxels(ListVoxels args) {
+  if (cuda::item() < args.slots.groups) args.write(cuda::item());
 }
 
 PADDLE_EXT_KERNEL mark_cells(Sites sites, Extents grid, int32_t* rows) {
@@ -126,6 +172,29 @@ void launch_kernels(const Join<S>& args, const cuda::Stream& stream) {
 }
 
 template <class S>
+void launch_kernels(const Multiply<S>& args, const cuda::Stream& stream) {
+  const auto body = [&](auto n) {
+    cuda::launch_items(multiply<decltype(n)::value, S>, args.rows * args.width / n(), stream, args);
+  };
+  cuda::with_packets<S>(args.width, body, args.factors[0], args.factors[1], args.out, args.out_grad,
+                        args.grads[0], args.grads[1]);
+}
+
+template <class S>
+void launch_kernels(const Gather<S>& args, const cuda::Stream& stream) {
+  if (args.backward) cuda::fill(args.rows, 0, args.count * args.width * sizeof(S), stream);
+  const int64_t size = args.slots.groups * args.slots.each * args.width;
+  const auto body = [&](auto n) {
+    cuda::launch_items(gather<decltype(n)::value, S>, size / n(), stream, args);
+  };
+  cuda::with_packets<S>(args.width, body, args.rows, args.gathered);
+}
+
+void launch_kernels(const ListVoxels& args, const cuda::Stream& stream) {
+  cuda::launch_items(list_voxels, args.slots.groups, stream, args);
+}
+
+template <class S>
 void launch_kernels(const Densify<S>& args, const cuda::Stream& stream) {
   if (args.backward)
     return cuda::launch_items(gather_cells<S>, args.sites.count * args.channels, stream, args);
@@ -148,4 +217,7 @@ void launch_kernels(const Densify<S>& args, const cuda::Stream& stream) {
 PADDLE_EXT_EXPORT_CUDA_FLOATS_AND_HALVES(sparse_tensor::Cells);
 PADDLE_EXT_EXPORT_CUDA_FLOATS_AND_HALVES(sparse_tensor::Rectify);
 PADDLE_EXT_EXPORT_CUDA_FLOATS_AND_HALVES(sparse_tensor::Join);
+PADDLE_EXT_EXPORT_CUDA_FLOATS_AND_HALVES(sparse_tensor::Multiply);
+PADDLE_EXT_EXPORT_CUDA_FLOATS_AND_HALVES(sparse_tensor::Gather);
+PADDLE_EXT_EXPORT_CUDA(sparse_tensor::ListVoxels);
 PADDLE_EXT_EXPORT_CUDA_FLOATS_AND_HALVES(sparse_tensor::Densify);

@@ -43,6 +43,11 @@ struct Runs {
     return 1 + cuda::last_where(count - i, [&](int64_t ahead) { return keys[i + ahead] == keys[i]; });
   }
 
+  __device__ bool is_grouped(int64_t i) const {
+    const bool shared = (i > 0 && keys[i - 1] == keys[i]) || (i + 1 < count && keys[i + 1] == keys[i]);
+    return keys[i] != outside && (shared || !drops_single_rows);
+  }
+
   // The tallies are in the order that the groups will have.
   __device__ int64_t& tally(int64_t i) const {
     const bool by_row =
@@ -55,6 +60,7 @@ struct Runs {
   int64_t count;
   uint64_t outside;
   Order order;
+  bool drops_single_rows;
   int64_t* tallies;
   const Summary* summary;
 };
@@ -62,7 +68,7 @@ struct Runs {
 PADDLE_EXT_KERNEL tally_runs(Runs runs) {
   const int64_t i = cuda::item();
   if (i >= runs.count) return;
-  const bool leads = runs.keys[i] != runs.outside && (i == 0 || runs.keys[i - 1] != runs.keys[i]);
+  const bool leads = runs.is_grouped(i) && (i == 0 || runs.keys[i - 1] != runs.keys[i]);
   runs.tally(i) = leads ? int64_t{1} << 32 | runs.length_from(i) : 0;
 }
 
@@ -71,7 +77,7 @@ PADDLE_EXT_KERNEL write_groups(Runs runs, Sites given, int axes, Groups out) {
   if (i >= runs.count) return;
   if (i == 0) out.offsets[out.sites.count] = rows_in(runs.summary->total);
   const int64_t row = runs.rows[i];
-  if (runs.keys[i] == runs.outside) {
+  if (!runs.is_grouped(i)) {
     out.group_of[row] = -1;
     return;
   }
@@ -107,6 +113,19 @@ PADDLE_EXT_KERNEL write_samples(GroupBySample args, const uint32_t* samples, con
         cuda::last_where(args.sites.count + 1, [&](int64_t end) { return samples[end - 1] < i; });
 }
 
+// One more than there are rows, for the scan to leave the total in.
+PADDLE_EXT_KERNEL mark_kept(const uint8_t* keep, int64_t count, int64_t* places) {
+  const int64_t row = cuda::item();
+  if (row <= count) places[row] = row < count && keep[row];
+}
+
+PADDLE_EXT_KERNEL write_kept(Sites given, int axes, const int64_t* places, Selection out) {
+  const int64_t row = cuda::item();
+  if (row >= given.count || places[row + 1] == places[row]) return;
+  out.rows[places[row]] = row;
+  for (int axis = 0; axis < axes; ++axis) out.sites.set(axis, places[row], given.get(axis, row));
+}
+
 }  // namespace
 
 // It waits once, to learn how many groups there are.
@@ -116,12 +135,20 @@ void launch_kernels(const GroupBySite& args, const cuda::Stream& stream) {
   require(count < kMaxItems, "on a GPU there may be at most ", kMaxItems - 1, " sites, got ", count);
   if (count == 0) return cuda::fill(args.reserve(0, 0).offsets, 0, sizeof(int64_t), stream);
   const Extents grid(args.shape);
-  const Order order = args.order == Order::kUnion && count % 2 ? Order::kSorted : args.order;
+  const Order of_two_lists = count % 2 ? Order::kSorted : Order::kUnion;
+  const Order order = args.order >= Order::kUnion ? of_two_lists : args.order;
   const cuda::Array<uint64_t> keys(2 * count, stream);
   const cuda::Array<uint32_t> rows(2 * count, stream);
   const cuda::Array<int64_t> tallies(count + sizeof(Summary) / sizeof(int64_t), stream);
   Summary* const summary = reinterpret_cast<Summary*>(tallies.data + count);
-  const Runs runs{keys.data + count, rows.data + count, count, grid.cells, order, tallies.data, summary};
+  const Runs runs{keys.data + count,
+                  rows.data + count,
+                  count,
+                  grid.cells,
+                  order,
+                  args.order == Order::kIntersection,
+                  tallies.data,
+                  summary};
 
   cuda::fill(summary, 0xff, sizeof(Summary), stream);
   cuda::launch_items(list_keys, count, stream, args.given, grid, order == Order::kUnion, keys.data, rows.data,
@@ -147,7 +174,19 @@ void launch_kernels(const GroupBySample& args, const cuda::Stream& stream) {
                      rows.data + count);
 }
 
+// It waits once, to learn how many rows are kept.
+void launch_kernels(const Select& args, const cuda::Stream& stream) {
+  const int64_t count = args.given.count;
+  const cuda::Array<int64_t> places(count + 1, stream);
+  cuda::launch_items(mark_kept, count + 1, stream, reinterpret_cast<const uint8_t*>(args.keep), count,
+                     places.data);
+  cuda::exclusive_sum(places.data, count + 1, stream);
+  const Selection out = args.reserve(cuda::download(places.data + count, 1, stream)[0]);
+  cuda::launch_items(write_kept, count, stream, args.given, int(args.axes), places.data, out);
+}
+
 }  // namespace paddle_ext::sparse_tensor
 
 PADDLE_EXT_EXPORT_CUDA(sparse_tensor::GroupBySite);
 PADDLE_EXT_EXPORT_CUDA(sparse_tensor::GroupBySample);
+PADDLE_EXT_EXPORT_CUDA(sparse_tensor::Select);

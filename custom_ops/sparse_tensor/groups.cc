@@ -14,6 +14,8 @@ class Runs {
   // Keys equal to `outside` join no group.
   Runs(Buffer<int64_t> keys, int64_t outside, bool sort_sites);
 
+  void drop_single_rows();
+
   void write(int64_t* group_of, int64_t* members, int64_t* offsets) const;
 
   // Whether group g is simply row g.
@@ -22,6 +24,8 @@ class Runs {
   int64_t count, grouped_rows;
 
  private:
+  int64_t run_of(int64_t group) const { return run_of_group_.size() ? run_of_group_[group] : group; }
+
   SortedKeys sorted_;
   Buffer<int32_t> run_starts_, run_of_group_;
 };
@@ -49,9 +53,21 @@ Runs::Runs(Buffer<int64_t> keys, int64_t outside, bool sort_sites) : sorted_(std
   std::fill(std::remove(begin, end, -1), end, -1);
 }
 
+void Runs::drop_single_rows() {
+  const int64_t before = rows_in_order() ? 0 : count;
+  Buffer<int32_t> kept(before);
+  count = grouped_rows = 0;
+  for (int64_t group = 0; group < before; ++group) {
+    const int64_t run = run_of(group), length = run_starts_[run + 1] - run_starts_[run];
+    if (length == 1) continue;
+    kept[count++] = run;
+    grouped_rows += length;
+  }
+  run_of_group_ = std::move(kept);
+}
+
 void Runs::write(int64_t* group_of, int64_t* members, int64_t* offsets) const {
-  const auto run_of = [&](int64_t group) { return run_of_group_.size() ? run_of_group_[group] : group; };
-  for (int64_t i = grouped_rows; i < sorted_.size(); ++i) group_of[sorted_.row(i)] = -1;
+  if (grouped_rows < sorted_.size()) std::fill_n(group_of, sorted_.size(), -1);
   offsets[0] = 0;
   if (rows_in_order()) {
     return parallel_blocks(count, kTaskElements / 2, [=](int64_t begin, int64_t end) {
@@ -77,9 +93,10 @@ void group(const GroupBySite& args, const Index* given) {
   Buffer<int64_t> keys = grid.keys(given, rows, args.drop_outside);
   const int64_t* middle = keys.data() + rows / 2;
   const bool identical_halves =
-      args.order == Order::kUnion && rows % 2 == 0 && std::equal(middle, middle + rows / 2, keys.data());
+      args.order >= Order::kUnion && rows % 2 == 0 && std::equal(middle, middle + rows / 2, keys.data());
   const bool keeps_order = args.order == Order::kFirst || identical_halves;
-  const Runs runs(std::move(keys), grid.cells, !keeps_order);
+  Runs runs(std::move(keys), grid.cells, !keeps_order);
+  if (args.order == Order::kIntersection) runs.drop_single_rows();
   const Groups out = args.reserve(runs.count, runs.grouped_rows);
   runs.write(out.group_of, out.members, out.offsets);
   parallel_blocks(runs.count, kTaskElements / 2, [&](int64_t begin, int64_t end) {
@@ -114,4 +131,16 @@ void paddle_ext::run(const sparse_tensor::GroupBySample& args) {
   for (int64_t row = 0; row < args.sites.count; ++row) ++args.offsets[sample(row)];
   std::partial_sum(args.offsets, args.offsets + args.batch + 1, args.offsets);
   for (int64_t row = args.sites.count; row-- > 0;) args.members[--args.offsets[sample(row)]] = row;
+}
+
+template <>
+void paddle_ext::run(const sparse_tensor::Select& args) {
+  const auto* keep = reinterpret_cast<const uint8_t*>(args.keep);  // A stored bool may hold any byte.
+  const int64_t rows = args.given.count;
+  const sparse_tensor::Selection out = args.reserve(rows - std::count(keep, keep + rows, 0));
+  // The next row overwrites one that is dropped, which saves a branch.
+  for (int64_t row = 0, next = 0; next < out.sites.count; next += keep[row++] != 0) out.rows[next] = row;
+  parallel_for(args.axes, [&](int64_t axis) {
+    for (int64_t i = 0; i < out.sites.count; ++i) out.sites.set(axis, i, args.given.get(axis, out.rows[i]));
+  });
 }

@@ -1,4 +1,4 @@
-// Grouping a sparse tensor's rows: by site, and by sample.
+// Grouping a sparse tensor's rows: by site, by sample, and by a mask.
 #pragma once
 
 #include <functional>
@@ -9,8 +9,8 @@
 namespace paddle_ext::sparse_tensor {
 
 // That of the groups' first rows, or of their sites. A union is sorted, unless it is of two identical lists,
-// which a graph cannot know before it runs.
-enum class Order { kFirst, kSorted, kUnion };
+// which a graph cannot know before it runs. An intersection is a union without its groups of one row.
+enum class Order { kFirst, kSorted, kUnion, kIntersection };
 
 // Group g is at sites' row g, and holds the rows members[offsets[g], offsets[g + 1]), ascending.
 struct Groups {
@@ -35,9 +35,24 @@ struct GroupBySample {
   int64_t *members, *offsets;
 };
 
+struct Selection {
+  Sites sites;
+  int64_t* rows;
+};
+
+// The sites where `keep` holds, in order, and the row that each had.
+struct Select {
+  Sites given;
+  int64_t axes;
+  const bool* keep;
+  std::function<Selection(int64_t count)> reserve;
+};
+
 }  // namespace paddle_ext::sparse_tensor
 
 template <>
 void paddle_ext::run(const sparse_tensor::GroupBySite& args);
 template <>
 void paddle_ext::run(const sparse_tensor::GroupBySample& args);
+template <>
+void paddle_ext::run(const sparse_tensor::Select& args);

@@ -1,7 +1,5 @@
 #include "bridge/op.h"
 
-#include <algorithm>
-
 #include "bridge/sites.h"
 #include "core/cpu/grid.h"
 #include "paddle/phi/core/sparse_coo_tensor.h"
@@ -11,8 +9,8 @@
 namespace paddle_ext::sparse_tensor {
 namespace {
 
-constexpr char kGroup[] = "sparse_coo_tensor", kVoxelize[] = "voxelize", kRelu[] = "relu",
-               kJoin[] = "add or concat", kPool[] = "global pool", kDense[] = "to_dense";
+constexpr char kGroup[] = "sparse_coo_tensor", kRelu[] = "relu", kPrune[] = "prune", kPool[] = "global pool",
+               kDense[] = "to_dense";
 
 struct GroupAttributes {
   Shape shape;
@@ -38,7 +36,7 @@ Tensors group(const GroupAttributes& attributes, const Tensor& indices) {
                   device.output<int64_t>(outputs, {given.count}), device.output<int64_t>(outputs, {members}),
                   device.output<int64_t>(outputs, {groups + 1})};
   };
-  const Order order = choose<Order>("order", attributes.order, {"first", "sorted", "union"});
+  const Order order = choose<Order>("order", attributes.order, {"first", "sorted", "union", "intersection"});
   run(device, GroupBySite{given, shape, order, attributes.drop_outside, reserve});
   return outputs;
 }
@@ -61,39 +59,6 @@ Tensors samples(const SamplesAttributes& attributes, const Tensor& indices) {
   Tensors outputs;
   run(device, GroupBySample{sites, batch, device.output<int64_t>(outputs, {sites.count}),
                             device.output<int64_t>(outputs, {batch + 1})});
-  return outputs;
-}
-
-struct CellsAttributes {
-  int64_t sample;
-  std::vector<double> voxel_size, point_range;
-
-  template <class Visit>
-  void each(Visit visit) {
-    visit("sample", sample);
-    visit("voxel_size", voxel_size);
-    visit("point_range", point_range);
-  }
-};
-
-Tensors cells(const CellsAttributes& attributes, const Tensor& points) {
-  const std::vector<double>& size = attributes.voxel_size;
-  const std::vector<double>& range = attributes.point_range;
-  const Shape shape = shape_like(points, "points", {kAny, kAny});
-  require(size.size() == 3 && range.size() == 6, "voxel_size and point_range must be 3 and 6 numbers");
-  require(shape[1] >= 3, "points must have columns x, y and z, got shape ", shape);
-  const Device device(points);
-  Tensors outputs;
-  dispatch_floats_and_halves(points, "points", [&](auto type) {
-    using S = decltype(type);
-    const auto axis = [&](int i) { return VoxelAxis::of<S>(size[i], range[i], range[3 + i]); };
-    run(device, Cells<S>{device.data<S>(points, "points"),
-                         shape[0],
-                         shape[1],
-                         attributes.sample,
-                         {axis(0), axis(1), axis(2)},
-                         device.output<int64_t>(outputs, {4, shape[0]})});
-  });
   return outputs;
 }
 
@@ -121,73 +86,47 @@ Tensors pack_backward(const NoAttributes&, const Tensor& out_grad) {
       static_cast<const phi::SparseCooTensor*>(out_grad.impl().get())->values()))};
 }
 
-enum JoinInput { kX, kY };
-
-struct JoinAttributes {
-  bool concat;
-  NeedsGrad needs_grad;
-
-  template <class Visit>
-  void each(Visit visit) {
-    visit("concat", concat);
-    visit("needs_grad", needs_grad);
-  }
-};
-
-// With every pointer to values still null.
-template <class S>
-Join<S> plan(const Device& device, const Tensor& x, const Tensor& y, const MaybeTensor& members,
-             const MaybeTensor& offsets, bool concat) {
-  const Shape first = shape_like(x, "x's values", {kAny, kAny});
-  const Shape second = shape_like(y, "y's values", {offsets ? kAny : first[0], concat ? kAny : first[1]});
-  const int64_t column = concat ? first[1] : 0, total = first[0] + second[0];
-  Join<S> join{};
-  join.parts[kX] = {nullptr, first[0], first[1], 0};
-  join.parts[kY] = {nullptr, second[0], second[1], column};
-  join.rows = first[0];
-  join.width = column + second[1];
-  if (!offsets || total == 0) return join;
-  require(present(members) && present(offsets), "members and offsets go together");
-  join.members = device.data<int64_t>(members, "members", {total});
-  join.offsets = device.data<int64_t>(offsets, "offsets", {kAny});
-  join.rows = offsets->numel() - 1;
-  if (!device.is_cpu()) return join;  // There the kernel checks each entry that it reads.
-  require(std::all_of(join.members, join.members + total, [&](int64_t row) { return within(row, total); }) &&
-              std::is_sorted(join.offsets, join.offsets + join.rows + 1) && join.offsets[0] == 0 &&
-              join.offsets[join.rows] == total,
-          "members and offsets do not describe the rows of x and y");
-  return join;
-}
-
-Tensors join(const JoinAttributes& attributes, const Tensor& x, const Tensor& y, const MaybeTensor& members,
-             const MaybeTensor& offsets) {
-  const Device device(x.numel() > 0 ? x : y);
-  Tensors outputs;
-  dispatch_floats_and_halves(x, "x", [&](auto type) {
+// The kept values, their sites, and the row that each had.
+Tensors prune(const NoAttributes&, const Tensor& values, const Tensor& indices, const Tensor& keep) {
+  const Device device(values);
+  const Shape shape = shape_like(values, "x's values", {kAny, kAny});
+  const int64_t axes = shape_like(indices, "indices", {kAny, shape[0]})[0];
+  Tensors outputs, kept;
+  Selection selection;
+  dispatch_floats_and_halves(values, "x", [&](auto type) {
     using S = decltype(type);
-    Join<S> args = plan<S>(device, x, y, members, offsets, attributes.concat);
-    args.parts[kX].values = device.data<S>(x, "x");
-    args.parts[kY].values = device.data<S>(y, "y");
-    args.joined = device.output<S>(outputs, {args.rows, args.width});
-    if (args.joined) run(device, args);
+    const auto reserve = [&](int64_t count) {
+      return selection = {output_sites(device, kept, indices, count), device.output<int64_t>(kept, {count})};
+    };
+    run(device,
+        Select{sites_of(device, indices, axes), axes, device.data<bool>(keep, "keep", {shape[0]}), reserve});
+    const int64_t count = selection.sites.count;
+    run(device, Gather<S>{{selection.rows, count, nullptr, count, 1},
+                          device.data<S>(values, "x"),
+                          shape[0],
+                          shape[1],
+                          device.output<S>(outputs, {count, shape[1]}),
+                          false});
   });
-  return outputs;
+  return {outputs[0], kept[0], kept[1]};
 }
 
-Tensors join_backward(const JoinAttributes& attributes, const Tensor& x, const Tensor& y,
-                      const MaybeTensor& members, const MaybeTensor& offsets, const Tensor& out_grad) {
-  const Device device(x.numel() > 0 ? x : y);
+Tensors prune_backward(const NoAttributes&, const Tensor& values, const Tensor& rows,
+                       const Tensor& out_grad) {
+  const Device device(values);
+  const Shape shape = shape_like(values, "x's values", {kAny, kAny});
+  const int64_t count = rows.numel();
   Tensors grads;
-  dispatch_floats_and_halves(x, "x", [&](auto type) {
+  dispatch_floats_and_halves(values, "x", [&](auto type) {
     using S = decltype(type);
-    Join<S> args = plan<S>(device, x, y, members, offsets, attributes.concat);
-    args.parts[kX].values = device.output<S>(grads, x.shape(), attributes.needs_grad[kX]);
-    args.parts[kY].values = device.output<S>(grads, y.shape(), attributes.needs_grad[kY]);
-    args.joined = device.data<S>(out_grad, "the output's gradient", {args.rows, args.width});
-    args.backward = true;
-    if (args.joined) run(device, args);
+    run(device, Gather<S>{{device.data<int64_t>(rows, "rows"), count, nullptr, count, 1},
+                          device.output<S>(grads, shape),
+                          shape[0],
+                          shape[1],
+                          device.data<S>(out_grad, "the output's gradient", {count, shape[1]}),
+                          true});
   });
-  return sent_back(grads, {x, y});
+  return grads;
 }
 
 struct DenseAttributes {
@@ -259,11 +198,11 @@ Shapes samples_shapes(const SamplesAttributes& attributes, const Shapes& inputs)
 Shapes dense_shapes(const DenseAttributes& attributes, const Shapes& inputs) {
   return {attributes.with_channels(size_at(inputs[0], 1))};
 }
-Shapes cells_shapes(const Shapes& inputs) { return {{4, size_at(inputs[0], 0)}}; }
-Shapes relu_shapes(const Shapes& inputs) { return inputs; }
-Shapes join_shapes(const JoinAttributes& attributes, const Shapes& inputs) {
-  return {{-1, size_at(inputs[kX], 1) + (attributes.concat ? size_at(inputs[kY], 1) : 0)}};
+Shapes prune_shapes(const Shapes& inputs) {
+  return {{-1, size_at(inputs[0], 1)}, {size_at(inputs[1], 0), -1}, {-1}};
 }
+DTypes prune_dtypes(const DTypes& inputs) { return {inputs[0], inputs[1], DType::INT64}; }
+Shapes relu_shapes(const Shapes& inputs) { return inputs; }
 
 const Registration group_op({"sparse_group",
                              {"Indices"},
@@ -289,12 +228,15 @@ const Registration dense_op({"sparse_to_dense",
                              {Grad("Values")},
                              binding<kDense, to_dense_backward>()});
 
-const Registration cells_op({"sparse_cells",
-                             {"Points"},
-                             {"Cells"},
-                             binding<kVoxelize, cells>(),
-                             infer<cells_shapes>,
-                             infer<fixed_dtypes<DType::INT64>>});
+const Registration prune_op({"sparse_prune",
+                             {"Values", "Indices", "Keep"},
+                             {"Out", "Sites", "Rows"},
+                             binding<kPrune, prune>(),
+                             infer<prune_shapes>,
+                             infer<prune_dtypes>},
+                            {{"Values", "Rows", Grad("Out")},
+                             {Grad("Values")},
+                             binding<kPrune, prune_backward>()});
 
 const Registration pack_op({"sparse_pack", {"Values"}, {"Out"}, binding<kGroup, pack>()},
                            {{Grad("Out")}, {Grad("Values")}, binding<kGroup, pack_backward>()});
@@ -302,16 +244,6 @@ const Registration pack_op({"sparse_pack", {"Values"}, {"Out"}, binding<kGroup, 
 const Registration relu_op(
     {"sparse_relu", {"X"}, {"Out"}, binding<kRelu, relu>(), infer<relu_shapes>, infer<first_dtype>},
     {{"X", Grad("Out")}, {Grad("X")}, binding<kRelu, rectify>()});
-
-const Registration join_op({"sparse_join",
-                            {"X", "Y", Optional("Members"), Optional("Offsets")},
-                            {"Out"},
-                            binding<kJoin, join>(),
-                            infer<join_shapes, JoinAttributes>,
-                            infer<first_dtype>},
-                           {{"X", "Y", Optional("Members"), Optional("Offsets"), Grad("Out")},
-                            {Grad("X"), Grad("Y")},
-                            binding<kJoin, join_backward>()});
 
 }  // namespace
 }  // namespace paddle_ext::sparse_tensor

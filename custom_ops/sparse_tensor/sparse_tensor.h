@@ -1,4 +1,5 @@
-// What sparse tensors need besides convolution and grouping: voxelising points, ReLU, joins and densifying.
+// What sparse tensors need besides convolution and grouping: voxelising points, ReLU, joins, gathering
+// rows and densifying.
 #pragma once
 
 #include "core/sites.h"
@@ -22,6 +23,14 @@ struct VoxelAxis {
     return inside ? steps : -1;
   }
 
+  // Likewise as detectors' voxelisers find it: with every step rounded to S, and only the grid for a limit.
+  template <class S>
+  PADDLE_EXT_FORMULA int64_t hard_cell(Wide<S> position) const {
+    const auto rounded = [](Wide<S> value) { return widen(narrow<S>(value)); };
+    const Wide<S> steps = rounded(rounded(position - Wide<S>(first)) / rounded(size));
+    return steps >= 0 && steps < Wide<S>(0x1p62) ? int64_t(steps) : -1;
+  }
+
   double size, low, first, limit;
 };
 
@@ -32,6 +41,7 @@ struct Cells {
   int64_t count, columns, sample;
   VoxelAxis axes[3];  // x, y, z.
   int64_t* cells;
+  bool hard = false;
 };
 
 // out = gate > 0 ? values : 0. With gate = values this is ReLU, and with the upstream gradient as values its
@@ -51,12 +61,73 @@ struct Join {
   struct Part {
     S* values;  // Null, in the backward direction, for a gradient that is not needed.
     int64_t rows, width, column;
+    Wide<S> sign = 1;
   } parts[2];
   const int64_t* members;
   const int64_t* offsets;
   S* joined;
   int64_t rows, width;
   bool backward;  // Copies `joined` out to the parts, instead of adding them into it.
+};
+
+// Row g of the product is of the first factor's row pairs[2g] and the second's row pairs[2g + 1], which
+// counts on from the first's rows. Without pairs, it is of row g of both.
+template <class S>
+struct Multiply {
+  // -1 if it is out of range.
+  PADDLE_EXT_ANYWHERE int64_t row_of(int factor, int64_t g) const {
+    const int64_t row = pairs ? uint64_t(pairs[2 * g + factor]) - (factor ? counts[0] : 0) : g;
+    return within(row, counts[factor]) ? row : -1;
+  }
+
+  const S* factors[2];
+  int64_t counts[2];
+  const int64_t* pairs;
+  int64_t rows, width;
+  // Either `out`, or `out_grad` and those of `grads` that are needed. Their rows of no pair are left alone.
+  S* out = nullptr;
+  const S* out_grad = nullptr;
+  S* grads[2] = {};
+};
+
+// `each` places for each of some groups of rows. Group g has the rows from members[offsets[g]] on or, without
+// offsets, the one row members[g].
+struct Slots {
+  PADDLE_EXT_ANYWHERE int64_t filled(int64_t group) const {
+    if (!offsets) return 1;
+    const int64_t begin = offsets[group], end = offsets[group + 1];
+    return begin >= 0 && begin <= end && end <= member_count ? lesser(end - begin, each) : 0;
+  }
+  PADDLE_EXT_ANYWHERE int64_t member(int64_t group, int64_t slot) const {
+    return members[(offsets ? offsets[group] : group) + slot];
+  }
+
+  const int64_t* members;
+  int64_t member_count;
+  const int64_t* offsets;
+  int64_t groups, each;
+};
+
+// Copies rows into their slots, [groups, each, width], with zeros in the empty ones.
+template <class S>
+struct Gather {
+  Slots slots;
+  S* rows;
+  int64_t count, width;
+  S* gathered;
+  bool backward;  // Copies the other way, with zeros in the rows that have no slot.
+};
+
+// Each voxel's z, y and x, and the number of points that it keeps.
+struct ListVoxels {
+  PADDLE_EXT_FORMULA void write(int64_t voxel) const {
+    for (int axis = 0; axis < 3; ++axis) cells[3 * voxel + axis] = sites.get(1 + axis, voxel);
+    counts[voxel] = slots.filled(voxel);
+  }
+
+  Slots slots;
+  Sites sites;
+  int32_t *cells, *counts;
 };
 
 // Writes each row of `values` to its site in `dense`, and zeros elsewhere. The sites must be distinct.

@@ -1,7 +1,7 @@
 """Sparse convolution. Its twin is a gather, a matrix product and a scatter for each tap.
 
 A site is a grid cell that holds a point, and a tap is one position of the kernel. A convolution goes from a fine grid
-to a coarse one, and a transposed one goes back.
+to a coarse one, and a transposed one goes back. Grids are 2-D or 3-D; the kernels see both as 3-D.
 """
 
 from __future__ import annotations
@@ -49,31 +49,42 @@ def reach(indices: Tensor, geometry: Geometry, transposed: bool) -> Tensor:
     """The sorted sites of the other grid that these sites reach."""
     if not kernels.can_run(indices):
         return _reach_twin(indices, geometry, transposed)
-    reached = kernels.call("sparse_conv_reach", indices, **_attributes(geometry), transposed=transposed)
-    return kernels.constants(reached)[0]
+    attributes = _attributes(geometry)
+    (reached,) = kernels.constants(
+        kernels.call("sparse_conv_reach", _lifted(indices, geometry), **attributes, transposed=transposed)
+    )
+    return reached if len(geometry.kernel) == 3 else paddle.assign(reached[1:])
 
 
 def neighbour_map(fine: Tensor, coarse: Tensor, geometry: Geometry) -> NeighbourMap:
     if not kernels.can_run(fine):
         return _neighbour_map_twin(fine, coarse, geometry)
-    parts = kernels.constants(kernels.call("sparse_conv_map", fine, coarse, **_attributes(geometry)))
-    return _KernelMap([fine, *parts], list(geometry.kernel))
+    attributes, sources = _attributes(geometry), _lifted(fine, geometry)
+    targets = sources if coarse is fine else _lifted(coarse, geometry)
+    parts = kernels.constants(kernels.call("sparse_conv_map", sources, targets, **attributes))
+    return KernelMap([sources, *parts], attributes["kernel_size"])
+
+
+def _lifted(indices: Tensor, geometry: Geometry) -> Tensor:
+    """A batch of 2-D grids is one 3-D grid, in which a kernel of depth 1 keeps the samples apart."""
+    return indices if len(geometry.kernel) == 3 else paddle.concat([paddle.zeros_like(indices[:1]), indices])
 
 
 def _attributes(geometry: Geometry) -> dict[str, list[int]]:
+    missing = 3 - len(geometry.kernel)
     return {
-        "fine_grid": list(geometry.fine),
-        "coarse_grid": list(geometry.coarse),
-        "kernel_size": list(geometry.kernel),
-        "stride": list(geometry.stride),
-        "padding": list(geometry.padding),
-        "dilation": list(geometry.dilation),
+        "fine_grid": [1] * missing + list(geometry.fine),
+        "coarse_grid": [1] * missing + list(geometry.coarse),
+        "kernel_size": [1] * missing + list(geometry.kernel),
+        "stride": [1] * missing + list(geometry.stride),
+        "padding": [0] * missing + list(geometry.padding),
+        "dilation": [1] * missing + list(geometry.dilation),
     }
 
 
 @dataclass
-class _KernelMap:
-    tensors: list[Tensor]  # The fine sites, then the three that op.cc describes.
+class KernelMap:
+    tensors: list[Tensor]  # The fine sites, then the three that binding.h describes.
     kernel: list[int]
     has_lists: bool = False
     has_reversed: bool = False
@@ -82,12 +93,16 @@ class _KernelMap:
         return kernels.can_run(self.tensors[0])
 
     def convolve(self, x: Tensor, weight: Tensor, bias: Tensor | None, kind: Kind, groups: int) -> Tensor:
+        inputs = (x, self.prepare(x, weight, kind), kernels.optional(bias, x), *self.tensors)
         needs_grad = kernels.needs_grad(x, weight, bias)
+        return kernels.call("sparse_conv", *inputs, kind=kind, groups=groups, needs_grad=needs_grad)[0]
+
+    def prepare(self, x: Tensor, weight: Tensor, kind: Kind) -> Tensor:
+        """Readies `tensors` for this convolution, and returns its weight as the kernels take it."""
         if is_eager(x) and not self.tensors[2].place.is_cpu_place():
             reverses = kind == "transposed" or (kind == "regular" and kernels.needs_grad(x) > 0)
             self._complete(lists=kernels.needs_grad(weight) > 0, reverse=reverses)
-        inputs = (x, weight, kernels.optional(bias, x), *self.tensors)
-        return kernels.call("sparse_conv", *inputs, kind=kind, groups=groups, needs_grad=needs_grad)[0]
+        return weight if weight.ndim == 5 else weight.reshape([1, *weight.shape])
 
     def _complete(self, lists: bool, reverse: bool) -> None:
         """A GPU's map gains the parts that only some calls need, once for all of them."""
@@ -118,7 +133,7 @@ class _TwinMap:
 
     def convolve(self, x: Tensor, weight: Tensor, bias: Tensor | None, kind: Kind, groups: int) -> Tensor:
         transposed = kind == "transposed"
-        depth, channels = weight.shape[3:]
+        depth, channels = weight.shape[-2:]
         rows = (self.fine_rows if transposed else self.coarse_rows) + 1
         matrices = widen(weight).reshape([-1, depth, groups, channels // groups]).transpose([0, 2, 1, 3])
         padded, out = append(widen(x), 0), None

@@ -7,14 +7,17 @@ from .layers import (
     NormState,
     StockSparseBatchNorm,
     StockSparseSyncBatchNorm,
+    has_hooks,
     init_batch_norm,
     is_dense_batch_norm,
+    layers_in_order,
     norm_state,
     own_buffers,
     own_parameters,
     parameter_dtype,
     share_norm_state,
     step_settings,
+    sublayer_at,
     to_param_attr,
 )
 from .py_layer import refuse_second_backward, refuse_second_derivative
@@ -45,7 +48,7 @@ from .tensors import (
     tensor_from,
     wide_dtype,
 )
-from .tracing import in_graph, in_old_static_mode, in_to_static_mode, keep_for_earlier_uses, untraced
+from .tracing import in_graph, in_old_static_mode, in_to_static_mode, keep_for_earlier_uses, traced, untraced
 
 __all__ = [
     "CUSTOM_OPS_TAKE_SPARSE",
@@ -65,6 +68,7 @@ __all__ = [
     "eagerly_on",
     "gradient_of",
     "half_dtype",
+    "has_hooks",
     "height_of",
     "in_graph",
     "in_old_static_mode",
@@ -78,6 +82,7 @@ __all__ = [
     "is_initialized",
     "is_tensor",
     "keep_for_earlier_uses",
+    "layers_in_order",
     "moved_to",
     "norm_state",
     "on_same_device",
@@ -94,8 +99,10 @@ __all__ = [
     "share_norm_state",
     "step_settings",
     "stretch",
+    "sublayer_at",
     "tensor_from",
     "to_param_attr",
+    "traced",
     "untraced",
     "wide_dtype",
     "without_auto_cast",

@@ -10,13 +10,15 @@ from typing import Any
 import paddle
 from paddle import Tensor
 
-from .._errors import ArgumentValueError
+from .._errors import ArgumentValueError, NotSparseError
 from .notes import Notes
 from .tensors import is_coo, is_eager, replace_contents
 from .tracing import in_old_static_mode, untraced
 
 _stock_indices, _stock_values = Tensor.indices, Tensor.values
 _shared_values: Notes[Tensor] = Notes()
+# Dense tensors that stand in for sparse ones. A sparse tensor's method raises NotSparseError on them.
+stand_ins: Notes[bool] = Notes()
 
 # Whether our library has entered the kernels that Paddle lacks for sparse tensors of half types.
 holds_halves = False
@@ -72,6 +74,8 @@ def intercept(method: str, ours: Callable[[Tensor], Tensor | None]) -> None:
     def wrapped(stock: Callable[..., Tensor]) -> Callable[..., Tensor]:
         @functools.wraps(stock)
         def call(x: Tensor) -> Tensor:
+            if stand_ins.get(x):
+                raise NotSparseError(f"{method}() needs a SparseCooTensor")
             result = ours(x) if is_coo(x) else None
             return stock(x) if result is None else result
 

@@ -28,6 +28,25 @@ def own_buffers(layer: Layer) -> dict[str, Tensor]:
     return layer._buffers
 
 
+def layers_in_order(sequential: Layer) -> list[Layer]:
+    """Unlike `children`, this lists a layer as often as it is held."""
+    return list(sequential._sub_layers.values())
+
+
+def sublayer_at(layer: Layer, path: list[str]) -> Layer:
+    """The innermost layer along the parts of a `state_dict` key."""
+    for name in path:
+        if name not in layer._sub_layers:
+            break
+        layer = layer._sub_layers[name]
+    return layer
+
+
+def has_hooks(layer: Layer) -> bool:
+    """Whether a call of the layer is more than its class's `forward`."""
+    return bool(layer._forward_pre_hooks or layer._forward_post_hooks or "forward" in vars(layer))
+
+
 def parameter_dtype(layer: Layer) -> str:
     return str(layer._dtype)
 
@@ -86,7 +105,7 @@ class NormState(NamedTuple):
     channels: int
     momentum: float
     epsilon: float
-    use_global_stats: bool | None
+    measures: bool  # Whether it now takes the batch's statistics.
     weight: Tensor | None
     bias: Tensor | None
     mean: Tensor
@@ -94,7 +113,8 @@ class NormState(NamedTuple):
 
 
 def norm_state(layer: Layer) -> NormState:
-    settings = (layer._num_features, layer._momentum, layer._epsilon, layer._use_global_stats)
+    measures = layer.training if layer._use_global_stats is None else not layer._use_global_stats
+    settings = (layer._num_features, layer._momentum, layer._epsilon, measures)
     return NormState(*settings, layer.weight, layer.bias, layer._mean, layer._variance)
 
 

@@ -11,14 +11,15 @@ from typing import Any
 import paddle
 from paddle import Tensor
 from paddle.nn.functional.loss import kl_div
-from paddle.sparse.binary import add
+from paddle.sparse.binary import add, multiply, subtract
 from paddle.sparse.nn.functional.activation import relu
 
 from .tensors import as_dtype, dtype_of, is_eager, moved_to, wide_dtype
 from .version import PADDLE_VERSION
 
 # Paddle's own, whatever `patch` has put in their public places.
-sparse_add, sparse_relu, stock_kl_div = add, relu, kl_div
+sparse_relu, stock_kl_div = relu, kl_div
+SPARSE_ARITHMETIC = {"add": add, "subtract": subtract, "multiply": multiply}
 KL_DIV_HAS_LOG_TARGET = PADDLE_VERSION >= (3, 0)
 
 

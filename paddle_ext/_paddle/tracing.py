@@ -13,7 +13,7 @@ from paddle.base.dygraph.base import _convert_into_variable, in_to_static_mode
 
 from .tensors import is_eager
 
-__all__ = ["in_graph", "in_old_static_mode", "in_to_static_mode", "keep_for_earlier_uses", "untraced"]
+__all__ = ["in_graph", "in_old_static_mode", "in_to_static_mode", "keep_for_earlier_uses", "traced", "untraced"]
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 _MARKER = getattr(paddle.jit, "marker", None)
@@ -47,6 +47,11 @@ def in_graph(value: Any) -> Any:
     if type(value) in (list, tuple):
         return type(value)(map(in_graph, value))
     return _convert_into_variable(value) if is_eager(value) else value
+
+
+def traced(function: _F) -> _F:
+    """Within an `untraced` function, a user's callable that a full graph must still rewrite."""
+    return cast(_F, paddle.jit.dy2static.Call(function)) if in_to_static_mode() else function
 
 
 def untraced(function: _F, *, captured: bool) -> _F:

@@ -18,13 +18,17 @@ import paddle
 from paddle import Tensor
 
 from .. import _checks, _paddle
-from .._errors import ArgumentTypeError, ArgumentValueError
+from .._errors import ArgumentValueError, NotSparseError, OutOfMemoryError
 from .._ops import embedding_bag, sparse_conv, sparse_tensor
 from .._ops.sparse_conv import Geometry, NeighbourMap
 from .._ops.sparse_tensor import Groups
 from .._paddle import coo
 from .._paddle.notes import Notes
 from .._paddle.stock import append, size, sum_by
+
+LAYOUTS = ("NDHWC", "NHWC")
+# Those for which Paddle can make a sparse tensor.
+DTYPES = (*_checks.FLOATS_AND_HALVES, *_checks.INDICES, "uint8", "int16", "complex64", "complex128")
 
 _memcmp = ctypes.CDLL(None).memcmp
 _memcmp.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t]
@@ -175,12 +179,16 @@ def as_matrix(values: Tensor) -> Tensor:
     return values if values.ndim == 2 else values.reshape([size(values), math.prod(values.shape[1:])])
 
 
+def from_matrix(matrix: Tensor, like: Tensor) -> Tensor:
+    """Undoes `as_matrix`, for any number of rows."""
+    return matrix if like.ndim == 2 else matrix.reshape([size(matrix), *like.shape[1:]])
+
+
 def sum_groups(values: Tensor, groups: Groups) -> Tensor:
     """Takes values of any shape and dtype, as Paddle's constructor does."""
     dtype = _paddle.dtype_of(values)
     if dtype in _checks.FLOATS_AND_HALVES:
-        sums = reduce_rows(as_matrix(values), groups.members, groups.offsets)
-        return sums if values.ndim == 2 else sums.reshape([size(sums), *values.shape[1:]])
+        return from_matrix(reduce_rows(as_matrix(values), groups.members, groups.offsets), values)
     if dtype.startswith("complex"):
         return paddle.complex(sum_groups(values.real(), groups), sum_groups(values.imag(), groups))
     count = size(groups.offsets)
@@ -206,7 +214,7 @@ def split(name: str, x: Any) -> tuple[Sites, Tensor, Callable[[Tensor], Tensor]]
     """The distinct sites, the values as stored, and what sums rows of values to match the sites."""
     if not _paddle.is_coo(x):
         kind = "a dense or CSR Tensor" if _paddle.is_tensor(x) else type(x).__name__
-        raise ArgumentTypeError(f"{name} must be a SparseCooTensor, got {kind}")
+        raise NotSparseError(f"{name} must be a SparseCooTensor, got {kind}")
     if (held := _held.get(x)) and held[1] is not None:
         return held[0], held[1], lambda values: values
     indices, values = coo.indices_of(x), x.values()
@@ -217,22 +225,29 @@ def split(name: str, x: Any) -> tuple[Sites, Tensor, Callable[[Tensor], Tensor]]
     return sites, with_row_shape(values, x.shape[indices.shape[0] :]), merge
 
 
-def unpack(name: str, x: Any, channels: int | None = None) -> tuple[Sites, Tensor]:
-    """The sites and `[points, channels]` values of a float NDHWC tensor, with duplicates summed."""
+def merged(name: str, x: Any, dtypes: Sequence[str] = _checks.FLOATS_AND_HALVES) -> tuple[Sites, Tensor]:
+    """The sites and values, with duplicates summed."""
     sites, values, merge = split(name, x)
-    _checks.tensor(name, values, _checks.FLOATS_AND_HALVES)
-    if len(sites.grid) != 4 or values.ndim != 2:
-        raise ArgumentValueError(
-            f"{name} must be [N, D, H, W, C] with 4 sparse axes, got shape {list(x.shape)} with {len(sites.grid)}"
-        )
-    if channels is not None and values.shape[1] != channels:
-        raise ArgumentValueError(f"{name} must have {channels} channels to match the weight, got shape {list(x.shape)}")
+    _checks.tensor(name, values, dtypes)
     return sites, merge(values)
 
 
+def unpack(name: str, x: Any, layouts: Sequence[str] = LAYOUTS, channels: int | None = None) -> tuple[Sites, Tensor]:
+    """As `merged`, for a tensor whose only dense axis is the channels."""
+    sites, values = merged(name, x)
+    if values.ndim != 2 or len(sites.grid) + 1 not in map(len, layouts):
+        wanted = " or ".join(f"[{', '.join(layout)}] with {len(layout) - 1} sparse axes" for layout in layouts)
+        raise ArgumentValueError(f"{name} must be {wanted}, got shape {list(x.shape)} with {len(sites.grid)}")
+    if channels is not None and values.shape[1] != channels:
+        raise ArgumentValueError(f"{name} must have {channels} channels to match the weight, got shape {list(x.shape)}")
+    return sites, values
+
+
 def densify(x: Tensor, channels_first: bool) -> Tensor:
-    sites, values, merge = split("x", x)
-    dense = sparse_tensor.to_dense(as_matrix(merge(values)), sites.own, sites.grid, channels_first)
+    sites, values = unpack("x", x) if channels_first else merged("x", x)
+    if math.prod([*sites.grid, *values.shape[1:]]) >= 2**56:  # Paddle's own count of bytes would overflow.
+        raise OutOfMemoryError(f"a dense tensor of shape {list(x.shape)} cannot be allocated")
+    dense = sparse_tensor.to_dense(as_matrix(values), sites.own, sites.grid, channels_first)
     return dense if values.ndim == 2 else dense.reshape([*sites.grid, *values.shape[1:]])
 
 

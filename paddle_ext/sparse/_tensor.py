@@ -1,8 +1,7 @@
-"""Making sparse tensors, and joining them site by site."""
+"""Making a sparse tensor, changing its values or rows, and making it dense."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -13,13 +12,10 @@ from .. import _checks, _paddle
 from .._entry import graph_breaking
 from .._errors import ArgumentTypeError, ArgumentValueError
 from .._ops import sparse_tensor as op
-from .._paddle import stock
-from .._paddle.stock import size, sparse_add, widen
+from .._paddle import coo, stock
+from .._paddle.stock import size
 from . import _sites
-from ._sites import Sites
-
-# Those for which Paddle can make a sparse tensor.
-_DTYPES = (*_checks.FLOATS_AND_HALVES, *_checks.INDICES, "uint8", "int16", "complex64", "complex128")
+from ._sites import DTYPES
 
 
 def _fit_to_shape(shape: Any, indices: Tensor, values: Tensor) -> tuple[tuple[int, ...], Tensor, Tensor]:
@@ -45,7 +41,7 @@ def sparse_coo_tensor(
     """Makes a SparseCooTensor. Duplicate sites are summed, in order of first occurrence; it may have no points.
 
     Args:
-        indices: `[sparse axes, points]`, int32 or int64. For the layers, the axes are N, D, H, W.
+        indices: `[sparse axes, points]`, int32 or int64. For the layers, the axes are N, D, H, W or N, H, W.
         values: `[points, ...]`. The caller's tensor is never changed.
         shape: The dense shape. By default, the smallest that holds the sites.
         stop_gradient: True detaches the result. False makes it differentiable, even where `values` is not.
@@ -63,7 +59,7 @@ def sparse_coo_tensor(
             raise ArgumentTypeError(f"values must be a Tensor, an array or a list, got {values!r}")
         values = paddle.to_tensor(values, dtype)
     values = values if dtype is None else values.astype(dtype)
-    _checks.tensor("values", values, _DTYPES)
+    _checks.tensor("values", values, DTYPES)
     _checks.shape("indices", indices, ["axes", "points"])
     if indices.shape[0] == 0 or indices.shape[0] > 10 - values.ndim:
         raise ArgumentValueError(
@@ -91,96 +87,42 @@ def with_values(x: Tensor, values: Tensor) -> Tensor:
         [0.0, 0.0, 2.0]
     """
     sites, old, merge = _sites.split("x", x)
-    _checks.tensor("values", values, _DTYPES)
+    _checks.tensor("values", values, DTYPES)
     _checks.shape("values", values, [old.shape[0], *["channels"] * (old.ndim - 1)], "the points of x")
     return _sites.pack(sites, merge(values))
 
 
-def _join(first: tuple[Sites, Tensor], second: tuple[Sites, Tensor], concat: bool) -> tuple[Sites, Tensor]:
-    (sites, x), (other, y) = first, second
-    groups, other = None, other.beside(x)
-    if not sites.matches(other):
-        dtype = max(_paddle.dtype_of(sites.own), _paddle.dtype_of(other.own))  # int64, if either is.
-        both = paddle.concat([_paddle.as_dtype(part.own, dtype) for part in (sites, other)], 1)
-        groups = op.group_sites(both, sites.grid, "union")
-        sites = Sites(groups.sites, sites.grid)
-    if _paddle.dtype_of(x) not in _checks.FLOATS_AND_HALVES:
-        return sites, x + y if groups is None else _sites.sum_groups(paddle.concat([x, y]), groups)
-    joined = op.join(_sites.as_matrix(x), _sites.as_matrix(y), groups, concat)
-    return sites, joined if x.ndim == 2 else joined.reshape([size(joined), *x.shape[1:]])
-
-
-def _promoted(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
-    """As Paddle does, between floats or with a complex number."""
-    dtypes = _paddle.dtype_of(x), _paddle.dtype_of(y)
-    if dtypes[0] == dtypes[1]:
-        return x, y
-    if not (set(dtypes) <= set(_checks.FLOATS_AND_HALVES) or "complex" in "".join(dtypes)):
-        raise ArgumentTypeError(f"y must be {dtypes[0]}, got {dtypes[1]}")
-    wide = not {"float64", "complex128"}.isdisjoint(dtypes)
-    common = (
-        ("complex128" if wide else "complex64") if "complex" in "".join(dtypes) else "float64" if wide else "float32"
-    )
-    return _paddle.as_dtype(x, common), _paddle.as_dtype(y, common)
-
-
-@graph_breaking("add")
-def add(x: Tensor, y: Tensor, name: str | None = None) -> Tensor:
-    """Adds two SparseCooTensors of one shape, on the union of their sites. A dense `[channels]` y is a bias.
-
-    Identical indices keep their order; otherwise the result is sorted.
+@graph_breaking("prune")
+def prune(x: Tensor, keep: Tensor) -> Tensor:
+    """The rows of x where the bool `[points]` mask `keep` is true, in order.
 
     Examples:
-        >>> x = paddle_ext.sparse.sparse_coo_tensor([[2, 0]], [1.0, 2.0], [3])
-        >>> y = paddle_ext.sparse.sparse_coo_tensor([[2]], [10.0], [3])
-        >>> paddle_ext.sparse.add(x, y).values().tolist()
-        [2.0, 11.0]
+        >>> x = paddle_ext.sparse.sparse_coo_tensor([[4, 0, 2]], [1.0, -2.0, 3.0], [5])
+        >>> paddle_ext.sparse.prune(x, x.values() > 0).indices().tolist()
+        [[4, 2]]
     """
-    if _paddle.is_csr(x) and _paddle.is_csr(y) and list(x.shape) == list(y.shape):
-        return sparse_add(x, y)
-    if _paddle.is_coo(x) and _paddle.is_dense(y) and list(y.shape) == [x.shape[-1]]:
-        sites, values, merge = _sites.split("x", x)
-        if values.ndim == 2:
-            values, y = _promoted(values, y)
-            if _paddle.dtype_of(y) in _checks.HALVES:  # The CPU has no kernel to add them.
-                return _sites.pack(sites, (widen(merge(values)) + widen(y)).astype(y.dtype))
-            return _sites.pack(sites, merge(values) + y)
-    (x_sites, x_values, x_merge), (y_sites, y_values, y_merge) = _sites.split("x", x), _sites.split("y", y)
-    if list(x.shape) != list(y.shape) or x_sites.grid != y_sites.grid:
-        raise ArgumentValueError(
-            f"x and y must have the same shape and sparse axes, got {list(x.shape)} and {list(y.shape)}"
-        )
-    x_values, y_values = _promoted(x_values, y_values)
-    _checks.tensor("x", x_values, _DTYPES)
-    return _sites.pack(*_join((x_sites, x_merge(x_values)), (y_sites, y_merge(y_values)), concat=False))
+    sites, values, merge = _sites.split("x", x)
+    _checks.tensor("x", values, _checks.FLOATS_AND_HALVES)
+    keep = _checks.mask_tensor("keep", keep)
+    _checks.shape("keep", keep, [values.shape[0]], "the points of x")
+    if sites.eager and sites.own.shape[1] != values.shape[0]:  # The mask is for the rows as they are stored.
+        kept, indices = op.prune(_sites.as_matrix(values), coo.indices_of(x), keep)
+        sites, merge = _sites.find_sites(indices, sites.grid)
+        return _sites.pack(sites, merge(_sites.from_matrix(kept, values)))
+    kept, indices = op.prune(_sites.as_matrix(merge(values)), sites.own, keep)
+    return _sites.pack(_sites.Sites(indices, sites.grid), _sites.from_matrix(kept, values))
 
 
-@graph_breaking("concat")
-def concat(tensors: Sequence[Tensor]) -> Tensor:
-    """Joins the channels of NDHWC tensors on one grid. A site that a tensor lacks gets zeros in its channels.
+@graph_breaking("to_dense")
+def to_dense(x: Tensor, channels_first: bool = False) -> Tensor:
+    """The dense tensor, with zeros where x has no point. It is written in one pass, and has a gradient.
 
-    Identical indices keep their order; otherwise the result is sorted.
+    Args:
+        channels_first: Gives NCDHW for an NDHWC tensor, and NCHW for an NHWC one, as dense convolutions take them.
 
     Examples:
-        >>> x = paddle_ext.sparse.sparse_coo_tensor([[0], [0], [0], [1]], [[1.0]], [1, 1, 1, 2, 1])
-        >>> y = paddle_ext.sparse.sparse_coo_tensor([[0], [0], [0], [0]], [[2.0]], [1, 1, 1, 2, 1])
-        >>> paddle_ext.sparse.concat([x, y]).values().tolist()
-        [[0.0, 2.0], [1.0, 0.0]]
+        >>> x = paddle_ext.sparse.sparse_coo_tensor([[0], [0], [1]], [[1.0, 2.0]], [1, 1, 2, 2])
+        >>> paddle_ext.sparse.to_dense(x, channels_first=True).tolist()
+        [[[[0.0, 1.0]], [[0.0, 2.0]]]]
     """
-    if not isinstance(tensors, (list, tuple)):
-        raise ArgumentTypeError(f"tensors must be a list of SparseCooTensors, got {type(tensors).__name__}")
-    if not tensors:
-        raise ArgumentValueError(f"tensors must not be empty, got {tensors!r}")
-    joined = _sites.unpack("tensors[0]", tensors[0])
-    for place, tensor in enumerate(tensors[1:], 1):
-        sites, values = _sites.unpack(f"tensors[{place}]", tensor)
-        if _paddle.half_dtype("concat"):  # Convolutions then give half types, and other layers may not.
-            first, values = _promoted(joined[1], values)
-            joined = joined[0], first
-        _checks.tensor(f"tensors[{place}]", values, [_paddle.dtype_of(joined[1])])
-        if sites.grid != joined[0].grid:
-            raise ArgumentValueError(
-                f"tensors[{place}] must have the grid {list(joined[0].grid)}, got {list(sites.grid)}"
-            )
-        joined = _join(joined, (sites, values), concat=True)
-    return _sites.pack(*joined)
+    return _sites.densify(x, _checks.flag("channels_first", channels_first))

@@ -26,23 +26,45 @@ def _numbers(name: str, value: Any, count: int, least: float) -> list[float]:
     return [_checks.real(f"each number in {name}", number, least, 1e100) for number in values]
 
 
+def _sizes_and_bounds(voxel_size: Any, point_range: Any) -> tuple[list[float], list[float]]:
+    voxel_size = _checks.plain(voxel_size)
+    sizes = _numbers("voxel_size", [voxel_size] * 3 if isinstance(voxel_size, (int, float)) else voxel_size, 3, 1e-100)
+    return sizes, _numbers("point_range", point_range, 6, -1e100)
+
+
+def _grid(samples: int, extents: list[int], sizes: list[float], bounds: list[float]) -> tuple[int, ...]:
+    if min(extents) < 1:
+        raise ArgumentValueError(
+            f"point_range {bounds} must span at least one voxel of voxel_size {sizes} along each axis"
+        )
+    return _sites.checked_grid("the grid of point_range and voxel_size", [samples, *reversed(extents)])
+
+
 def _extents(sizes: list[float], bounds: list[float]) -> list[int]:
     """The cells along x, y and z. Halves round up, as in spconv."""
     ratios = [(high - low) / size for low, high, size in zip(bounds, bounds[3:], sizes)]
     slacks = [min(1e-6 * abs(ratio), 0.01) for ratio in ratios]  # The numbers may have been float32.
     extents = [math.floor(ratio + slack + 0.5) for ratio, slack in zip(ratios, slacks)]
-    if min(extents) < 1:
-        raise ArgumentValueError(
-            f"point_range {bounds} must span at least one voxel of voxel_size {sizes} along each axis"
-        )
     for axis, ratio, slack, extent, low, size in zip("xyz", ratios, slacks, extents, bounds, sizes):
-        if extent < ratio - slack:
+        if 0 < extent < ratio - slack:
             warnings.warn(
                 f"voxelize: point_range spans {ratio:g} voxels along {axis} and the grid has {extent}, "
                 f"so points from {axis} = {low + extent * size:g} on are dropped",
                 stacklevel=5,
             )
     return extents
+
+
+def _hard_extents(sizes: list[float], bounds: list[float], dtype: str) -> list[int]:
+    """As spconv finds them, in the points' own arithmetic."""
+    with np.errstate(all="ignore"):
+        ratios = (np.array(bounds[3:], dtype) - np.array(bounds[:3], dtype)) / np.array(sizes, dtype)
+    return [math.floor(ratio + 0.5) for ratio in np.nan_to_num(ratios).tolist()]
+
+
+def _check_columns(points: Tensor) -> None:
+    if 0 <= points.shape[1] < 3:
+        raise ArgumentValueError(f"points must have columns x, y and z, got shape {list(points.shape)}")
 
 
 def _batch(name: str, given: Any) -> list[Tensor]:
@@ -88,13 +110,9 @@ def voxelize(
         ([1, 1, 2, 4, 3], [[0.5, 0.0, 0.0]], [0, 0, -1])
     """
     clouds = _batch("points", points)
-    if 0 <= clouds[0].shape[1] < 3:
-        raise ArgumentValueError(f"points must have columns x, y and z, got shape {list(clouds[0].shape)}")
-    voxel_size = _checks.plain(voxel_size)
-    sizes = _numbers("voxel_size", [voxel_size] * 3 if isinstance(voxel_size, (int, float)) else voxel_size, 3, 1e-100)
-    bounds = _numbers("point_range", point_range, 6, -1e100)
-    extents = _extents(sizes, bounds)
-    grid = _sites.checked_grid("the grid of point_range and voxel_size", [len(clouds), *reversed(extents)])
+    _check_columns(clouds[0])
+    sizes, bounds = _sizes_and_bounds(voxel_size, point_range)
+    grid = _grid(len(clouds), _extents(sizes, bounds), sizes, bounds)
     _checks.choice("reduce", reduce, ("mean", "max", "sum"))
 
     parts = clouds if features is None else _batch("features", features)
@@ -110,6 +128,48 @@ def voxelize(
     return _sites.pack(
         _sites.Sites(groups.sites, grid), _paddle.as_dtype(values, _paddle.dtype_of(parts[0]))
     ), groups.group_of
+
+
+@graph_breaking("hard_voxelize")
+def hard_voxelize(
+    points: Tensor,
+    voxel_size: float | Sequence[float],
+    point_range: Sequence[float],
+    max_points: int,
+    max_voxels: int,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Lists one cloud's points by voxel, as spconv and Paddle3D do for the detectors that were trained with them.
+
+    A point's cell is floor((point − minimum) / size), with every step in the points' dtype. Voxels, and the points in
+    each, are in order of arrival, and later ones are dropped.
+
+    Args:
+        points: `[points, C]`: x, y, z and any further columns. They get gradients.
+        voxel_size: As in `voxelize`, and so is `point_range`.
+        max_points: The most that a voxel keeps.
+        max_voxels: The most voxels.
+
+    Returns:
+        The voxels, `[V, max_points, C]` and padded with zeros; their cells, `[V, 3]` as z, y, x; and their numbers of
+        points, `[V]`. The last two are int32.
+
+    Examples:
+        >>> points = paddle.to_tensor([[3.5, 0.0, 0.0], [0.5, 1.5, 0.0], [3.25, 0.0, 0.0]])
+        >>> voxels, cells, counts = paddle_ext.sparse.hard_voxelize(points, [1, 1, 1], [0, 0, 0, 4, 2, 1], 2, 100)
+        >>> voxels[:, :, 0].tolist(), cells.tolist(), counts.tolist()
+        ([[3.5, 3.25], [0.5, 0.0]], [[0, 0, 3], [0, 1, 0]], [2, 1])
+    """
+    points = paddle.to_tensor(points) if isinstance(points, np.ndarray) else points
+    _checks.tensor("points", points, _checks.FLOATS_AND_HALVES)
+    _checks.shape("points", points, ["points", "columns"])
+    _check_columns(points)
+    sizes, bounds = _sizes_and_bounds(voxel_size, point_range)
+    grid = _grid(1, _hard_extents(sizes, bounds, _paddle.wide_dtype(points)), sizes, bounds)
+    if max(grid) > 2**31:
+        raise ArgumentValueError(f"point_range and voxel_size give the grid {list(grid[1:])}, too long for int32 cells")
+    limits = _checks.integer("max_points", max_points, 1, 2**24), _checks.integer("max_voxels", max_voxels, 0)
+    groups = op.group_sites(op.hard_cells(points, sizes, bounds), grid, "first", drop_outside=True)
+    return op.fill_voxels(points, groups, *limits)
 
 
 @graph_breaking("devoxelize")

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cmath>
+#include <utility>
 
 #include "batch_norm/batch_norm.h"
 #include "cases.h"
@@ -76,9 +77,46 @@ class SparseCases {
     c.launch(samples);
     c.record_numbers("sparse_tensor groups", c.get(samples.members, rows));
     c.record_numbers("sparse_tensor groups", c.get(samples.offsets, 4));
+    selections(given, shape, channels);
   }
 
  private:
+  // Pruning, padded voxels, and the product on the sites that two halves of the rows share.
+  void selections(const Sites& given, const std::vector<int64_t>& shape, int64_t width) {
+    using namespace sparse_tensor;
+    const int64_t rows = given.count;
+    std::vector<uint8_t> mask(rows);
+    for (uint8_t& kept : mask) kept = c.random.below(3) > 0;
+    Selection kept;
+    c.launch(Select{given, 3, reinterpret_cast<const bool*>(c.put(mask)), [&](int64_t count) {
+                      return kept = {blank_sites(given, 3, count), blank<int64_t>(count)};
+                    }});
+    c.record_numbers("sparse_tensor selections", c.get(kept.rows, kept.sites.count));
+
+    const Groups voxels = group(given, shape, Order::kIntersection);
+    const int64_t count = voxels.sites.count, members = c.get(voxels.offsets, count + 1).back();
+    for (const Slots& slots : {Slots{kept.rows, kept.sites.count, nullptr, kept.sites.count, 1},
+                               Slots{voxels.members, members, voxels.offsets, count / 2, 3}}) {
+      const int64_t size = slots.groups * slots.each * width;
+      Gather<S> gather{slots, draw<S>(rows * width), rows, width, blank<S>(size), false};
+      c.launch(gather);
+      gather.rows = blank<S>(rows * width);
+      gather.backward = true;
+      c.launch(gather);
+      c.record("sparse_tensor selections", gather.gathered, size, kExact);
+      c.record("sparse_tensor selections", gather.rows, rows * width, kExact);
+    }
+
+    const int64_t size = rows * width;
+    Multiply<S> product{{draw<S>(size), draw<S>(size)}, {rows, rows}, nullptr, rows, width, blank<S>(size)};
+    c.launch(product);
+    c.record("sparse_tensor product", product.out, size, kExact);
+    product.out_grad = std::exchange(product.out, nullptr);
+    for (S*& grad : product.grads) grad = blank<S>(size);
+    c.launch(product);
+    for (S* grad : product.grads) c.record("sparse_tensor product", grad, size, kExact);
+  }
+
   template <class T>
   T* draw(int64_t size, double low = -2, double high = 2) {
     std::vector<T> items;
@@ -192,6 +230,11 @@ class SparseCases {
     c.record("sparse_conv x_grad", backward.x_grad, rows * in, exact_);
     c.record("sparse_conv weight_grad", backward.weight_grad, weights);
     c.record("sparse_conv bias_grad", backward.bias_grad, out);
+
+    const std::vector<Wide<S>> lines(3 * out, 0.75);
+    const Forward<S, M> block{p, forward.bias, blank<S>(size), {c.put(lines), true}};
+    c.launch(block);
+    c.record("sparse_block out", block.out, size, exact_);
   }
 
   Cases<Machine>& c;

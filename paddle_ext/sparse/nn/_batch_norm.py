@@ -17,6 +17,17 @@ from ..._parallel import exchange
 from .. import _sites
 
 
+def widened(state: _paddle.NormState, dtype: str) -> _paddle.NormState:
+    """With its tensors in the type that values of `dtype` are normalised in."""
+    fitting = (dtype, "float32") if dtype in _checks.HALVES else (dtype,)
+    held = {"weight": state.weight, "bias": state.bias, "_mean": state.mean, "_variance": state.variance}
+    dtypes = {_checks.tensor(name, tensor, fitting) for name, tensor in held.items() if tensor is not None}
+    if dtypes.isdisjoint(_checks.HALVES):
+        return state
+    weight, bias, mean, variance = (None if tensor is None else widen(tensor) for tensor in held.values())
+    return state._replace(weight=weight, bias=bias, mean=mean, variance=variance)
+
+
 class BatchNorm(_paddle.StockSparseBatchNorm):
     """Normalises each channel over the stored points. Checkpoints are interchangeable with stock Paddle's.
 
@@ -60,21 +71,14 @@ class BatchNorm(_paddle.StockSparseBatchNorm):
     @graph_breaking("BatchNorm")
     def forward(self, input: Tensor) -> Tensor:
         """Takes a SparseCooTensor whose only dense axis is the channels."""
-        sites, values, merge = _sites.split("input", input)
-        dtype = _checks.tensor("input", values, _checks.FLOATS_AND_HALVES)
+        sites, values = _sites.merged("input", input)
         state = _paddle.norm_state(self)
         if values.ndim != 2 or values.shape[1] != state.channels:
             raise ArgumentValueError(
                 f"input must have one dense axis of {state.channels} channels, got shape {list(input.shape)}"
             )
-        held = {"weight": state.weight, "bias": state.bias, "_mean": state.mean, "_variance": state.variance}
-        for name, parameter in held.items():
-            if parameter is not None:
-                _checks.tensor(name, parameter, list(dict.fromkeys([dtype, _paddle.wide_dtype(values)])))
-        weight, bias, mean, variance = (None if parameter is None else widen(parameter) for parameter in held.values())
-        wide = state._replace(weight=weight, bias=bias, mean=mean, variance=variance)
-        measures = self.training if state.use_global_stats is None else not state.use_global_stats
-        out, next_mean, next_variance = self._normalise(merge(values), wide, measures)
+        measures = state.measures
+        out, next_mean, next_variance = self._normalise(values, widened(state, _paddle.dtype_of(values)), measures)
         if measures and self.training:
             with paddle.no_grad():
                 paddle.assign(_paddle.as_dtype(next_mean, _paddle.dtype_of(state.mean)), state.mean)

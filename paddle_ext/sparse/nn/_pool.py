@@ -14,9 +14,16 @@ from .. import _sites
 from ._window import Window
 
 
-def _pool_window(kernel_size: Any, stride: Any, padding: Any, data_format: str) -> Window:
-    _checks.choice("data_format", data_format, ["NDHWC"])
-    return Window(kernel_size, kernel_size if stride is None else stride, padding)
+def _pool_window(layout: str, kernel_size: Any, stride: Any, padding: Any) -> Window:
+    return Window(layout, kernel_size, kernel_size if stride is None else stride, padding)
+
+
+def _pool(x: Tensor, window: Window, ceil_mode: bool, mode: str) -> Tensor:
+    sites, values = _sites.unpack("x", x, [window.layout])
+    geometry = window.from_fine(sites.grid, _checks.flag("ceil_mode", ceil_mode))
+    coarse = sites.reach(geometry, transposed=False)
+    rows, offsets = sites.map_to(coarse, geometry).windows()
+    return _sites.pack(coarse, _sites.reduce_rows(values, rows, offsets, mode))
 
 
 @graph_breaking("max_pool3d")
@@ -36,24 +43,14 @@ def max_pool3d(
         >>> paddle_ext.sparse.nn.functional.max_pool3d(x, 2).values().tolist()
         [[-2.0]]
     """
-    window = _pool_window(kernel_size, stride, padding, data_format)
-    sites, values = _sites.unpack("x", x)
-    geometry = window.from_fine(sites.grid, _checks.flag("ceil_mode", ceil_mode))
-    coarse = sites.reach(geometry, transposed=False)
-    rows, offsets = sites.map_to(coarse, geometry).windows()
-    return _sites.pack(coarse, _sites.reduce_rows(values, rows, offsets, "max"))
+    layout = _checks.choice("data_format", data_format, ["NDHWC"])
+    return _pool(x, _pool_window(layout, kernel_size, stride, padding), ceil_mode, "max")
 
 
-class MaxPool3D(paddle.nn.Layer):
-    """`max_pool3d` as a layer. `return_mask` must be False.
+class _PoolLayer(paddle.nn.Layer):
+    _layout = "NDHWC"
+    _mode: str
 
-    Examples:
-        >>> x = paddle_ext.sparse.sparse_coo_tensor([[0], [5], [5], [5]], [[1.0]], [1, 8, 8, 8, 1])
-        >>> paddle_ext.sparse.nn.MaxPool3D(2)(x).indices().tolist()
-        [[0], [2], [2], [2]]
-    """
-
-    @named("MaxPool3D")
     def __init__(
         self,
         kernel_size: Any,
@@ -65,18 +62,90 @@ class MaxPool3D(paddle.nn.Layer):
         name: str | None = None,
     ) -> None:
         super().__init__()
-        _pool_window(kernel_size, stride, padding, data_format)
+        _checks.choice("data_format", data_format, [self._layout])
+        _pool_window(self._layout, kernel_size, stride, padding)
         _checks.choice("return_mask", return_mask, [False])
         self.ksize, self.stride, self.padding = _checks.plain((kernel_size, stride, padding))
         self.ceil_mode = _checks.flag("ceil_mode", ceil_mode)
 
-    @graph_breaking("MaxPool3D")
     def forward(self, x: Tensor) -> Tensor:
-        """See `max_pool3d`."""
-        return max_pool3d(x, self.ksize, self.stride, self.padding, self.ceil_mode)
+        """Takes a SparseCooTensor. The output's sites are those whose window holds a point, sorted."""
+        return _pool(x, _pool_window(self._layout, self.ksize, self.stride, self.padding), self.ceil_mode, self._mode)
 
     def extra_repr(self) -> str:
         return f"kernel_size={self.ksize}, stride={self.stride}, padding={self.padding}"
+
+
+class _PoolLayer2D(_PoolLayer):
+    _layout = "NHWC"
+
+    def __init__(
+        self,
+        kernel_size: Any,
+        stride: Any = None,
+        padding: Any = 0,
+        return_mask: bool = False,
+        ceil_mode: bool = False,
+        data_format: str = "NHWC",
+        name: str | None = None,
+    ) -> None:
+        super().__init__(kernel_size, stride, padding, return_mask, ceil_mode, data_format, name)
+
+
+class MaxPool3D(_PoolLayer):
+    """`max_pool3d` as a layer. `return_mask` must be False.
+
+    Examples:
+        >>> x = paddle_ext.sparse.sparse_coo_tensor([[0], [5], [5], [5]], [[1.0]], [1, 8, 8, 8, 1])
+        >>> paddle_ext.sparse.nn.MaxPool3D(2)(x).indices().tolist()
+        [[0], [2], [2], [2]]
+    """
+
+    _mode = "max"
+    __init__ = named("MaxPool3D")(_PoolLayer.__init__)
+    forward = graph_breaking("MaxPool3D")(_PoolLayer.forward)
+
+
+class MaxPool2D(_PoolLayer2D):
+    """`MaxPool3D` for an NHWC tensor.
+
+    Examples:
+        >>> x = paddle_ext.sparse.sparse_coo_tensor([[0, 0], [0, 1], [0, 1]], [[-3.0], [-2.0]], [1, 2, 2, 1])
+        >>> paddle_ext.sparse.nn.MaxPool2D(2)(x).values().tolist()
+        [[-2.0]]
+    """
+
+    _mode = "max"
+    __init__ = named("MaxPool2D")(_PoolLayer2D.__init__)
+    forward = graph_breaking("MaxPool2D")(_PoolLayer.forward)
+
+
+class AvgPool3D(_PoolLayer):
+    """The mean of the stored points in each window that holds one. It takes `MaxPool3D`'s arguments.
+
+    Examples:
+        >>> x = paddle_ext.sparse.sparse_coo_tensor([[0, 0], [0, 0], [0, 1], [0, 1]], [[1.0], [4.0]], [1, 2, 2, 2, 1])
+        >>> paddle_ext.sparse.nn.AvgPool3D(2)(x).values().tolist()
+        [[2.5]]
+    """
+
+    _mode = "mean"
+    __init__ = named("AvgPool3D")(_PoolLayer.__init__)
+    forward = graph_breaking("AvgPool3D")(_PoolLayer.forward)
+
+
+class AvgPool2D(_PoolLayer2D):
+    """`AvgPool3D` for an NHWC tensor.
+
+    Examples:
+        >>> x = paddle_ext.sparse.sparse_coo_tensor([[0, 0], [0, 1], [0, 1]], [[1.0], [4.0]], [1, 2, 2, 1])
+        >>> paddle_ext.sparse.nn.AvgPool2D(2)(x).values().tolist()
+        [[2.5]]
+    """
+
+    _mode = "mean"
+    __init__ = named("AvgPool2D")(_PoolLayer2D.__init__)
+    forward = graph_breaking("AvgPool2D")(_PoolLayer.forward)
 
 
 def _pool_samples(x: Tensor, mode: str) -> Tensor:
@@ -97,7 +166,7 @@ class GlobalAvgPool3D(paddle.nn.Layer):
 
     @graph_breaking("GlobalAvgPool3D")
     def forward(self, x: Tensor) -> Tensor:
-        """Takes an NDHWC SparseCooTensor."""
+        """Takes an NDHWC or NHWC SparseCooTensor."""
         return _pool_samples(x, "mean")
 
 
@@ -112,5 +181,5 @@ class GlobalMaxPool3D(paddle.nn.Layer):
 
     @graph_breaking("GlobalMaxPool3D")
     def forward(self, x: Tensor) -> Tensor:
-        """Takes an NDHWC SparseCooTensor."""
+        """Takes an NDHWC or NHWC SparseCooTensor."""
         return _pool_samples(x, "max")

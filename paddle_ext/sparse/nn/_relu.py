@@ -5,7 +5,7 @@ from __future__ import annotations
 import paddle
 from paddle import Tensor
 
-from ... import _checks, _paddle
+from ... import _paddle
 from ..._entry import graph_breaking
 from ..._ops import sparse_tensor as op
 from ..._paddle.stock import sparse_relu
@@ -23,9 +23,8 @@ def relu(x: Tensor, name: str | None = None) -> Tensor:
     """
     if _paddle.is_csr(x):
         return sparse_relu(x)
-    sites, values, merge = _sites.split("x", x)
-    _checks.tensor("x", values, _checks.FLOATS_AND_HALVES)
-    return _sites.pack(sites, op.relu(merge(values)))
+    sites, values = _sites.merged("x", x)
+    return _sites.pack(sites, op.relu(values))
 
 
 class ReLU(paddle.nn.Layer):

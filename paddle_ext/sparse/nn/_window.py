@@ -19,40 +19,46 @@ def _ceil_div(a: int, b: int) -> int:
     return (a + b - 1) // b
 
 
-def triple(name: str, value: Any, least: int = 1) -> tuple[int, ...]:
+def _per_axis(name: str, value: Any, axes: int, least: int = 1) -> tuple[int, ...]:
     value = _checks.plain(value)
-    values = value if isinstance(value, (list, tuple)) else [value] * 3
-    if len(values) != 3:
-        raise ArgumentValueError(f"{name} must be one integer or three, got {value!r}")
+    values = value if isinstance(value, (list, tuple)) else [value] * axes
+    if len(values) != axes:
+        raise ArgumentValueError(f"{name} must be one integer or {axes}, got {value!r}")
     return tuple(_checks.integer(name, number, least, _LARGEST) for number in values)
 
 
-def _padding_pairs(padding: Any) -> list[tuple[int, int]] | None:
+def _padding_pairs(padding: Any, axes: int) -> list[tuple[int, int]] | None:
     """Before and after, by axis. None means "SAME"."""
     if isinstance(padding, str):
-        return None if _checks.choice("padding", padding.upper(), ("SAME", "VALID")) == "SAME" else [(0, 0)] * 3
+        return None if _checks.choice("padding", padding.upper(), ("SAME", "VALID")) == "SAME" else [(0, 0)] * axes
     padding = _checks.plain(padding)
-    flat = list(padding) if isinstance(padding, (list, tuple)) else [padding] * 3
-    if len(flat) in (3, 5) and all(isinstance(pair, (list, tuple)) and len(pair) == 2 for pair in flat):
-        if len(flat) == 5:
+    flat = list(padding) if isinstance(padding, (list, tuple)) else [padding] * axes
+    if len(flat) in (axes, axes + 2) and all(isinstance(pair, (list, tuple)) and len(pair) == 2 for pair in flat):
+        if len(flat) == axes + 2:
             batch, *flat, channel = flat
             if any(_checks.integer("padding", number, 0) for number in (*batch, *channel)):
                 raise ArgumentValueError(f"padding must be 0 for the batch and channel axes, got {padding!r}")
         flat = [number for pair in flat for number in pair]
-    if len(flat) not in (3, 6):
-        raise ArgumentValueError(f"padding must be 'SAME', 'VALID', or 1, 3 or 6 integers, or 5 pairs, got {padding!r}")
+    if len(flat) not in (axes, 2 * axes):
+        raise ArgumentValueError(
+            f"padding must be 'SAME', 'VALID', or 1, {axes} or {2 * axes} integers, or {axes + 2} pairs, "
+            f"got {padding!r}"
+        )
     numbers = [_checks.integer("padding", number, 0, _LARGEST) for number in flat]
-    return list(zip(numbers, numbers) if len(numbers) == 3 else zip(numbers[::2], numbers[1::2]))
+    return list(zip(numbers, numbers) if len(numbers) == axes else zip(numbers[::2], numbers[1::2]))
 
 
 class Window:
-    def __init__(self, kernel: Any, stride: Any, padding: Any, dilation: Any = 1) -> None:
-        self.kernel = triple("kernel_size", kernel)
-        self.stride, self.dilation = triple("stride", stride), triple("dilation", dilation)
+    """`layout` is "NDHWC" or "NHWC"."""
+
+    def __init__(self, layout: str, kernel: Any, stride: Any, padding: Any, dilation: Any = 1) -> None:
+        self.layout, self.axes = layout, len(layout) - 2
+        self.kernel = _per_axis("kernel_size", kernel, self.axes)
+        self.stride, self.dilation = _per_axis("stride", stride, self.axes), _per_axis("dilation", dilation, self.axes)
         if math.prod(self.kernel) > _MAX_TAPS:
             raise ArgumentValueError(f"kernel_size {list(self.kernel)} has more than {_MAX_TAPS} taps")
         self.spans = [(k - 1) * d + 1 for k, d in zip(self.kernel, self.dilation)]
-        self._padding = _padding_pairs(padding)
+        self._padding = _padding_pairs(padding, self.axes)
 
     def _pairs(self, fine: Sequence[int]) -> list[tuple[int, int]]:
         if self._padding is not None:
@@ -72,7 +78,7 @@ class Window:
         return [span // 2 for span in self.spans]
 
     def centred(self, grid: Sequence[int]) -> Geometry:
-        return self._geometry(grid[0], grid[1:], grid[1:], self.centres())._replace(stride=(1, 1, 1))
+        return self._geometry(grid[0], grid[1:], grid[1:], self.centres())._replace(stride=(1,) * self.axes)
 
     def from_fine(self, grid: Sequence[int], ceil_mode: bool = False) -> Geometry:
         pairs = self._pairs(grid[1:])
@@ -86,7 +92,7 @@ class Window:
         return self._geometry(grid[0], grid[1:], coarse, [before for before, _ in pairs])
 
     def checked_output_padding(self, output_padding: Any) -> tuple[int, ...]:
-        extra = triple("output_padding", output_padding, 0)
+        extra = _per_axis("output_padding", output_padding, self.axes, 0)
         if any(e >= max(s, d) for e, s, d in zip(extra, self.stride, self.dilation)):
             raise ArgumentValueError(
                 f"output_padding must be smaller than the stride or the dilation, got {output_padding!r}"

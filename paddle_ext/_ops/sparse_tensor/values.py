@@ -1,0 +1,79 @@
+"""Ops on one sparse tensor's values: linking them to autograd, ReLU, pruning and densifying."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import paddle
+from paddle import Tensor
+
+from ... import _paddle
+from ..._paddle import as_dtype, dtype_of, refuse_second_backward, refuse_second_derivative
+from ..._paddle.stock import append, keep, sum_by, widen
+from .. import kernels
+from ..grid import cell_count, keys_of, with_sentinel
+
+
+def link_to_values(sparse: Tensor, values: Tensor, align: Callable[[Tensor], Tensor]) -> Tensor:
+    """`sparse`, such that the values of `align(its gradient)` become the gradient of `values`."""
+    if not (_paddle.CUSTOM_OPS_TAKE_SPARSE and kernels.can_run(values)):
+        return _link_twin(sparse, values, align)
+    (out,) = kernels.call("sparse_pack", values)
+    _paddle.replace_contents(out, sparse)
+    out.register_hook(align)
+    return out
+
+
+def relu(x: Tensor) -> Tensor:
+    if not kernels.can_run(x):
+        wide = widen(x)
+        return as_dtype(keep(~(wide <= 0), wide), dtype_of(x))
+    return kernels.call("sparse_relu", x)[0]
+
+
+def prune(values: Tensor, indices: Tensor, kept: Tensor) -> tuple[Tensor, Tensor]:
+    """The rows of a matrix where `kept` holds, and their sites."""
+    if not kernels.can_run(values):
+        return _prune_twin(values, indices, kept)
+    out, *lists = kernels.call("sparse_prune", values, indices, kept)
+    return out, kernels.constants(lists)[0]
+
+
+def to_dense(values: Tensor, indices: Tensor, grid: Sequence[int], channels_first: bool) -> Tensor:
+    """`values` is a matrix, on distinct sites. Its columns become the last axis, or the second."""
+    if not kernels.can_run(values):
+        return _to_dense_twin(values, indices, grid, channels_first)
+    return kernels.call("sparse_to_dense", values, indices, shape=list(grid), channels_first=channels_first)[0]
+
+
+class _Link(paddle.autograd.PyLayer):
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, result: Callable[[], Tensor], align: Callable[[Tensor], Tensor]) -> Tensor:
+        ctx.result, ctx.align = result, align
+        return result()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        refuse_second_derivative("sparse_coo_tensor")
+        return ctx.align(grad).values()
+
+
+def _link_twin(sparse: Tensor, values: Tensor, align: Callable[[Tensor], Tensor]) -> Tensor:
+    result = [sparse].pop  # Hides the tensor from autograd, and does not keep it alive.
+    return refuse_second_backward("sparse_coo_tensor", _Link.apply(values, result, align), result)
+
+
+def _prune_twin(values: Tensor, indices: Tensor, kept: Tensor) -> tuple[Tensor, Tensor]:
+    rows = paddle.nonzero(append(kept.astype("int64"), 1)).flatten()
+    out = as_dtype(paddle.gather(append(widen(values), 0), rows)[:-1], dtype_of(values))
+    return out, paddle.gather(with_sentinel(indices), rows, 1)[:, :-1].astype(indices.dtype)
+
+
+def _to_dense_twin(values: Tensor, indices: Tensor, grid: Sequence[int], channels_first: bool) -> Tensor:
+    rows = sum_by(keys_of(with_sentinel(indices), grid), append(widen(values), 0), cell_count(grid) + 1)
+    dense = rows[: math.prod(grid)].reshape([*grid, values.shape[1]])
+    if channels_first:
+        dense = dense.transpose([0, len(grid), *range(1, len(grid))])
+    return as_dtype(dense, dtype_of(values))

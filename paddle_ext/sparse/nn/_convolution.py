@@ -1,0 +1,82 @@
+"""One call of a sparse convolution of any kind and rank: its checks, its sites, and running it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from paddle import Tensor
+
+from ... import _checks, _paddle
+from ..._errors import ArgumentValueError
+from ..._ops import sparse_block
+from ..._ops.sparse_conv import Kind, NeighbourMap
+from .. import _sites
+from ._window import Window
+
+
+def checked_groups(groups: Any, **channels: int) -> int:
+    count = _checks.integer("groups", groups, 1)
+    for name, size in channels.items():
+        if size % count:
+            raise ArgumentValueError(f"groups must divide {name}, got groups = {groups} and {name} = {size}")
+    return count
+
+
+class Convolution:
+    """`regular`, `submanifold` or `transposed` finds the output's sites, and then `run` gives the output."""
+
+    _kind: Kind
+    _onto: _sites.Sites
+    _neighbours: NeighbourMap
+
+    def __init__(self, layout: str, x: Tensor, weight: Tensor, bias: Tensor | None, groups: int, *window: Any) -> None:
+        """`window` is the stride, padding and dilation."""
+        _checks.tensor("weight", weight, _checks.FLOATS_AND_HALVES)
+        _checks.shape(
+            "weight", weight, [*(f"k{axis}" for axis in layout[1:-1]), "in_channels / groups", "out_channels"]
+        )
+        *kernel, depth, self.channels = weight.shape
+        if min(weight.shape) < 1:
+            raise ArgumentValueError(f"weight must not be empty, got shape {list(weight.shape)}")
+        self._groups = checked_groups(groups, out_channels=self.channels)
+        self._window = Window(layout, kernel, *window)
+        sites, values = _sites.unpack("x", x, [layout], depth * self._groups)
+        self._sites = sites.beside(weight)
+        values, weight, bias = (_paddle.auto_cast("sparse_conv", value) for value in (values, weight, bias))
+        self.dtype = _checks.tensor("weight", weight, [_paddle.dtype_of(values)])
+        if bias is not None:
+            _checks.tensor("bias", bias, [self.dtype])
+            _checks.shape("bias", bias, [self.channels], "weight")
+        self._operands, self.weight = (values, weight, bias), weight
+
+    def regular(self) -> Convolution:
+        geometry = self._window.from_fine(self._sites.grid)
+        self._kind, self._onto = "regular", self._sites.reach(geometry, transposed=False)
+        self._neighbours = self._sites.map_to(self._onto, geometry)
+        return self
+
+    def submanifold(self) -> Convolution:
+        self._kind, self._onto = "submanifold", self._sites
+        self._neighbours = self._sites.map_to(self._sites, self._window.centred(self._sites.grid))
+        return self
+
+    def transposed(self, output_padding: Any, like: Tensor | None) -> Convolution:
+        coarse, extra = self._sites, self._window.checked_output_padding(output_padding)
+        if like is None:
+            geometry = self._window.from_coarse(coarse.grid, extra)
+            fine = coarse.reach(geometry, transposed=True)
+        else:
+            fine = _sites.unpack("like", like, [self._window.layout])[0].beside(self.weight)
+            geometry = self._window.from_fine(fine.grid)
+            if geometry.coarse != coarse.grid:
+                grids = f"{list(fine.grid)}, which convolves to {list(geometry.coarse)}"
+                raise ArgumentValueError(f"like has the grid {grids} and not to x's {list(coarse.grid)}")
+        self._kind, self._onto, self._neighbours = "transposed", fine, fine.map_to(coarse, geometry)
+        return self
+
+    def run(self, then: sparse_block.Epilogue | None = None) -> Tensor:
+        if then is None:
+            values = self._neighbours.convolve(*self._operands, self._kind, self._groups)
+        else:
+            values = sparse_block.block(self._neighbours, *self._operands, self._kind, self._groups, then)
+        return _sites.pack(self._onto, values)
