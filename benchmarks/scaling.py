@@ -10,13 +10,14 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import embedding_bag
 import kl_div
 import numpy as np
 import row_conv
 import sparse_conv
-from case import Step, median_seconds, noise
+from case import Framework, Step, median_seconds, noise
 
 
 def _status(field: str) -> float:
@@ -72,14 +73,13 @@ def grid_volume() -> Iterator[str]:
     yield f"{title} | {small * 1e3:.3g} → {huge * 1e3:.3g} ms"
 
 
-def peak_flops() -> float:
+def peak_flops(isa: str) -> float:
     from paddle_ext._build import toolchain
 
     with tempfile.TemporaryDirectory() as directory:
         program, source = f"{directory}/peak", str(Path(__file__).with_name("peak_fma.cc"))
-        toolchain.execute(
-            [*toolchain.default_compiler(), "-O2", "-march=native", "-ffp-contract=fast", source, "-o", program]
-        )
+        flags = ["-O2", "-march=native", "-ffp-contract=fast", *["-mno-avx512f"] * (isa == "avx2")]
+        toolchain.execute([*toolchain.default_compiler(), *flags, source, "-o", program])
         runs = [subprocess.Popen([program], stdout=subprocess.PIPE) for _ in os.sched_getaffinity(0)]
         return sum(float(run.communicate()[0]) for run in runs)
 
@@ -87,6 +87,7 @@ def peak_flops() -> float:
 def share_of_peak() -> Iterator[str]:
     import paddle
 
+    import paddle_ext
     from paddle_ext._ops.sparse_conv import neighbour_map
     from paddle_ext.sparse.nn._window import Window
 
@@ -106,13 +107,32 @@ def share_of_peak() -> Iterator[str]:
         pairs, size = parts[1].shape[0], sum(part.numpy().nbytes for part in parts)
         title = f"{cloud.__name__.title()}, {len(sites):,} points with {pairs / len(sites):.1f} neighbours each"
         yield f"{title}: the 3×3×3 map | {median_seconds(build, 1) * 1e3:.2g} ms; {size / len(sites):.0f} bytes a point"
-        seconds, peak = (
-            median_seconds(partial(neighbours.convolve, x, weight, None, "submanifold", 1), 1),
-            peak_flops(),
-        )
-        rate = 2 * pairs * 64 * 64 / seconds
-        share = f"{rate / 1e9:.0f} GFLOP/s, {rate / peak:.0%} of the peak {peak / 1e9:.0f}"
-        yield f"The same: 64 → 64 channels, without the map | {seconds * 1e3:.3g} ms; {share}"
+        for isa in dict.fromkeys([paddle_ext.info()["isa"], *["avx2"] * (paddle_ext.info()["isa"] == "avx512")]):
+            yield f"The same, {isa}: 64 → 64 channels, without the map | {_shares(neighbours, x, weight, pairs, isa)}"
+
+
+def _shares(neighbours: Any, x: Any, weight: Any, pairs: int, isa: str) -> str:
+    """The backward pass is twice the forward one's arithmetic."""
+    import paddle
+
+    from paddle_ext._ops import kernels
+
+    assert kernels.library
+    select, best = kernels.library.functions.paddle_ext_select_isa, kernels.library.functions.paddle_ext_isa()
+    select(isa.encode())
+    x.stop_gradient = weight.stop_gradient = False
+    forward = median_seconds(partial(neighbours.convolve, x, weight, None, "submanifold", 1), 1)
+
+    def train() -> None:
+        out = neighbours.convolve(x, weight, None, "submanifold", 1)
+        paddle.grad([Framework("ours").loss(out, x.detach())], [x, weight])
+
+    backward, peak, work = median_seconds(train, 1.5) - forward, peak_flops(isa), 2 * pairs * 64 * 64
+    select(best)
+    return (
+        f"Forward {forward * 1e3:.3g} ms, {work / forward / peak:.0%} of the peak {peak / 1e9:.0f} GFLOP/s; "
+        f"backward {backward * 1e3:.3g} ms, {2 * work / backward / peak:.0%}"
+    )
 
 
 def huge_table() -> Iterator[str]:

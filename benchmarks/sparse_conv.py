@@ -68,11 +68,15 @@ def network(contender: str, cloud: Callable[[], Cloud], specs: list[Spec], train
     indices = framework.tensor(np.ascontiguousarray(sites.T if framework.is_paddle else sites, np.int32))
     if framework.is_paddle:
         sparse = importlib.import_module("paddle_ext.sparse" if contender == "ours" else "paddle.sparse")
-        net = framework.module.nn.Sequential(*(paddle_layer(sparse.nn, spec) for spec in specs))
+        net = getattr(sparse.nn, "Sequential", framework.module.nn.Sequential)(
+            *(paddle_layer(sparse.nn, spec) for spec in specs)
+        )
     else:
         spconv = importlib.import_module("spconv.pytorch")
         spconv.ops.get_current_stream = int  # Its CPU backward asks for a CUDA stream, which it does not use.
         net = spconv.SparseSequential(*(spconv_layer(framework.module, spconv, spec) for spec in specs))
+
+    net.train() if train else net.eval()
 
     def step() -> list[Any]:
         x = features.detach()
@@ -98,8 +102,30 @@ BACKBONE: list[Spec] = [
     for conv in [(4, 16, 1), (16, 16, 1), (16, 32, 2), *[(32, 32, 1)] * 2, (32, 64, 2), *[(64, 64, 1)] * 2]
     for layer in (conv, conv[1:2], ())
 ]
+
+
+def birds_eye(contender: str) -> Step:
+    framework, (sites, grid) = Framework(contender), occupied(street()[0][:, :0:-1] / [4, 4, 80], 1)
+    features = framework.tensor(noise(len(sites), 128))
+    if contender == "spconv":
+        indices = framework.tensor(sites.astype(np.int32))
+        x = importlib.import_module("spconv.pytorch").SparseConvTensor(features, indices, grid[1:], 1)
+        return lambda: [x.dense()]
+    sparse = importlib.import_module("paddle_ext.sparse")
+    x = sparse.sparse_coo_tensor(sites.T, features, [*grid, 128])
+    return lambda: [sparse.to_dense(x, channels_first=True)]
+
+
 CASES = [
-    case("batch_norm.train", "street, 64", network, ("paddle", "spconv"), street, [(64,)], True),
+    *(
+        case(f"batch_norm.{task}{suffix}", shape, network, ("paddle", "spconv"), cloud, [(width,)], task == "train")
+        for suffix, shape, cloud, width in (
+            ("", "street, 64", street, 64),
+            (".small", "2,000 points, 32", partial(street, 32), 32),
+        )
+        for task in ("eval", "train")
+    ),
+    case("sparse_tensor.to_dense", "street from above, 128", birds_eye, ["spconv"]),
     # Stock Paddle's convolution is quadratic in the points, so it runs only on the small scan.
     case(
         "sparse_conv.small",

@@ -22,10 +22,11 @@ INDICES = ("int32", "int64")
 
 def tensor(name: str, value: Any, dtypes: Sequence[str]) -> str:
     """Returns the dtype."""
-    if not is_tensor(value):
+    if is_eager(value):
+        if not value.is_dense() and (value.is_sparse() or value.is_selected_rows()):
+            raise ArgumentTypeError(f"{name} must be a dense Tensor, got a sparse one")
+    elif not is_tensor(value):
         raise ArgumentTypeError(f"{name} must be a Tensor, got {type(value).__name__}")
-    if is_eager(value) and (value.is_sparse() or value.is_selected_rows()):
-        raise ArgumentTypeError(f"{name} must be a dense Tensor, got a sparse one")
     dtype = dtype_of(value)
     if dtype not in dtypes:
         raise ArgumentTypeError(f"{name} must be {' or '.join(dtypes)}, got {dtype}")
@@ -35,16 +36,20 @@ def tensor(name: str, value: Any, dtypes: Sequence[str]) -> str:
 def shape(name: str, value: Tensor, pattern: Sequence[int | str], source: str = "") -> None:
     """A string in the pattern matches any size, and so does -1, which a graph uses for a size not yet known."""
     actual = list(value.shape)
-    if len(actual) == len(pattern) and all(
-        size == wanted or size == -1 or wanted == -1 or isinstance(wanted, str) for size, wanted in zip(actual, pattern)
-    ):
-        return
+    if len(actual) == len(pattern):
+        for size, wanted in zip(actual, pattern):
+            if not (size == wanted or isinstance(wanted, str) or -1 in (size, wanted)):
+                break
+        else:
+            return
     reason = f" to match {source}" if source else ""
     raise ArgumentValueError(f"{name} must have shape [{', '.join(map(str, pattern))}]{reason}, got {actual}")
 
 
 def plain(value: Any) -> Any:
     """NumPy's numbers and arrays, and dense tensors, as Python's numbers and lists, at any depth."""
+    if type(value) is int:
+        return value
     if type(value) in (list, tuple):
         return type(value)(map(plain, value))
     is_array = isinstance(value, (np.ndarray, np.generic)) or (
@@ -63,6 +68,8 @@ def choice(name: str, value: Any, choices: Sequence[Any]) -> Any:
 
 
 def integer(name: str, value: Any, least: int, most: int = 2**62) -> int:
+    if type(value) is int and least <= value <= most:
+        return value
     if not isinstance(value, (int, np.integer)) or isinstance(value, bool):
         raise ArgumentTypeError(f"{name} must be an integer, got {value!r}")
     if not least <= value <= most:

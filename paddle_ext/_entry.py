@@ -22,7 +22,9 @@ def named(op: str) -> Callable[[_F], _F]:
         @functools.wraps(function)
         def call(*args: Any, **kwargs: Any) -> Any:
             try:
-                return _paddle.without_auto_cast(function, *args, **kwargs)
+                if _paddle.auto_cast_is_on():  # Asking first saves passing the arguments on twice.
+                    return _paddle.without_auto_cast(function, *args, **kwargs)
+                return function(*args, **kwargs)
             except Refusal as refusal:
                 refusal.args = (f"{op}: {refusal.reason}",)
                 raise

@@ -1,5 +1,6 @@
 #include "bridge/op.h"
 
+#include "bridge/direct.h"
 #include "paddle/phi/core/enforce.h"
 
 namespace paddle_ext {
@@ -71,9 +72,11 @@ void set_outputs(Context& context, const Tensors& outputs) {
 Registration::Registration(const Op& op) {
   auto builder = declare(op.name, 0, op.inputs, op.outputs, op.binding);
   if (op.shapes) builder.SetInferShapeFn(op.shapes).SetInferDtypeFn(op.dtypes);
+  allow_direct_calls(op, false);
 }
 
 Registration::Registration(const Op& op, const GradOp& grad) : Registration(op) {
+  allow_direct_calls(op, true);
   declare(op.name, 1, grad.inputs, grad.outputs, grad.binding);
   Names inputs, outputs;
   for (const std::string& output : grad.outputs) inputs.push_back(Grad(output));

@@ -55,21 +55,25 @@ struct Caller<Tensors (*)(const Own&, const Inputs&...)> {
 struct Binding {
   paddle::KernelFunc function;
   Names attributes;
+  Tensors (*direct)(const Context&) = nullptr;  // The same, but it returns the outputs.
 };
 
 // kName starts the binding's error messages.
 template <const char* kName, auto kBinding>
+Tensors call_guarded(const Context& context) {
+  try {
+    const StandardFloatingPoint standard;
+    return Caller<decltype(kBinding)>::template call<kBinding>(context);
+  } catch (...) {
+    rethrow_for_paddle(kName);
+  }
+}
+
+template <const char* kName, auto kBinding>
 Binding binding() {
-  using Call = Caller<decltype(kBinding)>;
-  const auto guarded = [](Context* context) {
-    try {
-      const StandardFloatingPoint standard;
-      set_outputs(*context, Call::template call<kBinding>(*context));
-    } catch (...) {
-      rethrow_for_paddle(kName);
-    }
-  };
-  return {guarded, declare_attributes<typename Call::Attributes>()};
+  return {[](Context* context) { set_outputs(*context, call_guarded<kName, kBinding>(*context)); },
+          declare_attributes<typename Caller<decltype(kBinding)>::Attributes>(),
+          call_guarded<kName, kBinding>};
 }
 
 // Adapts a function from the inputs' shapes to the outputs', or from their dtypes to the outputs'. It takes

@@ -198,7 +198,8 @@ class Product {
     for (int64_t block = 0; block < blocks_.count; ++block) {
       for_strips<T, kMaxVectors>(blocks_.width, [&](auto strip) {
         constexpr int kVectors = decltype(strip)::kVectors;
-        add_strip<kVectors>(pairs, count, end_of_map, x + block * blocks_.depth, matrix, sums);
+        const Pair* end_of_prefetch = strip.first == 0 ? end_of_map : pairs;
+        add_strip<kVectors>(pairs, count, end_of_prefetch, x + block * blocks_.depth, matrix, sums);
         matrix += blocks_.depth * kVectors;
         sums += kVectors;
       });
@@ -206,17 +207,20 @@ class Product {
   }
 
   template <int kVectors>
-  [[gnu::noinline]] void add_strip(const Pair* pairs, int64_t count, const Pair* end_of_map, const T* x,
+  [[gnu::noinline]] void add_strip(const Pair* pairs, int64_t count, const Pair* end_of_prefetch, const T* x,
                                    const Vec<T>* matrix, Vec<T>* sums) const {
     constexpr int kRows = kRowsFor<kVectors>;
     const int64_t in_channels = in_channels_, depth = blocks_.depth,
                   row_vectors = blocks_.count * blocks_.vectors;
+    const int64_t ahead = greater(kRows, lesser(64, 1024 / depth));  // Narrow rows go by sooner.
     for_row_tiles<kRows>(count, [&](int64_t first, auto rows) PADDLE_EXT_LAMBDA {
       const Pair* tile = pairs + first;
-      if (end_of_map - tile >= kRows + rows()) {
-        PADDLE_EXT_UNROLL
-        for (int r = 0; r < decltype(rows)::value; ++r)
-          prefetch(x, tile[kRows + r].source * in_channels, depth);
+      if (end_of_prefetch - tile >= ahead + rows()) {
+        for (int64_t at = 0; at < depth; at += kCacheLine / sizeof(T)) {
+          PADDLE_EXT_UNROLL
+          for (int r = 0; r < decltype(rows)::value; ++r)
+            prefetch(x, tile[ahead + r].source * in_channels + at);
+        }
       }
       multiply_add<rows(), kVectors, T>([&](int r) { return x + tile[r].source * in_channels; }, 1, matrix,
                                         depth, [&](int r) { return sums + tile[r].slot * row_vectors; });

@@ -3,91 +3,8 @@
 #include <algorithm>
 #include <numeric>
 
-#include "core/cpu/sort.h"
-
 namespace paddle_ext::sparse_conv {
 namespace {
-
-// About how many keys are listed at once, with their repeats.
-constexpr int64_t kRoundKeys = 1 << 20;
-
-// The coordinates, times `scale`, that a site reaches along one axis.
-struct AxisReach {
-  AxisReach(const Geometry& g, int axis, bool is_transposed, int64_t key_scale)
-      : taps(g.kernel[axis]),
-        stride(g.stride[axis]),
-        padding(g.padding[axis]),
-        dilation(g.dilation[axis]),
-        limit((is_transposed ? g.fine : g.coarse)[axis + 1]),
-        scale(key_scale),
-        shift(stride & (stride - 1) ? -1 : __builtin_ctzll(stride)),
-        transposed(is_transposed) {}
-
-  int64_t collect(int64_t site, int64_t* reached) const {
-    int64_t count = 0;
-    for (int64_t k = taps - 1; k >= 0; --k) {
-      int64_t other = site * stride - padding + k * dilation;
-      bool on_lattice = true;
-      if (!transposed) {
-        const int64_t exact = site + padding - k * dilation;
-        other = shift >= 0 ? exact >> shift : exact / stride;
-        on_lattice = other * stride == exact;
-      }
-      reached[count] = uint64_t(other) * scale;
-      count += within(other, limit) & on_lattice;  // The next one overwrites a miss.
-    }
-    return count;
-  }
-
-  int64_t taps, stride, padding, dilation, limit, scale;
-  int64_t shift;  // log2(stride), or -1 if that is not whole.
-  bool transposed;
-};
-
-// The keys that sites [begin, end) reach, with repeats.
-template <class Index>
-Buffer<int64_t> keys_reached(const Geometry& g, const Grid& grid, const Index* indices, int64_t sites,
-                             bool transposed, int64_t begin, int64_t end) {
-  const AxisReach depth(g, 0, transposed, grid.strides[1]), height(g, 1, transposed, grid.strides[2]),
-      width(g, 2, transposed, 1);
-  const Buffer<int64_t> found((end - begin) * g.taps());
-  const Buffer<int64_t> d(depth.taps), h(height.taps), w(width.taps), run((end - begin) * width.taps + 1);
-  int64_t* next = found.data();
-  // Sites on one line share their depths and heights, and most of their widths are repeats.
-  for (int64_t i = begin; i < end;) {
-    const int64_t sample = indices[i], z = indices[sites + i], y = indices[2 * sites + i];
-    int64_t widths = 0, last = -1;
-    do {
-      for (int64_t j = 0, n = width.collect(indices[3 * sites + i], w.data()); j < n; ++j) {
-        run[widths] = w[j];
-        widths += w[j] != last;
-        last = w[j];
-      }
-    } while (++i < end && indices[2 * sites + i] == y && indices[sites + i] == z && indices[i] == sample);
-    const int64_t depths = depth.collect(z, d.data()), heights = height.collect(y, h.data());
-    for (int64_t a = 0; a < depths; ++a) {
-      for (int64_t b = 0; b < heights; ++b, next += widths) {
-        const int64_t line = sample * grid.strides[0] + d[a] + h[b];
-        for (int64_t c = 0; c < widths; ++c) next[c] = line + run[c];
-      }
-    }
-  }
-  return Buffer<int64_t>::copy_of(found.data(), next - found.data());
-}
-
-// Returns how many keys are left.
-int64_t sort_and_drop_repeats(Buffer<int64_t>& keys, int64_t largest) {
-  radix_sort(keys, largest, [](int64_t key) { return key; });
-  int64_t distinct = 0, last = -1;
-  int64_t* key = keys.data();
-  for (int64_t i = 0, size = keys.size(); i < size; ++i) {
-    const int64_t current = key[i];
-    key[distinct] = current;
-    distinct += current != last;
-    last = current;
-  }
-  return distinct;
-}
 
 // The key, on the padded fine grid, at which each coarse site's window begins.
 template <class Index>
@@ -134,53 +51,16 @@ Grid Geometry::padded_fine() const {
 }
 
 template <class Index>
-static void reach(const Reach& args, const Index* indices) {
-  const Geometry& g = args.geometry;
-  const int64_t sites = args.sites.count;
-  const bool transposed = args.transposed;
-  Grid(transposed ? g.coarse : g.fine).keys(indices, sites);  // Checks the sites.
-  const Grid grid(transposed ? g.fine : g.coarse);
-  const int64_t grain = greater(1, 2 * kTaskElements / g.taps());
-  int64_t keys_per_site = 1;
-  for (int axis = 0; axis < 3; ++axis)
-    keys_per_site *=
-        transposed ? g.kernel[axis]
-                   : lesser(g.kernel[axis], ceil_div(g.kernel[axis] * g.dilation[axis], g.stride[axis]));
-  // In rounds, each of which adds to the distinct keys so far. Rounds grow with those, so the time is linear.
-  Buffer<int64_t> keys;
-  int64_t count = 0;
-  for (int64_t first = 0; first < sites;) {
-    const int64_t taken = lesser(sites - first, ceil_div(greater(kRoundKeys, count), keys_per_site));
-    std::vector<Buffer<int64_t>> pieces(ceil_div(taken, grain));
-    parallel_blocks(taken, grain, [&](int64_t begin, int64_t end) {
-      pieces[begin / grain] = keys_reached(g, grid, indices, sites, transposed, first + begin, first + end);
-    });
-    std::vector<int64_t> starts{count};
-    for (const auto& piece : pieces) starts.push_back(starts.back() + piece.size());
-    Buffer<int64_t> joined(starts.back());
-    std::copy_n(keys.data(), count, joined.data());
-    parallel_for(pieces.size(), [&](int64_t i) {
-      std::copy_n(pieces[i].data(), pieces[i].size(), joined.data() + starts[i]);
-    });
-    pieces.clear();
-    keys = std::move(joined);
-    count = sort_and_drop_repeats(keys, grid.cells - 1);
-    first += taken;
-  }
-  require(count <= kMaxItems, "there may be at most ", kMaxItems, " output sites, got ", count);
-  grid.coordinates(keys.data(), count, static_cast<Index*>(args.reserve(count).data));
-}
-
-template <class Index>
 Tiles::Tiles(const Geometry& g, const Index* fine, int64_t fine_sites, const Index* coarse,
              int64_t coarse_sites)
     : geometry(g),
       grid(g.padded_fine()),
       taps(g.taps()),
       sources(grid.keys(fine, fine_sites), grid.cells),
-      windows(window_keys(g, coarse, coarse_sites)),
       starts(ceil_div(coarse_sites, kTile) * taps + 1),
       kept(ceil_div(coarse_sites, kTile)) {
+  const bool same_sites = fine == coarse && fine_sites == coarse_sites && g.fine == g.coarse;
+  if (!same_sites || g.stride != std::vector<int64_t>(3, 1)) windows = window_keys(g, coarse, coarse_sites);
   starts[0] = 0;
   run(Search{*this, nullptr});
   std::partial_sum(starts.data(), starts.data() + starts.size(), starts.data());
@@ -196,8 +76,8 @@ void Tiles::write(Pair* all_pairs, int64_t* all_starts, int32_t* order) {
       std::copy_n(kept[t].data(), kept[t].size(), all_pairs + starts[t * taps]);
   });
   if (size() > kMostKept) run(Search{*this, all_pairs});
-  parallel_blocks(windows.size(), kTaskElements, [&](int64_t begin, int64_t end) {
-    for (int64_t i = begin; i < end; ++i) order[i] = windows.row(i);
+  parallel_blocks(targets().size(), kTaskElements, [&](int64_t begin, int64_t end) {
+    for (int64_t i = begin; i < end; ++i) order[i] = targets().row(i);
   });
 }
 
@@ -207,17 +87,15 @@ void Map::check(int64_t count) const {
   const auto listed = Buffer<char>::zeros(targets);
   parallel_blocks(tiles(), 16, [&](int64_t begin, int64_t end) {
     for (int64_t tile = begin; tile < end; ++tile) {
-      const uint32_t source_limit = lesser(sources, kMaxItems), slot_limit = slots(tile),
-                     target_limit = lesser(targets, kMaxItems);
-      // An entry out of range sets the sign bit, in itself or in its distance to the last that is allowed.
-      const auto signs = [](int32_t entry, uint32_t limit) { return entry | (limit - 1 - entry); };
+      const int64_t first = starts[tile * taps], count = starts[(tile + 1) * taps] - first;
+      const uint32_t slot_limit = slots(tile), last_target = lesser(targets, kMaxItems) - 1;
       uint32_t all = 0;
-      for (const Pair *pair = pairs + starts[tile * taps], *stop = pairs + starts[(tile + 1) * taps];
-           pair < stop; ++pair) {
-        all |= signs(pair->source, source_limit) | signs(pair->slot, slot_limit);
+      run(CheckPairs{
+          pairs + first, count, {int32_t(lesser(sources, kMaxItems) - 1), int32_t(slot_limit - 1)}, all});
+      for (int64_t slot = 0; slot < slot_limit; ++slot) {
+        const uint32_t target = order[tile * kTile + slot];
+        all |= target | (last_target - target);
       }
-      for (int64_t slot = 0; slot < slot_limit; ++slot)
-        all |= signs(order[tile * kTile + slot], target_limit);
       require(all >> 31 == 0, kDamaged);
       for (int64_t slot = 0; slot < slot_limit; ++slot) listed[order[tile * kTile + slot]] = true;
     }
@@ -275,8 +153,3 @@ void list_windows(const Map& map, int64_t* rows, int64_t* offsets) {
 }
 
 }  // namespace paddle_ext::sparse_conv
-
-template <>
-void paddle_ext::run(const sparse_conv::Reach& args) {
-  args.sites.typed([&](const auto* indices) { sparse_conv::reach(args, indices); });
-}

@@ -5,6 +5,7 @@
 #pragma once
 
 #include <functional>
+#include <optional>
 
 #include "core/cpu/grid.h"
 #include "core/cpu/isa.h"
@@ -64,11 +65,17 @@ struct Tiles {
 
   int64_t size() const { return starts[starts.size() - 1]; }
   void write(Pair* pairs, int64_t* starts, int32_t* order);
+  const SortedKeys& targets() const { return windows ? *windows : sources; }
+  // The key of a target's first tap.
+  int64_t window(int64_t rank) const {
+    return windows ? windows->keys[rank] : sources.keys[rank] - grid.origin;
+  }
 
   const Geometry& geometry;
   const Grid grid;
   const int64_t taps;
-  SortedKeys sources, windows;  // A window is the key of a target's first tap.
+  SortedKeys sources;
+  std::optional<SortedKeys> windows;  // None if they are the sources, moved by the padding.
   Buffer<int64_t> starts;
   // Up to kMostKept pairs, by tile. `write` finds the others again, or a large map would be held twice.
   std::vector<Buffer<Pair>> kept;
@@ -80,6 +87,14 @@ struct Tiles {
 struct Search {
   Tiles& tiles;
   Pair* pairs;
+};
+
+// Sets the sign bit of `signs` unless every source and slot is in [0, that of `last`].
+struct CheckPairs {
+  const Pair* pairs;
+  int64_t count;
+  Pair last;
+  uint32_t& signs;
 };
 
 // The same pairs, with sources and targets swapped.

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <atomic>
 
 #include "core/cpu/kernel.h"
 #include "sparse_tensor/sparse_tensor.h"
@@ -79,6 +80,41 @@ void kernel(Target, const sparse_tensor::Cells<S>& args) {
             args.hard ? cut.hard_cell<S>(widen(along[i * columns])) : cut.cell(widen(along[i * columns]));
     }
   });
+}
+
+template <class Index>
+void kernel(Target, const sparse_tensor::CopyAscending<Index>& args) {
+  std::atomic<bool> ascending{true};
+  // Each vector is compared with the one that starts a site earlier. The first site has none before it.
+  const auto copy = [&](int64_t begin, int64_t end, int64_t step_back) {
+    const sparse_tensor::CopyAscending<Index> own = args;
+    Mask<Index> good = splat<Index>(-1);
+    for_vectors<Index>(end - begin, [&](int64_t offset, auto n) PADDLE_EXT_LAMBDA {
+      Mask<Index> inside = splat<Index>(-1), later = splat<Index>(step_back - 1);
+      for (int axis = own.grid.axes; axis-- > 0;) {
+        const int64_t at = axis * own.count + begin + offset;
+        const Vec<Index> sites = load_pack<kLanes<Index>>(own.sites + at, n),
+                         before = load_pack<kLanes<Index>>(own.sites + at - step_back, n);
+        const Index last = lesser(own.grid.sizes[axis] - 1, std::numeric_limits<Index>::max());
+        inside &= (sites >= 0) & (sites <= last);
+        later = (sites > before) | ((sites == before) & later);
+        store_pack(own.copy + at, sites, n);
+      }
+      if constexpr (std::is_same_v<decltype(n), Full>) {
+        good &= inside & later;
+      } else {
+        for (int lane = 0; lane < n; ++lane) good[0] &= inside[lane] & later[lane];
+      }
+    });
+    for (int lane = 0; lane < kLanes<Index>; ++lane) {
+      if (!good[lane]) ascending = false;
+    }
+  };
+  copy(0, lesser(1, args.count), 0);
+  parallel_blocks(args.count, kTaskElements / 4, [&](int64_t begin, int64_t end) {
+    if (ascending) copy(greater(1, begin), end, 1);
+  });
+  args.ascending = ascending;
 }
 
 template <class S>
@@ -198,6 +234,8 @@ void kernel(Target, const sparse_tensor::Densify<S>& args) {
 }  // namespace paddle_ext::PADDLE_EXT_TARGET
 
 PADDLE_EXT_EXPORT_FLOATS_AND_HALVES(sparse_tensor::Cells);
+PADDLE_EXT_EXPORT(sparse_tensor::CopyAscending<int32_t>);
+PADDLE_EXT_EXPORT(sparse_tensor::CopyAscending<int64_t>);
 PADDLE_EXT_EXPORT_FLOATS_AND_HALVES(sparse_tensor::Rectify);
 PADDLE_EXT_EXPORT_FLOATS_AND_HALVES(sparse_tensor::Join);
 PADDLE_EXT_EXPORT_FLOATS_AND_HALVES(sparse_tensor::Multiply);

@@ -2,6 +2,7 @@
 
 #include "bridge/sites.h"
 #include "core/cpu/grid.h"
+#include "paddle/phi/api/include/api.h"
 #include "paddle/phi/core/sparse_coo_tensor.h"
 #include "sparse_tensor/groups.h"
 #include "sparse_tensor/sparse_tensor.h"
@@ -39,6 +40,31 @@ Tensors group(const GroupAttributes& attributes, const Tensor& indices) {
   const Order order = choose<Order>("order", attributes.order, {"first", "sorted", "union", "intersection"});
   run(device, GroupBySite{given, shape, order, attributes.drop_outside, reserve});
   return outputs;
+}
+
+struct GridAttributes {
+  Shape shape;
+
+  template <class Visit>
+  void each(Visit visit) {
+    visit("shape", shape);
+  }
+};
+
+// On the CPU: a copy of the sites if they are inside the grid and strictly ascending, or else [-1].
+Tensors ascending(const GridAttributes& attributes, const Tensor& indices) {
+  const Shape& grid = attributes.shape;
+  require(!grid.empty(), "shape must have a sparse axis, got []");
+  const Grid checked(grid);
+  const Shape shape = shape_like(indices, "indices", {int64_t(grid.size()), kAny});
+  Tensors outputs;
+  bool found = false;
+  dispatch<int32_t, int64_t>(indices, "indices", [&](auto type) {
+    using Index = decltype(type);
+    run(CopyAscending<Index>{kCpu.data<Index>(indices, "indices"), shape[1], Extents(grid),
+                             kCpu.output<Index>(outputs, shape), found});
+  });
+  return {found ? outputs[0] : paddle::experimental::full({1}, -1, indices.dtype(), phi::CPUPlace())};
 }
 
 struct SamplesAttributes {
@@ -210,6 +236,8 @@ const Registration group_op({"sparse_group",
                              binding<kGroup, group>(),
                              infer<group_shapes>,
                              infer<group_dtypes>});
+
+const Registration ascending_op({"sparse_ascending", {"Indices"}, {"Sites"}, binding<kGroup, ascending>()});
 
 const Registration samples_op({"sparse_samples",
                                {"Indices"},

@@ -44,6 +44,16 @@ struct Cells {
   bool hard = false;
 };
 
+// Copies sites for as long as they are inside the grid and strictly ascending, and says whether all are.
+template <class Index>
+struct CopyAscending {
+  const Index* sites;
+  int64_t count;
+  Extents grid;
+  Index* copy;
+  bool& ascending;
+};
+
 // out = gate > 0 ? values : 0. With gate = values this is ReLU, and with the upstream gradient as values its
 // gradient.
 template <class S>

@@ -10,6 +10,7 @@ import platform
 import sys
 import tempfile
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 
 import paddle
@@ -61,6 +62,8 @@ class Library:
             op.removeprefix("paddle_ext_"): [declared.partition(":")[0] for declared in schema["attributes"]]
             for op, schema in self.schemas.items()
         }
+        caller = ctypes.PYFUNCTYPE(ctypes.py_object)(("paddle_ext_direct_caller", self.functions))
+        self.call_directly: Callable[..., list[paddle.Tensor] | None] | None = caller()
         _paddle.register_ops(str(path))
         self.functions.paddle_ext_admit_sparse_halves()
         coo.holds_halves = True

@@ -73,11 +73,15 @@ def defer_errors(enabled: bool) -> None:
 def call(op: str, *inputs: Tensor | Sequence[Tensor] | None, **attributes: Any) -> list[Tensor]:
     """Runs a registered op. Its attributes have the names that its op.cc gives them."""
     assert library is not None
-    if _paddle.in_old_static_mode():
-        raise ArgumentValueError("there are no kernels for the old static programs: unset FLAGS_enable_pir_api=0")
-    names = library.attribute_names[op]
-    assert len(names) == len(attributes), f"{op} takes {names}"
     try:
+        if library.call_directly and paddle.in_dynamic_mode():
+            outputs = library.call_directly(op, inputs, attributes, paddle.is_grad_enabled())
+            if outputs is not None:
+                return outputs
+        if _paddle.in_old_static_mode():
+            raise ArgumentValueError("there are no kernels for the old static programs: unset FLAGS_enable_pir_api=0")
+        names = library.attribute_names[op]
+        assert len(names) == len(attributes), f"{op} takes {names}"
         return _paddle.run_custom_op(f"paddle_ext_{op}", *inputs, *[attributes[name] for name in names])
     except tuple(_REFUSALS) as error:
         if message := _KERNEL_MESSAGE.search(str(error)):
@@ -101,9 +105,10 @@ def needs_grad(*inputs: Tensor | None) -> int:
     return bits(*[value is not None and not value.stop_gradient for value in inputs])
 
 
+@functools.lru_cache(maxsize=256)
 def real(value: float) -> int:
     """Captured graphs have no double attribute, so a real number travels as its bits."""
-    return int(struct.unpack("q", struct.pack("d", value))[0])
+    return int(struct.unpack("q", struct.pack("d", value + 0.0))[0])  # The cache takes −0 for 0.
 
 
 def optional(value: Tensor | None, like: Tensor) -> Tensor | None:

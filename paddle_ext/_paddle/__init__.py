@@ -1,6 +1,6 @@
 """Every private Paddle name, version branch and wrapper of stock code. Elsewhere, only Paddle's public API is used."""
 
-from .amp import auto_cast, half_dtype, without_auto_cast
+from .amp import auto_cast, auto_cast_is_on, half_dtype, without_auto_cast
 from .custom_ops import CUSTOM_OPS_TAKE_SPARSE, register_ops, run_custom_op
 from .layers import (
     LayerWithTypedBuffers,
@@ -15,6 +15,7 @@ from .layers import (
     own_buffers,
     own_parameters,
     parameter_dtype,
+    parameter_of,
     share_norm_state,
     step_settings,
     sublayer_at,
@@ -41,6 +42,7 @@ from .tensors import (
     is_tensor,
     moved_to,
     on_same_device,
+    overwrite,
     replace_contents,
     selected_rows,
     selected_values,
@@ -59,6 +61,7 @@ __all__ = [
     "alias",
     "as_dtype",
     "auto_cast",
+    "auto_cast_is_on",
     "blank",
     "blank_selected_rows",
     "declare_write",
@@ -86,9 +89,11 @@ __all__ = [
     "moved_to",
     "norm_state",
     "on_same_device",
+    "overwrite",
     "own_buffers",
     "own_parameters",
     "parameter_dtype",
+    "parameter_of",
     "refuse_second_backward",
     "refuse_second_derivative",
     "register_ops",

@@ -20,18 +20,24 @@ class _Suspended(threading.local):
 _suspended = _Suspended()
 
 
-def _settings() -> Any:
-    """None while Paddle 2.6 builds a graph."""
-    return core._get_amp_attrs() if hasattr(core, "_get_amp_attrs") else framework._dygraph_tracer()
+_OFF = core.AmpLevel.O0
+_OFF_VALUE = _OFF.value
+# It gives None while Paddle 2.6 builds a graph.
+_settings = getattr(core, "_get_amp_attrs", framework._dygraph_tracer)
+
+
+def auto_cast_is_on() -> bool:
+    settings = _settings()
+    return settings is not None and settings._amp_level.value != _OFF_VALUE
 
 
 def without_auto_cast(function: Callable[..., _T], *args: Any, **kwargs: Any) -> _T:
-    settings = _settings()
-    level = core.AmpLevel.O0 if settings is None else settings._amp_level
-    if level == core.AmpLevel.O0:
+    if not auto_cast_is_on():
         return function(*args, **kwargs)
+    settings = _settings()
+    level = settings._amp_level
     outer, _suspended.dtype = _suspended.dtype, settings._amp_dtype
-    settings._amp_level = core.AmpLevel.O0
+    settings._amp_level = _OFF
     try:
         return function(*args, **kwargs)
     finally:

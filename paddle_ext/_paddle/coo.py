@@ -51,6 +51,11 @@ def indices_of(x: Tensor) -> Tensor:
     return indices
 
 
+def values_of(x: Tensor) -> Tensor:
+    """`x.values()`, by a shorter way where there is nothing to intercept."""
+    return paddle._C_ops.sparse_values(x) if x.stop_gradient else x.values()
+
+
 def shared_values(x: Tensor) -> Tensor | None:
     """On a plug-in device, Paddle keeps only the first of the gradients that reach a sparse tensor. There, all reads
     of its values until the next backward pass are one read, so that they are summed while they are dense."""

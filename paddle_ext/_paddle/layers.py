@@ -23,6 +23,13 @@ def own_parameters(layer: Layer) -> dict[str, Tensor]:
     return layer._parameters
 
 
+def parameter_of(layer: Layer, name: str) -> Any:
+    """`getattr`, which reaches a parameter only after a slow miss."""
+    if name in layer._parameters and paddle.in_dynamic_mode():
+        return layer._parameters[name]
+    return getattr(layer, name)
+
+
 def own_buffers(layer: Layer) -> dict[str, Tensor]:
     """As `own_parameters`."""
     return layer._buffers
@@ -115,7 +122,7 @@ class NormState(NamedTuple):
 def norm_state(layer: Layer) -> NormState:
     measures = layer.training if layer._use_global_stats is None else not layer._use_global_stats
     settings = (layer._num_features, layer._momentum, layer._epsilon, measures)
-    return NormState(*settings, layer.weight, layer.bias, layer._mean, layer._variance)
+    return NormState(*settings, *[parameter_of(layer, name) for name in ("weight", "bias", "_mean", "_variance")])
 
 
 def share_norm_state(target: Layer, source: Layer) -> None:

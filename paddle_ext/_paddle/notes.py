@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
 from typing import Generic, TypeVar
 
@@ -14,15 +15,15 @@ class Notes(Generic[_T]):
     """A note for each of some live tensors. Graph values take no attributes, nor do Paddle 2.6's tensors."""
 
     def __init__(self) -> None:
-        self._by_id: dict[int, _T] = {}
+        # A weak reference's callback runs only while the reference itself lives.
+        self._by_id: dict[int, tuple[_T, weakref.ref[Tensor]]] = {}
 
     def get(self, tensor: Tensor | None) -> _T | None:
-        return self._by_id.get(id(tensor))
+        entry = self._by_id.get(id(tensor))
+        return entry[0] if entry else None
 
     def set(self, tensor: Tensor, note: _T) -> _T:
-        if id(tensor) not in self._by_id:
-            weakref.finalize(tensor, self._by_id.pop, id(tensor), None).atexit = False
-        self._by_id[id(tensor)] = note
+        self._by_id[id(tensor)] = note, weakref.ref(tensor, functools.partial(self._by_id.pop, id(tensor)))
         return note
 
     def discard(self, tensor: Tensor | None) -> None:

@@ -15,19 +15,26 @@ from paddle.base.data_feeder import convert_dtype
 from paddle.base.framework import _current_expected_place, _dygraph_place_guard, _get_paddle_place
 
 _GRAPH_VALUES = (paddle.static.Variable, getattr(paddle.pir, "Value", paddle.static.Variable))
+_EagerTensor = core.eager.Tensor
+_TENSORS = (Tensor, *_GRAPH_VALUES)
 _dtype_names: dict[tuple[type, int], str] = {}
+# Recent Paddles give every tensor one of these objects, whose number is slow to read.
+_SHARED_DTYPES = {
+    id(getattr(paddle, name)): name
+    for name in ("float16", "bfloat16", "float32", "float64", "int32", "int64", "uint8", "bool")
+}
 
 
 def is_eager(value: object) -> bool:
-    return isinstance(value, core.eager.Tensor)
+    return isinstance(value, _EagerTensor)
 
 
 def is_tensor(value: object) -> bool:
-    return isinstance(value, (Tensor, *_GRAPH_VALUES))
+    return isinstance(value, _TENSORS)
 
 
 def is_coo(value: Any) -> bool:
-    if is_eager(value):
+    if isinstance(value, _EagerTensor):
         return bool(value.is_sparse_coo())
     return hasattr(value, "is_sparse_coo_tensor_type") and value.is_sparse_coo_tensor_type()
 
@@ -49,6 +56,8 @@ def is_initialized(value: Tensor) -> bool:
 
 def dtype_of(value: Tensor) -> str:
     dtype = value.dtype
+    if name := _SHARED_DTYPES.get(id(dtype)):
+        return name
     key = (type(dtype), int(dtype))
     if key not in _dtype_names:
         _dtype_names[key] = convert_dtype(dtype).replace("uint16", "bfloat16")
@@ -110,6 +119,15 @@ def moved_to(value: Tensor, place: Any) -> Tensor:
 def replace_contents(target: Tensor, source: Tensor) -> None:
     """Makes `target` hold what `source` does, of whatever kind, and keep its own place in autograd."""
     source._share_underline_tensor_to(target)
+
+
+def overwrite(target: Tensor, value: Tensor) -> None:
+    """`paddle.assign` outside autograd, without its slow checks where it can be."""
+    if is_eager(target) and target.stop_gradient and value.stop_gradient:
+        paddle._C_ops.assign_out_(value, target)
+    else:
+        with paddle.no_grad():
+            paddle.assign(value, target)
 
 
 def blank(kind: type[Tensor] = Tensor) -> Any:

@@ -48,7 +48,8 @@ def _hold(x: Tensor, sites: Sites, values: Tensor | None = None) -> Tensor:
 
 
 def _buffer_key(indices: Tensor, grid: tuple[int, ...]) -> Any:
-    return indices.data_ptr() if indices.shape[1] else 0, indices.shape[1], _paddle.dtype_of(indices), grid
+    count = indices.shape[1]
+    return indices.data_ptr() if count else 0, count, _paddle.dtype_of(indices), grid
 
 
 def same_indices(a: Tensor, b: Tensor) -> bool:
@@ -75,7 +76,12 @@ class Sites:
         self._elsewhere: dict[str, Sites] = {}
         _intercept_methods()
         if self.eager:
-            _by_buffer[_buffer_key(self.own, self.grid)] = self
+            key = _buffer_key(self.own, self.grid)
+            self._address, _by_buffer[key] = key[0], self
+
+    def owns(self, indices: Tensor) -> bool:
+        """Whether these are its own indices, which no user can have changed."""
+        return bool(self._address and indices.shape == self.own.shape and indices.data_ptr() == self._address)
 
     def matches(self, other: Sites) -> bool:
         """False where it would take a wait for a GPU to tell."""
@@ -195,19 +201,29 @@ def sum_groups(values: Tensor, groups: Groups) -> Tensor:
     return sum_by(append(groups.group_of, count - 1), append(values.astype("int64"), 0), count)[:-1].astype(dtype)
 
 
+def _unchanged(values: Tensor) -> Tensor:
+    return values
+
+
 def find_sites(indices: Tensor, grid: tuple[int, ...]) -> tuple[Sites, Callable[[Tensor], Tensor]]:
     """The distinct sites, in order of first occurrence, and what sums rows of values to match them."""
-    eager = _paddle.is_eager(indices)
-    if eager:
-        indices = indices.contiguous()
-        known = _by_buffer.get(_buffer_key(indices, grid))
-        if known is not None and same_indices(indices, known.own):
-            return known, lambda values: values
-    groups = sparse_tensor.group_sites(indices, checked_grid("shape", grid))
-    if eager and groups.sites.shape == indices.shape:
-        sites = _by_buffer[_buffer_key(indices, grid)] = Sites(groups.sites, grid)
-        return sites, lambda values: values
-    return Sites(groups.sites, grid), lambda values: sum_groups(values, groups)
+    checked_grid("shape", grid)
+    if not _paddle.is_eager(indices):
+        groups = sparse_tensor.group_sites(indices, grid)
+        return Sites(groups.sites, grid), functools.partial(sum_groups, groups=groups)
+    indices = indices.contiguous()
+    key = _buffer_key(indices, grid)
+    known = _by_buffer.get(key)
+    if known is not None and same_indices(indices, known.own):
+        return known, _unchanged
+    own = sparse_tensor.copy_if_ascending(indices, grid)
+    if own is None:
+        groups = sparse_tensor.group_sites(indices, grid)
+        if groups.sites.shape != indices.shape:
+            return Sites(groups.sites, grid), functools.partial(sum_groups, groups=groups)
+        own = groups.sites
+    sites = _by_buffer[key] = Sites(own, grid)
+    return sites, _unchanged
 
 
 def split(name: str, x: Any) -> tuple[Sites, Tensor, Callable[[Tensor], Tensor]]:
@@ -216,8 +232,10 @@ def split(name: str, x: Any) -> tuple[Sites, Tensor, Callable[[Tensor], Tensor]]
         kind = "a dense or CSR Tensor" if _paddle.is_tensor(x) else type(x).__name__
         raise NotSparseError(f"{name} must be a SparseCooTensor, got {kind}")
     if (held := _held.get(x)) and held[1] is not None:
-        return held[0], held[1], lambda values: values
-    indices, values = coo.indices_of(x), x.values()
+        return held[0], held[1], _unchanged
+    indices, values = coo.indices_of(x), coo.values_of(x)
+    if held and _paddle.is_eager(x) and held[0].owns(indices) and len(values.shape) > 1:
+        return held[0], values, _unchanged
     _checks.tensor(f"{name}'s indices", indices, _checks.INDICES)
     _checks.shape(f"{name}'s indices", indices, ["axes", values.shape[0] if values.ndim else 0], "its values")
     sites, merge = find_sites(indices, tuple(x.shape[: indices.shape[0]]))

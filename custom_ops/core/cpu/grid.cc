@@ -8,21 +8,30 @@
 namespace paddle_ext {
 namespace {
 
-// Adds one axis to the keys, and returns whether every coordinate is in [0, size). One that is not sets a
-// sign bit: the baseline could not vectorise a comparison.
+// Adds up to four axes to the keys in one pass, and returns whether every coordinate is inside the grid.
 template <class Index>
-bool add_axis(const Index* __restrict along, int64_t count, int64_t size, uint64_t stride,
+bool add_axes(const Grid& grid, size_t first, const Index* indices, int64_t count, int64_t begin, int64_t end,
               int64_t* __restrict keys) {
-  using Unsigned = std::make_unsigned_t<Index>;
-  const Unsigned last = lesser(size - 1, std::numeric_limits<Index>::max());
-  Unsigned signs = 0;
-  for (int64_t i = 0; i < count; ++i) signs |= Unsigned(along[i]) | (last - Unsigned(along[i]));
-  if (stride >> 32) {
-    for (int64_t i = 0; i < count; ++i) keys[i] += Unsigned(along[i]) * stride;
-  } else {
-    for (int64_t i = 0; i < count; ++i) keys[i] += uint64_t{Unsigned(along[i])} * uint32_t(stride);
+  constexpr int kAxes = 4;
+  const Index* along[kAxes];
+  uint64_t strides[kAxes], sizes[kAxes];
+  for (size_t i = 0; i < kAxes; ++i) {
+    const size_t axis = lesser(first + i, grid.sizes.size() - 1);  // A repeated axis adds nothing.
+    along[i] = indices + axis * count;
+    strides[i] = axis == first + i ? grid.strides[axis] : 0;
+    sizes[i] = grid.sizes[axis];
   }
-  return Index(signs) >= 0;
+  for (int64_t row = begin; row < end; ++row) {
+    uint64_t key = first ? keys[row] : grid.origin;
+#pragma GCC unroll 4
+    for (int i = 0; i < kAxes; ++i) {
+      const uint64_t coordinate = along[i][row];
+      if (coordinate >= sizes[i]) return false;
+      key += coordinate * strides[i];
+    }
+    keys[row] = key;
+  }
+  return true;
 }
 
 }  // namespace
@@ -48,18 +57,19 @@ Buffer<int64_t> Grid::keys(const Index* indices, int64_t count, bool drop_outsid
   require(count <= kMaxItems, "there may be at most ", kMaxItems, " sites, got ", count);
   Buffer<int64_t> result(count);
   parallel_blocks(count, 4096, [&, key = result.data()](int64_t begin, int64_t end) {
-    bool outside = false;
-    std::fill(key + begin, key + end, origin);
-    for (size_t axis = 0; axis < sizes.size(); ++axis) {
-      outside |=
-          !add_axis(indices + axis * count + begin, end - begin, sizes[axis], strides[axis], key + begin);
-    }
-    for (int64_t i = begin; outside && i < end; ++i) {
+    bool inside = true;
+    for (size_t first = 0; inside && first < sizes.size(); first += 4)
+      inside = add_axes(*this, first, indices, count, begin, end, key);
+    for (int64_t i = begin; !inside && i < end; ++i) {
+      key[i] = origin;
       for (size_t axis = 0; axis < sizes.size(); ++axis) {
         const int64_t coordinate = indices[axis * count + i];
-        if (within(coordinate, sizes[axis])) continue;
-        if (!drop_outside) fail_outside(axis, i, coordinate, sizes);
-        key[i] = cells;
+        if (!within(coordinate, sizes[axis])) {
+          if (!drop_outside) fail_outside(axis, i, coordinate, sizes);
+          key[i] = cells;
+          break;
+        }
+        key[i] += coordinate * strides[axis];
       }
     }
   });

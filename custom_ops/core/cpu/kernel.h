@@ -93,8 +93,7 @@ PADDLE_EXT_INLINE V pad(V value, Full, Lane<V>) {
 }
 template <class V>
 PADDLE_EXT_INLINE V pad(V value, int count, Lane<V> fill) {
-  static constexpr Lane<V> kIndex[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-  return load(kIndex) < Lane<V>(count) ? value : splat(fill);
+  return lane_numbers<Lane<V>>() < Lane<V>(count) ? value : splat(fill);
 }
 
 // Calls body(std::integral_constant<int, n>) for a run-time n in [1, kMax].

@@ -2,6 +2,8 @@
 // Every function gives the same bits on every instruction set, except that the baseline's fma rounds twice.
 #pragma once
 
+#include <array>
+
 #include "core/math.h"
 
 #if defined(__x86_64__)
@@ -276,18 +278,61 @@ class Writer {
   [[maybe_unused]] const bool streaming_;
 };
 
-constexpr int kSearchWindow = 8;
+// table[places[i]] in each lane.
+template <class V>
+PADDLE_EXT_INLINE V look_up(V table, V places) {
+#if defined(__clang__)
+  V found;
+  for (int lane = 0; lane < kLanes<Lane<V>>; ++lane) found[lane] = table[places[lane]];
+  return found;
+#else
+  return __builtin_shuffle(table, places);
+#endif
+}
 
-// How many of kSearchWindow ascending keys are below `bound`.
-PADDLE_EXT_INLINE int count_below(const int64_t* keys, int64_t bound) {
+template <class T>
+PADDLE_EXT_INLINE Vec<T> lane_numbers() {
+  static constexpr T kNumbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  return load_pack<kLanes<T>>(kNumbers, Full{});
+}
+
+// Stores first[i], second[i] for each lane where `kept` holds, in order, and returns how many they are. It
+// may write two whole vectors.
+PADDLE_EXT_INLINE int store_pairs_where(int32_t* to, Vec<int32_t> first, Vec<int32_t> second,
+                                        Vec<int32_t> kept) {
 #if defined(PADDLE_EXT_AVX512)
-  return __builtin_popcount(_mm512_cmplt_epi64_mask(_mm512_loadu_si512(keys), _mm512_set1_epi64(bound)));
+  const __mmask16 lanes = _mm512_movepi32_mask(__m512i(kept));
+  const __m512i a = _mm512_maskz_compress_epi32(lanes, __m512i(first)),
+                b = _mm512_maskz_compress_epi32(lanes, __m512i(second));
+  const Vec<int32_t> low{0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23};
+  _mm512_storeu_si512(to, _mm512_permutex2var_epi32(a, __m512i(low), b));
+  _mm512_storeu_si512(to + 16, _mm512_permutex2var_epi32(a, __m512i(low + 8), b));
+  return __builtin_popcount(lanes);
 #elif defined(PADDLE_EXT_AVX2)
-  const int low = _mm256_movemask_pd(__m256d(load_pack<4>(keys, Full{}) < bound));
-  return __builtin_popcount(low | _mm256_movemask_pd(__m256d(load_pack<4>(keys + 4, Full{}) < bound)) << 4);
+  // For each set of lanes, a byte for each with its number. They are placed so that unpacking orders them.
+  static constexpr auto kNumbers = [] {
+    constexpr int kPlaces[] = {0, 1, 4, 5, 2, 3, 6, 7};
+    std::array<uint64_t, 256> numbers{};
+    for (int lanes = 0; lanes < 256; ++lanes) {
+      for (uint64_t lane = 0, next = 0; lane < 8; ++lane) {
+        if (lanes >> lane & 1) numbers[lanes] |= lane << 8 * kPlaces[next++];
+      }
+    }
+    return numbers;
+  }();
+  const int lanes = _mm256_movemask_ps(__m256(kept));
+  const __m256i order = _mm256_cvtepu8_epi32(_mm_cvtsi64_si128(kNumbers[lanes]));
+  const __m256i a = _mm256_permutevar8x32_epi32(__m256i(first), order),
+                b = _mm256_permutevar8x32_epi32(__m256i(second), order);
+  store_pack(to, _mm256_unpacklo_epi32(a, b), Full{});
+  store_pack(to + 8, _mm256_unpackhi_epi32(a, b), Full{});
+  return __builtin_popcount(lanes);
 #else
   int count = 0;
-  for (int i = 0; i < kSearchWindow; ++i) count += keys[i] < bound;
+  for (int lane = 0; lane < kLanes<int32_t>; count -= kept[lane++]) {
+    to[2 * count] = first[lane];
+    to[2 * count + 1] = second[lane];
+  }
   return count;
 #endif
 }

@@ -36,6 +36,14 @@ def group_sites(indices: Tensor, grid: Sequence[int], order: Order = "first", dr
     return Groups(*kernels.constants(parts))
 
 
+def copy_if_ascending(indices: Tensor, grid: Sequence[int]) -> Tensor | None:
+    """A short cut for eager indices on the CPU, which are often sorted and distinct, and then need no grouping."""
+    if not (indices.place.is_cpu_place() and kernels.can_run(indices)):
+        return None
+    (sites,) = kernels.call("sparse_ascending", indices, shape=list(grid))
+    return sites if sites.ndim == 2 else None
+
+
 def group_samples(indices: Tensor, batch: int) -> tuple[Tensor, Tensor]:
     """Members and offsets: sample b holds the rows members[offsets[b]:offsets[b + 1]]."""
     if not kernels.can_run(indices):

@@ -80,9 +80,8 @@ class BatchNorm(_paddle.StockSparseBatchNorm):
         measures = state.measures
         out, next_mean, next_variance = self._normalise(values, widened(state, _paddle.dtype_of(values)), measures)
         if measures and self.training:
-            with paddle.no_grad():
-                paddle.assign(_paddle.as_dtype(next_mean, _paddle.dtype_of(state.mean)), state.mean)
-                paddle.assign(_paddle.as_dtype(next_variance, _paddle.dtype_of(state.variance)), state.variance)
+            for running, value in ((state.mean, next_mean), (state.variance, next_variance)):
+                _paddle.overwrite(running, _paddle.as_dtype(value, _paddle.dtype_of(running)))
         return _sites.pack(sites, out)
 
     def _normalise(self, values: Tensor, state: _paddle.NormState, measures: bool) -> op.Normalised:

@@ -11,7 +11,7 @@ from ..._errors import ArgumentValueError
 from ..._ops import sparse_block
 from ..._ops.sparse_conv import Kind, NeighbourMap
 from .. import _sites
-from ._window import Window
+from ._window import window_of
 
 
 def checked_groups(groups: Any, **channels: int) -> int:
@@ -39,7 +39,7 @@ class Convolution:
         if min(weight.shape) < 1:
             raise ArgumentValueError(f"weight must not be empty, got shape {list(weight.shape)}")
         self._groups = checked_groups(groups, out_channels=self.channels)
-        self._window = Window(layout, kernel, *window)
+        self._window = window_of(layout, kernel, *window)
         sites, values = _sites.unpack("x", x, [layout], depth * self._groups)
         self._sites = sites.beside(weight)
         values, weight, bias = (_paddle.auto_cast("sparse_conv", value) for value in (values, weight, bias))

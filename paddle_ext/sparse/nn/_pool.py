@@ -11,11 +11,11 @@ from ... import _checks
 from ..._entry import graph_breaking, named
 from ..._ops import sparse_tensor
 from .. import _sites
-from ._window import Window
+from ._window import Window, window_of
 
 
 def _pool_window(layout: str, kernel_size: Any, stride: Any, padding: Any) -> Window:
-    return Window(layout, kernel_size, kernel_size if stride is None else stride, padding)
+    return window_of(layout, kernel_size, kernel_size if stride is None else stride, padding)
 
 
 def _pool(x: Tensor, window: Window, ceil_mode: bool, mode: str) -> Tensor:

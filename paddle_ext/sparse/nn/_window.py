@@ -110,3 +110,14 @@ class Window:
                 f"padding {pairs} leaves nothing of the grid {list(grid[1:])}: its output would be {fine}"
             )
         return self._geometry(grid[0], fine, grid[1:], [before for before, _ in pairs])
+
+
+_windows: dict[str, Window] = {}
+
+
+def window_of(layout: str, *arguments: Any) -> Window:
+    """A `Window`, checked only once for the same arguments. Their text tells 1 from True and from 1.0."""
+    key = repr((layout, _checks.plain(arguments)))
+    if key not in _windows:
+        _windows[key] = Window(layout, *arguments)
+    return _windows[key]
