@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import tempfile
+from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
-from case import Framework, Step, case, noise
+from case import Framework, Step, case, median_seconds, noise
 
 RATE = 0.01
 
@@ -90,9 +93,8 @@ def narrow(contender: str, bags: Bags, storage: str) -> Step:
 
 
 def many_tables(contender: str, tables: list[Bags]) -> Step:
-    framework, drawn = Framework(contender), [bags.draw(seed) for seed, bags in enumerate(tables)]
-    ids = framework.tensor(np.concatenate([ids for ids, _ in drawn]))
-    offsets = framework.tensor(np.concatenate([[0], *(np.diff(offsets) for _, offsets in drawn)]).cumsum())
+    framework = Framework(contender)
+    ids, offsets = map(framework.tensor, _features(tables))
     upstream = framework.tensor(noise(tables[0].batch, sum(bags.dim for bags in tables)))
     if contender == "ours":
         from paddle_ext import nn
@@ -120,12 +122,75 @@ def many_tables(contender: str, tables: list[Bags]) -> Step:
     return train
 
 
+def _features(features: list[Bags]) -> tuple[np.ndarray, np.ndarray]:
+    drawn = [bags.draw(seed) for seed, bags in enumerate(features)]
+    lengths = np.concatenate([[0], *(np.diff(offsets) for _, offsets in drawn)])
+    return np.concatenate([ids for ids, _ in drawn]), lengths.cumsum()
+
+
+def shared_table(contender: str, features: int, bags: Bags) -> Step:
+    """PyTorch looks all of the features up in one call, which is its fastest way."""
+    framework = Framework(contender)
+    ids, offsets = map(framework.tensor, _features([bags] * features))
+    table, upstream = noise(bags.rows, bags.dim), noise(bags.batch, features, bags.dim)
+    if contender == "ours":
+        from paddle_ext import nn
+
+        layer: Any = nn.EmbeddingBagCollection([bags[:2]], optimizer="adam", learning_rate=RATE, features=[0] * features)
+        (weight,) = layer.weights
+        weight.set_value(table)
+        gradient = framework.tensor(upstream.reshape(bags.batch, -1))
+    else:
+        torch = framework.module
+        options = {"mode": "sum", "sparse": True, "include_last_offset": True}
+        layer = torch.nn.EmbeddingBag.from_pretrained(torch.tensor(table), freeze=False, **options)
+        weight, optimizer = layer.weight, torch.optim.SparseAdam(layer.parameters(), RATE)
+        gradient = framework.tensor(upstream.transpose(1, 0, 2).reshape(-1, bags.dim))
+
+    def train() -> list[Any]:
+        framework.loss(layer(ids, offsets), gradient).backward()
+        if not framework.is_paddle:
+            optimizer.step()
+            optimizer.zero_grad()
+        return [weight]
+
+    return train
+
+
+def serving() -> Iterator[str]:
+    """For `scaling`: an exported collection beside the eager one, from NumPy's arrays to NumPy's."""
+    import paddle
+
+    from paddle_ext import nn
+
+    bags = Bags(200_000, 64, 4, 1, 256)
+    arrays, trained = _features([bags] * 26), nn.EmbeddingBagCollection([bags[:2]] * 26)
+    for name, layer in (("float32", trained), ("8-bit", nn.QuantizedEmbeddingBagCollection.from_float(trained))):
+        layer.eval()
+        with paddle.no_grad():
+            eager = median_seconds(partial(lambda f: f(*map(paddle.to_tensor, arrays)).numpy(), layer), 1)
+        with tempfile.TemporaryDirectory() as directory:
+            paddle.jit.save(layer, f"{directory}/m", [paddle.static.InputSpec([None], "int64") for _ in arrays])
+            config = paddle.inference.Config(f"{directory}/m.json", f"{directory}/m.pdiparams")
+            config.disable_glog_info()
+            served = median_seconds(partial(_predict, paddle.inference.create_predictor(config), arrays), 1)
+        yield f"26 {name} tables, 256 bags each: eagerly, then in the predictor | {eager * 1e3:.2g} → {served * 1e3:.2g} ms"
+
+
+def _predict(predictor: Any, arrays: Sequence[np.ndarray]) -> np.ndarray:
+    for name, array in zip(predictor.get_input_names(), arrays):
+        predictor.get_input_handle(name).copy_from_cpu(array)
+    predictor.run()
+    return np.asarray(predictor.get_output_handle(predictor.get_output_names()[0]).copy_to_cpu())
+
+
 SINGLE = {
     "sum": (Bags(), "sum", "lookup"),
     "sum.16": (Bags(dim=16), "sum", "lookup"),
     "sum.100": (Bags(dim=100), "sum", "lookup"),
     "mean.300": (Bags(200_000, 300, skew=1), "mean", "lookup"),
     "sum.short": (Bags(length=2, batch=65536), "sum", "lookup"),
+    "sum.small": (Bags(batch=32), "sum", "lookup"),
     "max": (Bags(), "max", "lookup"),
     "train.dense": (Bags(100_000, skew=1), "mean", "grad"),
     "train.sgd": (Bags(skew=1), "sum", "sgd"),
@@ -151,5 +216,13 @@ CASES = [
         many_tables,
         ["fbgemm"],
         [Bags(200_000, 64, (1, 4, 20)[table % 3], 1, 2048) for table in range(26)],
+    ),
+    case(
+        "embedding_bag.shared.adam",
+        "26 features of one 1,000,000 × 16 table, 2,048 bags of 2 each, Adam",
+        shared_table,
+        ["torch"],
+        26,
+        Bags(1_000_000, 16, 2, 1, 2048),
     ),
 ]

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import numbers
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 import paddle
@@ -18,6 +19,21 @@ FLOATS = ("float32", "float64")
 HALVES = ("float16", "bfloat16")
 FLOATS_AND_HALVES = FLOATS + HALVES
 INDICES = ("int32", "int64")
+
+
+_T = TypeVar("_T")
+_SIMPLE = frozenset([type(None), bool, int, float, str])
+
+
+def remembered(check: Callable[..., _T]) -> Callable[..., _T]:
+    """For a check of options: it runs once for the same plain arguments. Callers must not change its result."""
+    cached = functools.lru_cache(maxsize=256, typed=True)(check)
+
+    @functools.wraps(check)
+    def call(*args: Any) -> _T:
+        return cached(*args) if _SIMPLE.issuperset(map(type, args)) else check(*args)
+
+    return call
 
 
 def tensor(name: str, value: Any, dtypes: Sequence[str]) -> str:

@@ -57,11 +57,8 @@ def _tables(put: _Put) -> list[Tensor]:
     table, state = put(_numbers(3, 4)), put(np.ones(3, np.float32))
     out, lookup = bag.look_up_tables([table], bags._replace(max_norm=1.0), for_training=True)
     (rows,) = lookup.row_gradients(upstream, 1.0)
-    lookup.update(
-        upstream,
-        1.0,
-        bag.FusedStep("rowwise_adagrad", [bag.TableStep(0.5, 0, 0, state, put(np.array([0], np.int64)), 0)]),
-    )
+    step = bag.TableStep(0.5, 0, 0, [state], put(np.array([0], np.int64)), 0)
+    lookup.update(upstream, 1.0, bag.FusedStep("rowwise_adagrad", [step]))
     quantized = bag.quantized_embedding_bag(put(np.full((3, 12), 60, np.uint8)), bags, 8, 4)
     return [*results, out, *(rows or ()), table, state, quantized]
 

@@ -72,14 +72,15 @@ def embedding_bag(
     return out.reshape(*shape, weight.shape[1])
 
 
-def collection(ids, offsets, tables, per_sample_weights=None, mode="sum"):
-    batch = (len(offsets) - 1) // len(tables)
-    columns = []
-    for t, table in enumerate(tables):
-        own = offsets[t * batch : (t + 1) * batch + 1]
-        span = slice(own[0], own[-1])
+def collection(ids, offsets, tables, per_sample_weights=None, mode="sum", features=None, padding_idx=None):
+    features = range(len(tables)) if features is None else features
+    modes = [mode] * len(features) if isinstance(mode, str) else mode
+    batch, columns = (len(offsets) - 1) // len(features), []
+    for f, t in enumerate(features):
+        own = offsets[f * batch : (f + 1) * batch + 1]
+        span, padding = slice(own[0], own[-1]), padding_idx and padding_idx[t]
         weights = None if per_sample_weights is None else per_sample_weights[span]
-        columns.append(embedding_bag(ids[span], table, own - own[0], weights, mode, include_last_offset=True))
+        columns.append(embedding_bag(ids[span], tables[t], own - own[0], weights, modes[f], padding, True))
     return np.concatenate(columns, 1)
 
 

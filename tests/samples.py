@@ -127,8 +127,8 @@ def _call_collection(layer, ids, offsets, first, second, weights=None):
     return _holding(layer, **{"weights.0": first, "weights.1": second})(ids, offsets, weights)
 
 
-def _collection(mode, weighted):
-    call = partial(_call_collection, nn.EmbeddingBagCollection([(1, 1)] * 2, mode))
+def _collection(mode, weighted, **options):
+    call = partial(_call_collection, nn.EmbeddingBagCollection([(5, 1)] * 2, mode, **options))
 
     def draw(rng, large):
         rows = 2000 if large else 5
@@ -142,11 +142,11 @@ def _collection(mode, weighted):
         )
 
     def oracle(ids, offsets, first, second, weights=None):
-        return oracles.collection(ids, offsets, [first, second], weights, mode)
+        return oracles.collection(ids, offsets, [first, second], weights, mode, **options)
 
     return Sample(
         "EmbeddingBagCollection",
-        mode,
+        mode if isinstance(mode, str) else "-".join(mode),
         draw,
         call,
         oracle,
@@ -404,6 +404,33 @@ def _quantized(bits, mode):
     )
 
 
+def _call_quantized_collection(layers, ids, offsets, packed, weights):
+    return layers[packed.shape[1]](ids, offsets, weights.astype("float32"))
+
+
+def _quantized_collection(bits):
+    options, layers = {"mode": ["sum", "mean", "sqrtn"], "features": [1, 0, 1], "padding_idx": [2, None]}, []
+    for shapes in ([(7, 3), (8, 2)], [(2000, 147), (2001, 24)]):
+        trained = nn.EmbeddingBagCollection(shapes, **options)
+        for seed, table in enumerate(trained.weights):
+            table.set_value(np.random.default_rng(seed).standard_normal(table.shape, np.float32))
+        layers.append(nn.QuantizedEmbeddingBagCollection.from_float(trained, bits))
+    by_width = {layer.weights[0].shape[1]: layer for layer in layers}
+
+    def draw(rng, large):
+        ids, offsets = _bags(rng, *((900, 20, 2000) if large else (6, 4, 7)))
+        packed = layers[large].weights[0].numpy()
+        return {"ids": ids, "offsets": offsets, "packed": packed, "weights": rng.uniform(0.5, 2, len(ids))}
+
+    def oracle(ids, offsets, packed, weights):
+        layer = by_width[packed.shape[1]]
+        tables = [oracles.dequantize(table.numpy(), dim, bits) for table, dim in zip(layer.weights, layer._dims)]
+        return oracles.collection(ids, offsets, tables, weights, **options)
+
+    call = partial(_call_quantized_collection, by_width)
+    return Sample("QuantizedEmbeddingBagCollection", str(bits), draw, call, oracle, ("weights",), halves=False)
+
+
 _subm = partial(oracles.subm_conv3d, grid=GRID)
 _merged = oracles.merge_duplicates
 _SLAB = (PLANE[0], 1, *PLANE[1:])
@@ -429,6 +456,9 @@ SAMPLES = [
     _max_norm(1.5),
     _collection("sqrtn", True),
     _collection("max", False),
+    _collection(["mean", "sum", "sqrtn"], True, features=[1, 0, 1], padding_idx=[None, 1]),
+    _collection(["max", "mean", "sum"], False, features=[0, 1, 0], padding_idx=[0, None]),
+    *(_quantized_collection(bits) for bits in (8, 4)),
     *(_quantized(bits, mode) for bits in (8, 4) for mode in ("mean", "max")),
     _batch_norm(True),
     _batch_norm(False),

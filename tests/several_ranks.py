@@ -98,20 +98,31 @@ def sync_batch_norm():
 
 def sharding():
     rank = dist.get_rank()
-    for shapes, optimizer in ((SHAPES, "rowwise_adagrad"), (SHAPES, None), (SHAPES[:1], "adagrad")):
+    shared = {
+        "features": [2, 1, 0, 1, 2],
+        "mode": ["sum", "mean", "sqrtn", "sum", "mean"],
+        "padding_idx": [1, 2, None, 0],
+    }
+    for shapes, options in (
+        (SHAPES, {"optimizer": "rowwise_adagrad", "mode": "mean"}),
+        (SHAPES, {"optimizer": "adam", "weight_decay": 0.1, **shared}),
+        (SHAPES, shared),
+        (SHAPES[:2], {"optimizer": "sgd", "features": [0, 0]}),
+        (SHAPES[:1], {"optimizer": "adagrad"}),
+    ):
         paddle.seed(0)
-        single = nn.EmbeddingBagCollection(shapes, "mean", optimizer=optimizer)
-        layer = nn.EmbeddingBagCollection(shapes, "mean", optimizer=optimizer, shard=True)
+        single, layer = (nn.EmbeddingBagCollection(shapes, **options, shard=shard) for shard in (False, True))
+        features = len(options.get("features", shapes))
         assert layer.set_state_dict(single.state_dict())[0] == []
         held = exchange.all_gather(tensor([weight is not None for weight in layer.weights], "int64"))
         assert held.sum(0).tolist() == [1] * len(shapes)
         parallel = paddle.DataParallel(layer)
         for seed in range(3):
-            batches = bags(seed, len(shapes), empty=seed == 1)
+            batches = bags(seed, features, empty=seed == 1)
             own = [tensor(a, grad=a.dtype.kind == "f") for a in batches[rank]]
             out = parallel(*own)
             out.square().sum().backward()
-            joined, places = join(batches, len(shapes))
+            joined, places = join(batches, features)
             expected = single(*joined)
             (expected.square().sum() / len(batches)).backward()
             first = sum(range(3, 3 + rank))
@@ -119,9 +130,9 @@ def sharding():
             close(own[2].grad, array(joined[2].grad)[places == rank] * len(batches))
             compare(layer, single)
             for ours, theirs in zip(layer.weights, single.weights):
-                if ours is not None and optimizer is None:
+                if ours is not None and theirs.grad is not None:
                     close(ours.grad, theirs.grad)
-        ids, offsets, _ = bags(0, len(shapes))[rank]
+        ids, offsets, _ = bags(0, features)[rank]
         with pytest.raises(IndexError if rank == 1 else ValueError, match=r"the id 99|rank 1"):
             layer(tensor(ids * 0 + 99 * (rank == 1)), tensor(offsets))
         compare(layer, single)

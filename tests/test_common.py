@@ -57,7 +57,7 @@ def test_op_test(sample, dtype, device):
     case.check_output()
     if sample.differentiable:
         # A quantised table computes in float32 whatever it is given.
-        if sample.op == "QuantizedEmbeddingBag":
+        if sample.op.startswith("Quantized"):
             case.inputs = draw(sample, "float32")
         case.check_grad(sample.differentiable, "out")
 

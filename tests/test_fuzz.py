@@ -38,7 +38,7 @@ def test_an_internal_error_is_no_refusal(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "sample", [s for s in SAMPLES if s.op not in ("BatchNorm", "Sequential", "QuantizedEmbeddingBag")], ids=str
+    "sample", [s for s in SAMPLES if not s.op.startswith(("BatchNorm", "Sequential", "Quantized"))], ids=str
 )
 @fuzz()
 @given(data=st.data())
@@ -119,6 +119,7 @@ def valid_calls():
         (sparse.devoxelize, x, ids[0]),
         (nn.EmbeddingBag.from_pretrained, table),
         (nn.QuantizedEmbeddingBag.from_float, nn.EmbeddingBag(2, 2)),
+        (nn.QuantizedEmbeddingBagCollection.from_float, nn.EmbeddingBagCollection([(2, 2)])),
         (nn.RowConv(2, 2).step, frames),
         (nn.RowConv(2, 2).flush, frames),
         (nn.RowConv(2, 2).initial_state, 1),
@@ -127,6 +128,7 @@ def valid_calls():
         (nn.EmbeddingBag, (2, 2), (ids,)),
         (nn.QuantizedEmbeddingBag, (2, 2), (ids,)),
         (nn.EmbeddingBagCollection, ([(2, 2)],), (ids[0], tensor([0, 2]))),
+        (nn.QuantizedEmbeddingBagCollection, ([(2, 2)],), (ids[0], tensor([0, 2]))),
         (nn.RowConv, (2, 1), (frames,)),
         (nn.KLDivLoss, (), (table, table)),
         *((layer, (2, 2, 3), (x,)) for layer in (S.Conv3D, S.SubmConv3D, S.Conv3DTranspose)),

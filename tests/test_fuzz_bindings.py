@@ -43,14 +43,14 @@ def exercise_every_op():
         (out.values() if out.is_sparse() else out).sum().backward()
     frames = tensor(np.ones((2, 3, 2), "float32"), grad=True)
     nn.RowConv(2, 2).step(frames, frames[:, :1])
-    nn.EmbeddingBagCollection([(3, 2), (4, 5)], "max", optimizer="adagrad")(
-        tensor([2, 0, 3]), [0, 1, 3]
-    ).sum().backward()
+    nn.EmbeddingBagCollection([(3, 2), (4, 5)], "max", optimizer="adam")(tensor([2, 0, 3]), [0, 1, 3]).sum().backward()
     kernels.call("batch_norm_moments", frames[0])
     table, options = frames[0].detach().clone(), {"mode": "sum", "padding_idx": -1, "include_last_offset": False}
-    options |= {"scale_grad_by_freq": False, "needs_grad": 0, "scale": 0, "learning_rate": 0, "frozen": []}
+    options |= {"scale_grad_by_freq": False, "needs_grad": 0, "scale": 0}
     inputs = [table], None, tensor([[1]]), None, tensor([0], "int32"), table[:1].clone(), [table]
-    kernels.call("embedding_bag_update", *inputs, optimizer="sgd", **options)
+    kernels.call("embedding_bag_update", *inputs, optimizer="sgd", learning_rate=0, frozen=[], **options)
+    kernels.call("embedding_bag_rows", *inputs[:-1], **options)
+    nn.EmbeddingBag(3, 2, max_norm=1.0, sparse=True)(tensor([[2, 0]]))
 
 
 def as_arrays(value):

@@ -1,5 +1,5 @@
 // Maths that every processor shares. V is a vector on the CPU and a plain number on a GPU, so a choice is
-// always `?:` and never a branch. `Math` is the processor's own: splat, fma, exp, log and tanh.
+// always `?:` and never a branch. `Math` is the processor's own: splat, fma, sqrt, exp, log and tanh.
 #pragma once
 
 #include "core/types.h"

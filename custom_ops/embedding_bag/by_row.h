@@ -9,9 +9,9 @@
 
 namespace paddle_ext::embedding_bag {
 
-// One id of the batch: the row that it reads, its bag, and its place among the ids.
+// One id of the batch: the row that it reads, its bag among the table's, and its place among the ids.
 struct Use {
-  uint32_t row, sample, position;
+  uint32_t row, bag, position;
 };
 
 // A group takes this many uses and the rest of the last one's row, so that its gradients stay in cache.
@@ -23,12 +23,31 @@ struct RowGroup {
   int64_t rows, rows_before;  // Distinct rows here, and in earlier groups.
 };
 
-// Throws unless each of the table's ids is padding or in [0, rows).
-void check_ids(const Bags& bags, int64_t table, int64_t rows);
+// Throws unless each of the feature's ids is padding or in [0, rows).
+void check_ids(const Bags& bags, int64_t feature, Pooling pooling, int64_t rows, int64_t table);
+
+// The features that read one table, and how many ids they have.
+struct Readers {
+  std::vector<int64_t> features;
+  int64_t uses = 0;
+  int64_t padding = kNoPadding;
+};
+
+template <class S>
+std::vector<Readers> readers_by_table(const Problem<S>& p) {
+  std::vector<Readers> readers(p.tables.size());
+  for (int64_t f = 0; f < p.bags.features; ++f) {
+    Readers& own = readers[p.features[f].table];
+    own.features.push_back(f);
+    own.uses += p.bags.offsets[(f + 1) * p.bags.batch] - p.bags.offsets[f * p.bags.batch];
+    own.padding = p.features[f].padding;
+  }
+  return readers;
+}
 
 struct UsesByRow {
   // Leaves out padding. The ids must have been checked.
-  UsesByRow(const Bags& bags, int64_t table, int64_t rows);
+  UsesByRow(const Bags& bags, const Readers& readers, int64_t rows);
 
   std::vector<RowGroup> groups;
   int64_t touched_rows = 0;
@@ -40,15 +59,13 @@ struct UsesByRow {
 // Calls body(table). Tables with few ids run side by side, each within one core's cache; the others run in
 // turn, so that their own loops get all the threads. Last comes first, as the lookup left its rows in cache.
 template <class Body>
-void for_tables(const Bags& bags, const Body& body) {
-  const auto is_small = [&, limit = bags.size / (2 * num_threads())](int64_t table) {
-    return bags.offsets[(table + 1) * bags.batch] - bags.offsets[table * bags.batch] < limit;
-  };
-  parallel_for(bags.tables, [&](int64_t from_end) {
-    if (is_small(bags.tables - 1 - from_end)) body(bags.tables - 1 - from_end);
+void for_tables(const Bags& bags, const std::vector<Readers>& readers, const Body& body) {
+  const int64_t tables = readers.size(), small = bags.size / (2 * num_threads());
+  parallel_for(tables, [&](int64_t from_end) {
+    if (readers[tables - 1 - from_end].uses < small) body(tables - 1 - from_end);
   });
-  for (int64_t table = 0; table < bags.tables; ++table) {
-    if (!is_small(table)) body(table);
+  for (int64_t table = 0; table < tables; ++table) {
+    if (readers[table].uses >= small) body(table);
   }
 }
 

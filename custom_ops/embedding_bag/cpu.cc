@@ -1,6 +1,7 @@
 // The CPU kernels that walk the bags: the lookup, and the gradient of the per-sample weights.
 // Both wait on memory, so they prefetch rows well ahead and keep their sums in registers.
 #include <algorithm>
+#include <utility>
 
 #include "core/cpu/kernel.h"
 #include "embedding_bag/by_row.h"
@@ -10,7 +11,7 @@ namespace {
 
 using namespace embedding_bag;
 
-constexpr int kSumVectors = 8, kWinnerVectors = 4;
+constexpr int kSumVectors = kLanes<float> == 8 ? 13 : 8, kWinnerVectors = 4;
 
 // Reads a table's rows as wide vectors.
 template <class S>
@@ -59,128 +60,182 @@ struct RowReader<Codes<kBits>> {
   int64_t stride;
 };
 
-// A task: some consecutive bags of one table, with their ids checked and their padding left out.
+// A task: some consecutive bags of one feature, with their ids checked and their padding left out.
 template <class S>
 class BagRun {
  public:
   BagRun(const Problem<S>& p, int64_t index, int64_t first_sample, int64_t samples)
-      : table(p.tables[index]),
-        reader(table),
+      : feature(p.features[index]),
+        reader(feature),
         first_bag(index * p.bags.batch + first_sample),
         count(samples),
-        first_output(first_sample * p.width + table.column) {
-    const Bags bags = p.bags;
-    const int64_t* offsets = bags.offsets + first_bag;
-    const int64_t rows = table.rows, size = offsets[count] - offsets[0];
+        first_output(first_sample * p.width + feature.column),
+        ahead(greater(kFewestAhead, kBytesAhead / greater(4 * kCacheLine, reader.stride * sizeof(S)))),
+        ids(p.bags.ids),
+        starts(p.bags.offsets + first_bag) {
+    if (feature.padding != kNoPadding) drop_padding();
     // The first rows are on their way while the ids are checked.
-    for (int64_t i = 0; i < lesser(kAhead, size); ++i)
-      prefetch(reader.data, uint64_t(bags.ids[offsets[0] + i]) * reader.stride, lesser(reader.stride, 128));
-    scratch_ = Buffer<uint32_t>(2 * size + kAhead + count + 1);
-    ids = scratch_.data();
-    positions = ids + size + kAhead;
-    starts = positions + size;
-    bool bad = false;
-    if (bags.padding == kNoPadding) {
-      const int64_t first = offsets[0];
-      uint64_t largest = 0;
-      for (int64_t i = 0; i < size; ++i) {
-        const uint64_t id = bags.ids[first + i];
-        largest = id > largest ? id : largest;
-        ids[i] = id;
-        positions[i] = first + i;
-      }
-      for (int64_t b = 0; b <= count; ++b) starts[b] = offsets[b] - first;
-      bad = size > 0 && !within(largest, rows);
-    } else {
-      uint32_t kept = 0;
-      starts[0] = 0;
-      for (int64_t b = 0; b < count; ++b) {
-        for (int64_t i = offsets[b], end = offsets[b + 1]; i < end; ++i) {
-          const int64_t id = bags.ids[i];
-          ids[kept] = id;
-          positions[kept] = i;
-          kept += id != bags.padding;  // The next id overwrites padding, which saves a branch.
-          bad |= (id != bags.padding) & !within(id, rows);
-        }
-        starts[b + 1] = kept;
-      }
-    }
-    if (bad) check_ids(bags, index, rows);
-    memset(ids + starts[count], 0, kAhead * sizeof *ids);
+    for (int64_t i = starts[0]; i < lesser(starts[0] + ahead, starts[count]); ++i) prefetch_row(ids[i]);
+    int64_t signs = 0;
+    for (int64_t i = starts[0], end = starts[count], last = feature.rows - 1; i < end; ++i)
+      signs |= ids[i] | (uint64_t(last) - ids[i]);
+    if (signs < 0) check_ids(p.bags, index, feature, feature.rows, feature.table);
   }
 
-  // Calls body(strip) for each strip of columns, after asking for its first rows.
-  template <int kMaxVectors, class Body>
-  PADDLE_EXT_INLINE void for_each_strip(const Body& body) const {
-    for_strips<Wide<S>, kMaxVectors>(table.dim, [&](auto strip) {
-      for (int i = 0; strip.first > 0 && i < kAhead; ++i) reader.prefetch_strip(ids[i], strip);
-      body(strip);
-    });
+  // Among all of the call's ids.
+  PADDLE_EXT_INLINE int64_t position(int64_t i) const { return positions ? positions[i] : i; }
+
+  PADDLE_EXT_INLINE void prefetch_row(int64_t id) const {
+    const uintptr_t bytes = reader.stride * sizeof(S), first = uintptr_t(reader.data) + id * bytes;
+    for (uintptr_t at = first / kCacheLine * kCacheLine; at < first + bytes; at += kCacheLine)
+      prefetch_far(at);
   }
 
-  static constexpr int kAhead = 64;
-  const Table<S> table;
+  static constexpr int64_t kFewestAhead = 4, kBytesAhead = 16384;
+  const Feature<S> feature;
   const RowReader<S> reader;
-  const int64_t first_bag, count, first_output;
-  uint32_t *ids, *positions, *starts;  // Bag b holds ids[starts[b], starts[b + 1]).
+  const int64_t first_bag, count, first_output, ahead;
+  const int64_t *ids, *starts, *positions = nullptr;  // Bag b holds ids[starts[b], starts[b + 1]).
 
  private:
-  Buffer<uint32_t> scratch_;
+  void drop_padding() {
+    const int64_t size = starts[count] - starts[0], padding = feature.padding;
+    scratch_ = Buffer<int64_t>(2 * size + count + 1);
+    int64_t *kept_ids = scratch_.data(), *kept_positions = kept_ids + size,
+            *kept_starts = kept_positions + size;
+    int64_t kept = kept_starts[0] = 0;
+    for (int64_t b = 0; b < count; ++b) {
+      for (int64_t i = starts[b], end = starts[b + 1]; i < end; ++i) {
+        const int64_t id = ids[i];
+        kept_ids[kept] = id;
+        kept_positions[kept] = i;
+        kept += id != padding;  // The next id overwrites padding, which saves a branch.
+      }
+      kept_starts[b + 1] = kept;
+    }
+    ids = kept_ids;
+    positions = kept_positions;
+    starts = kept_starts;
+  }
+
+  Buffer<int64_t> scratch_;
 };
 
 template <class S, class Body>
 void for_bag_runs(const Problem<S>& p, const Body& body) {
   const Bags& bags = p.bags;
-  const int64_t ids_per_bag = ceil_div(bags.size, greater(1, bags.tables * bags.batch));
+  const int64_t ids_per_bag = ceil_div(bags.size, greater(1, bags.count()));
   const int64_t grain =
-      greater(1, 8 * kTaskElements / ((ids_per_bag + 1) * greater(64, p.width / bags.tables)));
-  parallel_for(ceil_div(bags.batch, grain) * bags.tables, [&](int64_t task) {
-    const int64_t runs = ceil_div(bags.batch, grain), first = task % runs * grain;
-    body(BagRun<S>(p, task / runs, first, lesser(grain, bags.batch - first)));
+      greater(1, 8 * kTaskElements / ((ids_per_bag + 1) * greater(64, p.width / bags.features)));
+  const int64_t runs = ceil_div(bags.batch, grain);
+  const int64_t runs_per_task = greater(1, grain / greater(1, bags.batch));  // For many features of few bags.
+  parallel_blocks(runs * bags.features, runs_per_task, [&](int64_t begin, int64_t end) {
+    for (int64_t run = begin; run < end; ++run) {
+      const int64_t first = run % runs * grain;
+      body(BagRun<S>(p, run / runs, first, lesser(grain, bags.batch - first)));
+    }
   });
 }
 
-template <class S, class Strip>
-void sum_bags(const Forward<S>& args, const BagRun<S>& run, const Strip strip) {
+template <class S>
+PADDLE_EXT_INLINE Wide<S> divisor_in(const Problem<S>& p, const BagRun<S>& run, int64_t b) {
+  if (p.weights) return divisor<Wide<S>>(run.feature, p.bags, p.weights, run.first_bag + b);
+  return divisor_of(run.feature.mode, run.starts[b + 1] - run.starts[b]);
+}
+
+template <class V>
+PADDLE_EXT_INLINE V divided(V sum, Lane<V> by) {
+  return by == 1 ? sum : by == 0 ? V{} : sum / by;
+}
+
+// For a bag of any length and width. Its rows are read once, and summed in `sums`, which holds two rows.
+template <class S>
+[[gnu::noinline]] void sum_in_memory(const Forward<S>& args, const BagRun<S>& run, int64_t b,
+                                     Vec<Wide<S>>* sums) {
   using T = Wide<S>;
-  const auto [bags, tables, weights, width] = args.problem;
+  const int64_t dim = run.feature.dim, vectors = ceil_div(dim, kLanes<T>), last = run.starts[run.count] - 1;
   const RowReader<S> reader = run.reader;
-  const uint32_t *ids = run.ids, *positions = run.positions;
-  const bool divides = bags.mode != Mode::kSum;
-  for (int64_t b = 0; b < run.count; ++b) {
-    prefetch(args.out, run.first_output + (b + 8) * width + strip.first, strip.width());
-    Vec<T> total[Strip::kVectors] = {};
-    const int64_t end = run.starts[b + 1], position_end = bags.offsets[run.first_bag + b + 1];
-    int64_t i = run.starts[b];
-    for (int64_t position = bags.offsets[run.first_bag + b] + kRun; i < end; position += kRun) {
-      const int64_t stop = position >= position_end
-                               ? end
-                               : std::lower_bound(positions + i, positions + end, position) - positions;
-      Vec<T> sum[Strip::kVectors] = {};
-      for (const T* factors = weights; i < stop; ++i) {
-        reader.prefetch_strip(ids[i + run.kAhead], strip);
-        const auto row = reader.row(ids[i]);
-        const Vec<T> weight = splat<T>(factors ? factors[positions[i]] : 1);
-        strip.each([&](int v, int64_t column, auto n)
-                       PADDLE_EXT_LAMBDA { sum[v] = fma(weight, row(column, n), sum[v]); });
-      }
-      strip.each([&](int v, int64_t, auto) PADDLE_EXT_LAMBDA { total[v] += sum[v]; });
+  const T* const weights = args.problem.weights;
+  Vec<T>* const totals = sums + vectors;
+  std::fill_n(sums, 2 * vectors, Vec<T>{});
+  int64_t run_end = args.problem.bags.offsets[run.first_bag + b] + kRun;
+  for (int64_t i = run.starts[b], end = run.starts[b + 1]; i < end; ++i) {
+    const int64_t position = run.position(i);
+    for (; position >= run_end; run_end += kRun) {
+      for (int64_t v = 0; v < vectors; ++v) totals[v] += std::exchange(sums[v], Vec<T>{});
     }
-    const T by = divides ? divisor(bags, weights, run.first_bag + b) : 1;
-    auto* out = args.out + run.first_output + b * width;
-    strip.each([&](int v, int64_t column, auto n) PADDLE_EXT_LAMBDA {
-      if (by != 1) total[v] = by == 0 ? Vec<T>{} : total[v] / by;
-      store(out + column, total[v], n);
+    run.prefetch_row(run.ids[lesser(i + run.ahead, last)]);
+    const auto row = reader.row(run.ids[i]);
+    const Vec<T> weight = splat<T>(weights ? weights[position] : 1);
+    Vec<T>* sum = sums;
+    for_vectors<T>(dim, [&](int64_t column, auto n) PADDLE_EXT_LAMBDA {
+      *sum = fma(weight, row(column, n), *sum);
+      ++sum;
     });
   }
+  const T by = divisor_in(args.problem, run, b);
+  auto* out = args.out + run.first_output + b * args.problem.width;
+  for_vectors<T>(dim, [&](int64_t column, auto n) PADDLE_EXT_LAMBDA {
+    store(out + column, divided(totals[column / kLanes<T>] + sums[column / kLanes<T>], by), n);
+  });
+}
+
+// For rows that are one strip. A bag of more than one run goes the other way.
+template <bool kWeighted, class S, class Strip>
+[[gnu::noinline]] void sum_in_registers(const Forward<S>& args, const BagRun<S>& run, const Strip strip) {
+  using T = Wide<S>;
+  const RowReader<S> reader = run.reader;
+  const int64_t *const ids = run.ids, *const starts = run.starts,
+                       *const offsets = args.problem.bags.offsets + run.first_bag;
+  const int64_t width = args.problem.width, ahead = run.ahead, last = starts[run.count] - 1;
+  const bool divides = run.feature.divides(),
+             whole_lines = run.feature.dim * sizeof(Value<S>) % kCacheLine == 0;
+  const Writer writer(whole_lines ? args.problem.bags.batch * width * sizeof(Value<S>) : 0);
+  auto* out = args.out + run.first_output;
+  for (int64_t b = 0, count = run.count; b < count; ++b, out += width) {
+    if (offsets[b + 1] - offsets[b] > kRun) {
+      Vec<T> sums[2 * Strip::kVectors];
+      sum_in_memory(args, run, b, sums);
+      continue;
+    }
+    if (!writer.streams()) prefetch(out, 8 * width, strip.width());
+    Vec<T> sum[Strip::kVectors] = {};
+    for (int64_t i = starts[b], end = starts[b + 1]; i < end; ++i) {
+      reader.prefetch_strip(ids[lesser(i + ahead, last)], strip);
+      const auto row = reader.row(ids[i]);
+      const Vec<T> weight = splat<T>(kWeighted ? args.problem.weights[run.position(i)] : 1);
+      strip.each([&](int v, int64_t column, auto n) PADDLE_EXT_LAMBDA {
+        sum[v] = kWeighted ? fma(weight, row(column, n), sum[v]) : sum[v] + row(column, n);
+      });
+    }
+    const T by = divides ? divisor_in(args.problem, run, b) : 1;
+    strip.each([&](int v, int64_t column, auto n) PADDLE_EXT_LAMBDA {
+      writer(out + column, divided(sum[v] + 0, by), n);  // As a sum of runs, it is never -0.
+    });
+  }
+}
+
+template <class S>
+void sum_bags(const Forward<S>& args, const BagRun<S>& run) {
+  using T = Wide<S>;
+  if (run.feature.dim > kSumVectors * kLanes<T>) {
+    const Buffer<Vec<T>> sums(2 * ceil_div(run.feature.dim, kLanes<T>));
+    for (int64_t b = 0; b < run.count; ++b) sum_in_memory(args, run, b, sums.data());
+    return;
+  }
+  for_strips<T, kSumVectors>(run.feature.dim, [&](auto strip) {
+    if (args.problem.weights) return sum_in_registers<true>(args, run, strip);
+    sum_in_registers<false>(args, run, strip);
+  });
 }
 
 // The first of tied values wins, and so does the first NaN. A minimum is the maximum of the negated values.
 template <class S, class Strip>
 void pick_winners(const Forward<S>& args, const BagRun<S>& run, const Strip strip) {
   using T = Wide<S>;
-  const T sign = args.problem.bags.mode == Mode::kMax ? 1 : -1;
+  const T sign = run.feature.mode == Mode::kMax ? 1 : -1;
   const RowReader<S> reader = run.reader;
+  const int64_t last = run.starts[run.count] - 1;
   for (int64_t b = 0; b < run.count; ++b) {
     const int64_t begin = run.starts[b], end = run.starts[b + 1],
                   first = run.first_output + b * args.problem.width;
@@ -188,12 +243,12 @@ void pick_winners(const Forward<S>& args, const BagRun<S>& run, const Strip stri
     Mask<T> winner[Strip::kVectors];
     strip.each([&](int v, int64_t, auto) PADDLE_EXT_LAMBDA {
       best[v] = splat<T>(begin < end ? -kInfinity<T> : sign * 0);
-      winner[v] = Mask<T>{} + (begin < end ? int32_t(run.positions[begin]) : -1);
+      winner[v] = Mask<T>{} + (begin < end ? int32_t(run.position(begin)) : -1);
     });
     for (int64_t i = begin; i < end; ++i) {
-      reader.prefetch_strip(run.ids[i + run.kAhead], strip);
+      reader.prefetch_strip(run.ids[lesser(i + run.ahead, last)], strip);
       const auto row = reader.row(run.ids[i]);
-      const Mask<T> position = Mask<T>{} + int32_t(run.positions[i]);
+      const Mask<T> position = Mask<T>{} + int32_t(run.position(i));
       strip.each([&](int v, int64_t column, auto n) PADDLE_EXT_LAMBDA {
         // best == best is false where a NaN has already won.
         const Vec<T> value = best[v] == best[v] ? row(column, n) * sign : best[v];
@@ -213,12 +268,13 @@ void pick_winners(const Forward<S>& args, const BagRun<S>& run, const Strip stri
 
 // Turns a bag's dots into its weights' gradients.
 template <class T>
-void through_divisor(const Bags& bags, const T* weights, int64_t bag, T* dots) {
+void through_divisor(Pooling pooling, const Bags& bags, const T* weights, int64_t bag, T* dots) {
   const int64_t begin = bags.offsets[bag], end = bags.offsets[bag + 1];
-  const double by = divisor(bags, weights, bag),
-               weighted_dots = weighted_dots_of(bags, weights, dots, begin, end);
+  const double by = divisor(pooling, bags, weights, bag),
+               weighted_dots = weighted_dots_of(pooling, bags.ids, weights, dots, begin, end);
   for (int64_t i = begin; i < end; ++i)
-    dots[i] = bags.pads(bags.ids[i]) ? 0 : weight_gradient(bags.mode, weights[i], dots[i], by, weighted_dots);
+    dots[i] =
+        pooling.pads(bags.ids[i]) ? 0 : weight_gradient(pooling.mode, weights[i], dots[i], by, weighted_dots);
 }
 
 }  // namespace
@@ -226,11 +282,8 @@ void through_divisor(const Bags& bags, const T* weights, int64_t bag, T* dots) {
 template <class S>
 void kernel(Target, const embedding_bag::Forward<S>& args) {
   for_bag_runs(args.problem, [&](const BagRun<S>& run) {
-    if (args.problem.bags.picks_winners()) {
-      run.template for_each_strip<kWinnerVectors>([&](auto strip) { pick_winners(args, run, strip); });
-    } else {
-      run.template for_each_strip<kSumVectors>([&](auto strip) { sum_bags(args, run, strip); });
-    }
+    if (run.feature.sums()) return sum_bags(args, run);
+    for_strips<Wide<S>, kWinnerVectors>(run.feature.dim, [&](auto strip) { pick_winners(args, run, strip); });
   });
 }
 
@@ -243,15 +296,16 @@ void kernel(Target, const embedding_bag::WeightsBackward<S>& args) {
     for (int64_t b = 0; b < run.count; ++b) {
       const auto* grad = args.out_grad + run.first_output + b * p.width;
       for (int64_t i = run.starts[b]; i < run.starts[b + 1]; ++i) {
-        prefetch(run.reader.data, run.ids[i + run.kAhead] * run.reader.stride, run.reader.stride);
+        run.prefetch_row(run.ids[lesser(i + run.ahead, run.starts[run.count] - 1)]);
         const auto row = run.reader.row(run.ids[i]);
         Lanes<T> dot;
-        for_lanes<T>(run.table.dim, [&](int64_t at, auto n, int part) PADDLE_EXT_LAMBDA {
+        for_lanes<T>(run.feature.dim, [&](int64_t at, auto n, int part) PADDLE_EXT_LAMBDA {
           dot.part[part] = fma(pad(row(at, n), n, 0), load(grad + at, n), dot.part[part]);
         });
-        args.weights_grad[run.positions[i]] = dot.sum();
+        args.weights_grad[run.position(i)] = dot.sum();
       }
-      if (p.bags.divides()) through_divisor(p.bags, p.weights, run.first_bag + b, args.weights_grad);
+      if (run.feature.divides())
+        through_divisor(run.feature, p.bags, p.weights, run.first_bag + b, args.weights_grad);
     }
   });
 }

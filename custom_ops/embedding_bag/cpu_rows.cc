@@ -5,6 +5,7 @@
 
 #include "core/cpu/math.h"
 #include "embedding_bag/by_row.h"
+#include "embedding_bag/optimizers.h"
 #include "embedding_bag/update.h"
 
 namespace paddle_ext::PADDLE_EXT_TARGET {
@@ -14,7 +15,9 @@ using namespace embedding_bag;
 
 template <class S>
 void check_all_ids(const Problem<S>& p) {
-  parallel_for(p.bags.tables, [&](int64_t table) { check_ids(p.bags, table, p.tables[table].rows); });
+  parallel_for(p.bags.features, [&](int64_t f) {
+    check_ids(p.bags, f, p.features[f], p.features[f].rows, p.features[f].table);
+  });
 }
 
 // The gradients of one table's touched rows, a group at a time.
@@ -23,18 +26,24 @@ class RowGradients {
   using T = Wide<S>;
 
  public:
-  RowGradients(const Upstream<S>& upstream, int64_t index)
+  RowGradients(const Upstream<S>& upstream, int64_t index, const Readers& readers)
       : table(upstream.problem.tables[index]),
-        uses(upstream.problem.bags, index, table.rows),
+        uses(upstream.problem.bags, readers, table.rows),
         upstream_(upstream),
-        factors_(upstream.problem.bags.batch) {
+        sources_(readers.features.size() * upstream.problem.bags.batch) {
     const Problem<S>& p = upstream.problem;
-    parallel_blocks(p.bags.batch, 4096, [&](int64_t begin, int64_t end) {
-      for (int64_t sample = begin; sample < end; ++sample) {
-        const T by = divisor(p.bags, p.weights, index * p.bags.batch + sample);
-        factors_[sample] = by == 0 ? 0 : upstream.scale / by;
-      }
-    });
+    for (size_t reader = 0; reader < readers.features.size(); ++reader) {
+      const int64_t f = readers.features[reader];
+      const Feature<S> feature = p.features[f];
+      has_winners_ |= feature.picks_winners();
+      parallel_blocks(p.bags.batch, 4096, [&](int64_t begin, int64_t end) {
+        for (int64_t sample = begin; sample < end; ++sample) {
+          const T by = divisor<T>(feature, p.bags, p.weights, f * p.bags.batch + sample);
+          sources_[reader * p.bags.batch + sample] = {sample * p.width + feature.column,
+                                                      by == 0 ? 0 : T(upstream.scale / by), feature.sums()};
+        }
+      });
+    }
   }
 
   // Calls visit(group, rows, gradients), where `gradients` is [group.rows, dim].
@@ -66,7 +75,7 @@ class RowGradients {
     }
     starts[group.rows] = group.end - group.begin;
     const int64_t last_start = starts[group.rows - 1];
-    if (upstream_.problem.bags.picks_winners()) {
+    if (has_winners_) {
       for_strips<T, 2>(dim, [&](auto strip) { sum_rows<true>(group, slots, last_start, strip, gradients); });
     } else {
       for_strips<T, 8>(dim, [&](auto strip) { sum_rows<false>(group, slots, last_start, strip, gradients); });
@@ -80,21 +89,22 @@ class RowGradients {
   void sum_rows(const RowGroup& group, const uint32_t* slots, int64_t last_start, const Strip strip,
                 T* gradients) const {
     constexpr int64_t kAhead = 12;
-    const int64_t width = upstream_.problem.width, dim = table.dim, size = group.end - group.begin;
+    const int64_t dim = table.dim, size = group.end - group.begin;
     const Use* const begin = group.begin;
-    const T *const factors = factors_.data(), *const weights = upstream_.problem.weights;
-    const S* const out_grad = upstream_.out_grad + table.column;
-    const int32_t* const winners = kWinners ? upstream_.winners + table.column : nullptr;
+    const Source* const sources = sources_.data();
+    const T* const weights = upstream_.problem.weights;
+    const S* const out_grad = upstream_.out_grad;
+    const int32_t* const winners = upstream_.winners;
     const auto add = [=](int64_t i, auto& sum) PADDLE_EXT_LAMBDA {
-      const S* later = out_grad + begin[lesser(i + kAhead, size - 1)].sample * width + strip.first;
+      const S* later = out_grad + sources[begin[lesser(i + kAhead, size - 1)].bag].first + strip.first;
       prefetch_lines<Strip::kVectors * kLanes<T> * sizeof(S)>(uintptr_t(later), strip.width() * sizeof(S));
       const int32_t position = begin[i].position;
-      const int64_t sample = begin[i].sample;
-      const Vec<T> factor = splat(weights ? weights[position] * factors[sample] : factors[sample]);
+      const Source source = sources[begin[i].bag];
+      const Vec<T> factor = splat(weights ? weights[position] * source.factor : source.factor);
       strip.each([&](int v, int64_t column, auto n) PADDLE_EXT_LAMBDA {
-        Vec<T> grad = load(out_grad + sample * width + column, n);
-        if constexpr (kWinners) {
-          const auto winner = load_pack<kLanes<T>>(winners + sample * width + column, n);
+        Vec<T> grad = load(out_grad + source.first + column, n);
+        if (kWinners && !source.sums) {
+          const auto winner = load_pack<kLanes<T>>(winners + source.first + column, n);
           grad = __builtin_convertvector(winner, Mask<T>) == position ? grad : Vec<T>{};
         }
         sum[v] = fma(factor, grad, sum[v]);
@@ -118,8 +128,16 @@ class RowGradients {
     save(group.rows - 1, total);
   }
 
-  const Upstream<S> upstream_;
-  const Buffer<T> factors_;  // By sample: what its bag's gradient is multiplied by.
+  // Where a bag's gradient is, and what it is multiplied by.
+  struct Source {
+    int64_t first;
+    T factor;
+    bool sums;
+  };
+
+  const Upstream<S>& upstream_;
+  const Buffer<Source> sources_;
+  bool has_winners_ = false;
 };
 
 constexpr int kRowsAhead = 12;
@@ -148,38 +166,33 @@ void regularise(const TableStep<T>& step, const S* row, int64_t dim, T* grad) {
 }
 
 // Overwrites `gradients`.
-template <class S, class T>
-void update_rows(const Table<S> table, const TableStep<T> own, Optimizer optimizer, const uint32_t* rows,
+template <class Rule, class S, class T>
+void update_rows(const Table<S> table, const TableStep<T> own, const Schedule<T> now, const uint32_t* rows,
                  int64_t count, T* gradients) {
-  T* const states = own.accumulator;
-  const T epsilon = kAdagradEpsilon;
-  const int64_t dim = table.dim, state_size = optimizer == Optimizer::kAdagrad ? dim : 1;
+  constexpr int kElementStates = Rule::kRowWise ? 0 : Rule::kStates;
+  const int64_t dim = table.dim, state_size = Rule::kRowWise ? 1 : dim;
   const auto prefetch_row = [&](int64_t row) PADDLE_EXT_LAMBDA {
     prefetch(table.data, row * dim, dim);
-    if (states) prefetch(states, row * state_size, state_size);
+    for (int s = 0; s < Rule::kStates; ++s) prefetch(own.states[s], row * state_size, state_size);
   };
   for_rows(rows, count, prefetch_row, [&](int64_t i) PADDLE_EXT_LAMBDA {
     T* grad = gradients + i * dim;
     S* row = table.data + rows[i] * dim;
     if (own.l1 != 0 || own.l2 != 0) regularise(own, row, dim, grad);
-    T step = own.learning_rate;
-    if (optimizer == Optimizer::kRowwiseAdagrad) {
+    T rate = now.rate;
+    if constexpr (Rule::kRowWise) {
       Lanes<T> squares;
       for_lanes<T>(dim, [&](int64_t at, auto n, int part) PADDLE_EXT_LAMBDA {
         squares.part[part] = fma(load(grad + at, n), load(grad + at, n), squares.part[part]);
       });
-      states[rows[i]] += squares.sum() / dim;
-      step /= std::sqrt(states[rows[i]]) + epsilon;
+      rate = Rule::row_rate(rate, T(squares.sum() / dim), own.states[0][rows[i]]);
     }
     for_vectors<T>(dim, [&](int64_t at, auto n) PADDLE_EXT_LAMBDA {
-      Vec<T> direction = load(grad + at, n);
-      if (optimizer == Optimizer::kAdagrad) {
-        T* state = states + rows[i] * dim + at;
-        const Vec<T> squares = fma(direction, direction, load(state, n));
-        store(state, squares, n);
-        direction /= sqrt(squares) + epsilon;
-      }
-      const Vec<T> updated = fma(splat(-step), direction, load(row + at, n));
+      Vec<T> states[kMostStates];
+      for (int s = 0; s < kElementStates; ++s) states[s] = load(own.states[s] + rows[i] * dim + at, n);
+      const Vec<T> direction = Rule::template direction<Math>(load(grad + at, n), states, now);
+      for (int s = 0; s < kElementStates; ++s) store(own.states[s] + rows[i] * dim + at, states[s], n);
+      const Vec<T> updated = fma(splat(-rate), direction, load(row + at, n) * own.kept);
       if constexpr (std::is_same_v<S, T>) {
         store(row + at, updated, n);
       } else {
@@ -223,10 +236,10 @@ template <class S>
 void kernel(Target, const embedding_bag::Renorm<S>& args) {
   Problem<S> p = args.problem;
   // As in PyTorch, a padding row that appears among the ids is rescaled too.
-  if (within(p.bags.padding, p.tables[0].rows)) p.bags.padding = kNoPadding;
+  if (within(p.features[0].padding, p.tables[0].rows)) p.features[0].padding = kNoPadding;
   check_all_ids(p);
   const Table<S> table = p.tables[0];
-  const UsesByRow uses(p.bags, 0, table.rows);
+  const UsesByRow uses(p.bags, readers_by_table(p)[0], table.rows);
   parallel_for(uses.groups.size(), [&](int64_t index) {
     const RowGroup& group = uses.groups[index];
     for (const Use* use = group.begin; use < group.end; ++use) {
@@ -244,30 +257,37 @@ void kernel(Target, const embedding_bag::Renorm<S>& args) {
 
 template <class S>
 void kernel(Target, const embedding_bag::DenseBackward<S>& args) {
-  check_all_ids(args.upstream.problem);
-  const RowGradients<S> gradients(args.upstream, 0);
-  const int64_t dim = gradients.table.dim;
-  parallel_zero(args.table_grad, gradients.table.rows * dim);
-  gradients.for_each_group([&](const RowGroup& group, const uint32_t* rows, const Wide<S>* values) {
-    for_rows(
-        rows, group.rows, [&](int64_t row) PADDLE_EXT_LAMBDA { prefetch(args.table_grad, row * dim, dim); },
-        [&](int64_t i) { narrow_into(args.table_grad + rows[i] * dim, values + i * dim, dim); });
-  });
+  const Problem<S>& p = args.upstream.problem;
+  check_all_ids(p);
+  const std::vector<Readers> readers = readers_by_table(p);
+  for (size_t t = 0; t < readers.size(); ++t) {
+    S* const grad = args.table_grads[t];
+    if (!grad) continue;
+    const RowGradients<S> gradients(args.upstream, t, readers[t]);
+    const int64_t dim = gradients.table.dim;
+    parallel_zero(grad, gradients.table.rows * dim);
+    gradients.for_each_group([&](const RowGroup& group, const uint32_t* rows, const Wide<S>* values) {
+      for_rows(
+          rows, group.rows, [&](int64_t row) PADDLE_EXT_LAMBDA { prefetch(grad, row * dim, dim); },
+          [&](int64_t i) { narrow_into(grad + rows[i] * dim, values + i * dim, dim); });
+    });
+  }
 }
 
 template <class S>
 void kernel(Target, const embedding_bag::RowsBackward<S>& args) {
-  const Bags& bags = args.upstream.problem.bags;
-  check_all_ids(args.upstream.problem);
-  std::vector<std::optional<RowGradients<S>>> gradients(bags.tables);
-  std::vector<int64_t> counts(bags.tables);
-  for_tables(bags, [&](int64_t t) {
-    gradients[t].emplace(args.upstream, t);
+  const Problem<S>& p = args.upstream.problem;
+  check_all_ids(p);
+  const std::vector<Readers> readers = readers_by_table(p);
+  std::vector<std::optional<RowGradients<S>>> gradients(readers.size());
+  std::vector<int64_t> counts(readers.size());
+  for_tables(p.bags, readers, [&](int64_t t) {
+    gradients[t].emplace(args.upstream, t, readers[t]);
     counts[t] = gradients[t]->uses.touched_rows;
   });
-  std::vector<RowsOutput<S>> outputs(bags.tables);
+  std::vector<RowsOutput<S>> outputs(readers.size());
   args.reserve(args.context, counts.data(), outputs.data());
-  for_tables(bags, [&](int64_t t) {
+  for_tables(p.bags, readers, [&](int64_t t) {
     const int64_t dim = gradients[t]->table.dim;
     gradients[t]->for_each_group([&](const RowGroup& group, const uint32_t* rows, const Wide<S>* values) {
       std::copy_n(rows, group.rows, outputs[t].rows + group.rows_before);
@@ -278,14 +298,20 @@ void kernel(Target, const embedding_bag::RowsBackward<S>& args) {
 
 template <class S>
 void kernel(Target, const embedding_bag::FusedUpdate<S>& args) {
-  check_all_ids(args.upstream.problem);
-  for_tables(args.upstream.problem.bags, [&](int64_t t) {
-    if (!args.upstream.problem.tables[t].data) return;
-    const RowGradients<S> gradients(args.upstream, t);
+  const Problem<S>& p = args.upstream.problem;
+  check_all_ids(p);
+  const std::vector<Readers> readers = readers_by_table(p);
+  for_tables(p.bags, readers, [&](int64_t t) {
+    const TableStep<Wide<S>>& own = args.steps[t];
+    if (own.frozen) return;
+    const RowGradients<S> gradients(args.upstream, t, readers[t]);
     gradients.for_each_group([&](const RowGroup& group, const uint32_t* rows, Wide<S>* values) {
-      update_rows(gradients.table, args.steps[t], args.optimizer, rows, group.rows, values);
+      Optimizers::with(args.optimizer, [&](auto rule) {
+        const auto now = rule.schedule(own.learning_rate, args.betas, uint64_t(*own.steps) + 1);
+        update_rows<decltype(rule)>(gradients.table, own, now, rows, group.rows, values);
+      });
     });
-    *args.steps[t].steps += gradients.uses.touched_rows > 0;
+    *own.steps = uint64_t(*own.steps) + (gradients.uses.touched_rows > 0);
   });
 }
 

@@ -64,8 +64,8 @@ template <class T, int kCount>
 constexpr bool kSums<Sum<T, kCount>> = true;
 
 template <class Reduction, int kCount, int kInFlight, class S>
-__device__ Reduction reduce_run(const View<S>& view, int64_t index, const Table<S>& table, Range run,
-                                int64_t column, cuda::Reporter reporter) {
+__device__ Reduction reduce_run(const View<S>& view, const Feature<S>& feature, Range run, int64_t column,
+                                cuda::Reporter reporter) {
   const Bags& bags = view.bags;
   Reduction reduction;
   const uint32_t end = run.end;
@@ -83,22 +83,24 @@ __device__ Reduction reduce_run(const View<S>& view, int64_t index, const Table<
     }
     PADDLE_EXT_DEVICE_UNROLL
     for (int j = 0; j < kInFlight; ++j) {
-      reads[j] = (first + j < end) & within(ids[j], table.rows) & (ids[j] != bags.padding);
-      if (reads[j]) rows[j] = Fetched<S, kCount>::from(table, ids[j], column);
+      reads[j] = (first + j < end) & within(ids[j], feature.rows) & (ids[j] != feature.padding);
+      if (reads[j]) rows[j] = Fetched<S, kCount>::from(feature, ids[j], column);
     }
     PADDLE_EXT_DEVICE_UNROLL
     for (int j = 0; j < kInFlight; ++j) {
-      if (reads[j]) reduction.add(rows[j].values(), weights[j], first + j, bags.mode);
+      if (reads[j]) reduction.add(rows[j].values(), weights[j], first + j, feature.mode);
       read += reads[j];
     }
   }
   if constexpr (kSums<Reduction>) {
-    reduction.mass = bags.divides() && view.weights ? mass_of(bags, view.weights, run.begin, run.end) : read;
+    reduction.mass = feature.divides() && view.weights
+                         ? mass_of(feature, bags.ids, view.weights, run.begin, run.end)
+                         : read;
   }
   // What was not read is padding, or bad.
   for (int64_t i = run.begin; column == 0 && read < run.end - run.begin && i < run.end; ++i) {
-    if (within(bags.ids[i], table.rows) || bags.pads(bags.ids[i])) continue;
-    cuda::report(reporter, kBadId, i, bags.ids[i], table.rows, bags.tables > 1 ? index : -1);
+    if (within(bags.ids[i], feature.rows) || feature.pads(bags.ids[i])) continue;
+    cuda::report(reporter, kBadId, i, bags.ids[i], feature.rows, bags.features > 1 ? feature.table : -1);
     break;
   }
   return reduction;
@@ -113,36 +115,38 @@ prepare(View<S> view, Reduction* runs, cuda::Reporter reporter) {
   if (item >= view.windows() * packets) return;
   int64_t bag;
   const Range run = view.later_run(item / packets, bag);
-  const int64_t index = view.table_of(bag), column = item % packets * kCount;
-  const Table<S> table = view.tables[index];
-  runs[item] = reduce_run<Reduction, kCount, 8>(view, index, table, column < table.dim ? run : Range{},
-                                                column, reporter);
+  const int64_t column = item % packets * kCount;
+  const Feature<S> feature = view.features[view.feature_of(bag)];
+  const bool takes = column < feature.dim && feature.sums() == kSums<Reduction>;
+  runs[item] = reduce_run<Reduction, kCount, 8>(view, feature, takes ? run : Range{}, column, reporter);
 }
 
-// Items go table after table, so that a warp's bags are of like lengths.
+// Items go feature after feature, so that a warp's bags are of like lengths. It skips the features of the
+// other kind of reduction.
 template <class Reduction, int kCount, int kInFlight, class S>
 PADDLE_EXT_KERNEL_OF(kFewThreads, kCount* kInFlight <= 16 && sizeof(S) == 4 ? 8 : 4)
 look_up(View<S> view, const Reduction* runs, Value<S>* out, int32_t* winners, cuda::Reporter reporter) {
   const int64_t item = cuda::item<kFewThreads>(), batch = view.bags.batch;
   if (item >= batch * (view.width / kCount)) return;
   const int64_t index = cuda::last_where(
-      view.bags.tables, [&](int64_t t) { return view.tables[t].column / kCount * batch <= item; });
-  const Table<S> table = view.tables[index];
-  const int64_t own = item - table.column / kCount * batch, sample = cuda::quotient(own, table.dim / kCount);
-  const int64_t packet = own - sample * (table.dim / kCount);
+      view.bags.features, [&](int64_t f) { return view.features[f].column / kCount * batch <= item; });
+  const Feature<S> feature = view.features[index];
+  if (feature.sums() != kSums<Reduction>) return;
+  const int64_t own = item - feature.column / kCount * batch,
+                sample = cuda::quotient(own, feature.dim / kCount);
+  const int64_t packet = own - sample * (feature.dim / kCount);
   const Range whole = view.range(index * batch + sample);
 
   Reduction total;
   const Range first_run{whole.begin, lesser(whole.end, whole.begin + kRun)};
-  total.append(
-      reduce_run<Reduction, kCount, kInFlight>(view, index, table, first_run, packet * kCount, reporter),
-      view.bags.mode);
+  total.append(reduce_run<Reduction, kCount, kInFlight>(view, feature, first_run, packet * kCount, reporter),
+               feature.mode);
   for (int64_t begin = first_run.end; begin < whole.end; begin += kRun)
-    total.append(runs[begin / kRun * (view.widest / kCount) + packet], view.bags.mode);
+    total.append(runs[begin / kRun * (view.widest / kCount) + packet], feature.mode);
 
-  const int64_t at = sample * view.width + table.column + packet * kCount;
+  const int64_t at = sample * view.width + feature.column + packet * kCount;
   if constexpr (kSums<Reduction>) {
-    const Wide<S> by = view.bags.divides() ? divisor_of(view.bags.mode, total.mass) : 1;
+    const Wide<S> by = divisor_of(feature.mode, total.mass);
     for (int c = 0; by != 1 && c < kCount; ++c) total.values.at[c] = by == 0 ? 0 : total.values.at[c] / by;
   } else if (winners) {
     *reinterpret_cast<Packet<int32_t, kCount>*>(winners + at) = total.winners;
@@ -177,11 +181,10 @@ void launch_kernels(const Forward<S>& args, const cuda::Stream& stream) {
   const Prepared<S> prepared(args.problem, stream);
   const auto body = [&](auto n) {
     constexpr int kCount = decltype(n)::value;
-    if (args.problem.bags.picks_winners()) {
+    if (args.problem.any(&Pooling::picks_winners))
       reduce<Best<Wide<S>, kCount>, kCount>(args, prepared.view, checked.reporter, stream);
-    } else {
+    if (args.problem.any(&Pooling::sums))
       reduce<Sum<Wide<S>, kCount>, kCount>(args, prepared.view, checked.reporter, stream);
-    }
   };
   prepared.with_packets(body, args.out, args.winners);
   checked.finish();

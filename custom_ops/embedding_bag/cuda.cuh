@@ -1,5 +1,5 @@
-// What embedding_bag's CUDA kernels share. They take all of a call's tables in one launch, and trust neither
-// ids nor offsets.
+// What embedding_bag's CUDA kernels share. They take all of a call's features in one launch, and trust
+// neither ids nor offsets.
 #pragma once
 
 #include "core/cuda/kernel.cuh"
@@ -9,23 +9,22 @@ namespace paddle_ext::embedding_bag {
 
 using cuda::Packet;
 
-// An item for each table. The first is passed by value, so that a single table needs no upload.
+// An item for each feature or table. The first is passed by value, so that a single one needs no upload.
 template <class Item>
-struct ByTable {
+struct List {
   Item first;
   const Item* all;
 
-  __device__ Item operator[](int64_t table) const { return all ? all[table] : first; }
+  __device__ Item operator[](int64_t place) const { return all ? all[place] : first; }
 };
 
 template <class Item>
 struct Uploaded {
-  Uploaded(const Item* items, int64_t count, const cuda::Stream& stream)
-      : array(std::vector<Item>(items, items + (count > 1 ? count : 0)), stream),
-        view{items[0], array.data} {}
+  Uploaded(const std::vector<Item>& items, const cuda::Stream& stream)
+      : array(items.size() > 1 ? items : std::vector<Item>(), stream), view{items[0], array.data} {}
 
   const cuda::Array<Item> array;
-  const ByTable<Item> view;
+  const List<Item> view;
 };
 
 struct Range {
@@ -71,8 +70,8 @@ struct View {
     return cuda::last_where(bags.count(), [&](int64_t bag) { return bags.offsets[bag] <= position; });
   }
 
-  __device__ int64_t table_of(int64_t bag) const {
-    return bags.tables > 1 ? cuda::quotient(bag, bags.batch) : 0;
+  __device__ int64_t feature_of(int64_t bag) const {
+    return bags.features > 1 ? cuda::quotient(bag, bags.batch) : 0;
   }
 
   // A bag's own threads take its first run. Each later run begins in a window of kRun positions of its own,
@@ -91,7 +90,7 @@ struct View {
   }
 
   Bags bags;
-  ByTable<Table<S>> tables;
+  List<Feature<S>> features;
   const Wide<S>* weights;
   int64_t width, widest, regular_length;
 };
@@ -100,14 +99,14 @@ struct View {
 template <class S>
 class Prepared {
   const Problem<S>& p_;
-  const Uploaded<Table<S>> tables_;
+  const Uploaded<Feature<S>> features_;
 
  public:
   Prepared(const Problem<S>& p, const cuda::Stream& stream)
       : p_(p),
-        tables_(p.tables, p.bags.tables, stream),
-        view{p.bags, tables_.view, p.weights, p.width, 0, p.bags.size / greater(1, p.bags.count())} {
-    for (int64_t t = 0; t < p.bags.tables; ++t) view.widest = greater(view.widest, p.tables[t].dim);
+        features_(p.features, stream),
+        view{p.bags, features_.view, p.weights, p.width, 0, p.bags.size / greater(1, p.bags.count())} {
+    for (const Feature<S>& feature : p.features) view.widest = greater(view.widest, feature.dim);
   }
 
   // Calls body(std::integral_constant<int, n>), for the most columns that a thread can load at once.
@@ -115,9 +114,9 @@ class Prepared {
   void with_packets(const Body& body, const Pointees*... pointers) const {
     int64_t sizes = 0;
     uintptr_t addresses = 0;
-    for (int64_t t = 0; t < p_.bags.tables; ++t) {
-      sizes |= p_.tables[t].dim;
-      addresses |= uintptr_t(p_.tables[t].data);
+    for (const Table<S>& table : p_.tables) {
+      sizes |= table.dim;
+      addresses |= uintptr_t(table.data);
     }
     if constexpr (std::is_same_v<S, Value<S>>) {
       cuda::with_packets<S>(sizes, body, reinterpret_cast<const S*>(addresses), pointers...);

@@ -1,10 +1,12 @@
 // Sums the uses of each row, in a time that does not depend on how popular a row is.
 //
-// The uses are sorted by row. They were listed table after table and the sort is stable, so the uses of one
-// table's row come together. A thread sums 16 bytes of columns over a chunk of them, and finishes each row
-// that lies inside the chunk. The first and last rows may go on in other chunks, so their sums become two
+// The uses are sorted by row. They are first listed table after table and the sort is stable, so the uses of
+// one table's row come together. A thread sums 16 bytes of columns over a chunk of them, and finishes each
+// row that lies inside the chunk. The first and last rows may go on in other chunks, so their sums become two
 // entries of a list that is kChunk / 2 times shorter, which the next launch takes in the same way.
 #pragma once
+
+#include <algorithm>
 
 #include "embedding_bag/cuda_uses.cuh"
 
@@ -27,7 +29,7 @@ template <class S>
 struct Sorted {
   __device__ uint32_t bag(int64_t i) const { return by_position ? bags[sources[i]] : sources[i]; }
   __device__ Owner owner(int64_t i) const {
-    return {rows[i], uint32_t(view.table_of(bag(i))), uint32_t(i), 1};
+    return {rows[i], uint32_t(view.features[view.feature_of(bag(i))].table), uint32_t(i), 1};
   }
 
   // Whether use i is the first of a row that is to be written.
@@ -41,6 +43,31 @@ struct Sorted {
   bool by_position;  // Whether `sources` holds positions. If nothing needs them, it holds bags.
 };
 
+// How far each feature's uses must move to be listed table after table. With bad offsets, none moves.
+template <class S>
+PADDLE_EXT_KERNEL find_shifts(View<S> view, const uint32_t* bad, int64_t* shifts) {
+  const int64_t own = cuda::item(), batch = view.bags.batch;
+  if (own >= view.bags.features) return;
+  const int32_t table = view.features[own].table;
+  int64_t first = 0;
+  for (int64_t f = 0; !*bad && f < view.bags.features; ++f) {
+    const int32_t other = view.features[f].table;
+    if (other < table || (other == table && f < own))
+      first += view.offset((f + 1) * batch) - view.offset(f * batch);
+  }
+  shifts[own] = *bad ? 0 : first - view.offset(own * batch);
+}
+
+template <class S>
+PADDLE_EXT_KERNEL shift_uses(View<S> view, const int64_t* shifts, const uint32_t* bags, const uint32_t* rows,
+                             const uint32_t* sources, uint32_t* shifted_rows, uint32_t* shifted_sources) {
+  const int64_t i = cuda::item();
+  if (i >= view.bags.size) return;
+  const int64_t place = i + shifts[view.feature_of(bags[i])];
+  shifted_rows[place] = rows[i];
+  shifted_sources[place] = sources[i];
+}
+
 template <class S>
 class SortedUses {
   const cuda::Array<uint32_t> rows_, sources_;
@@ -53,8 +80,20 @@ class SortedUses {
         uses(p, prepared.view, by_position, stream),
         sorted{prepared.view, rows_.data,  sources_.data, uses.bags.data,
                uses.bad(),    uses.unused, by_position} {
-    cuda::sort_pairs(uses.rows.data, rows_.data, by_position ? uses.positions.data : uses.bags.data,
-                     sources_.data, p.bags.size, bit_width(uses.unused | 1), stream);
+    const auto by_table = [](const Feature<S>& a, const Feature<S>& b) { return a.table < b.table; };
+    const int64_t size = p.bags.size,
+                  moved = std::is_sorted(p.features.begin(), p.features.end(), by_table) ? 0 : size;
+    const cuda::Array<uint32_t> shifted(2 * moved, stream);
+    const uint32_t *rows = uses.rows.data, *sources = by_position ? uses.positions.data : uses.bags.data;
+    if (moved) {
+      const cuda::Array<int64_t> shifts(p.bags.features, stream);
+      cuda::launch_items(find_shifts<S>, p.bags.features, stream, prepared.view, uses.bad(), shifts.data);
+      cuda::launch_items(shift_uses<S>, size, stream, prepared.view, shifts.data, uses.bags.data, rows,
+                         sources, shifted.data, shifted.data + size);
+      rows = shifted.data;
+      sources = shifted.data + size;
+    }
+    cuda::sort_pairs(rows, rows_.data, sources, sources_.data, size, bit_width(uses.unused | 1), stream);
   }
 
   const Prepared<S> prepared;
@@ -75,13 +114,15 @@ struct UseEntries {
   __device__ Loaded load(int64_t i, int64_t column) const {
     const View<S>& view = sorted.view;
     const uint32_t source = sorted.sources[i], bag = sorted.bag(i);
-    Loaded entry{sorted.owner(i), {}, factors ? factors[bag] : scale};
-    const Table<S> table = view.tables[entry.owner.table];
+    const int64_t index = view.feature_of(bag);
+    const Feature<S> feature = view.features[index];
+    Loaded entry{
+        {sorted.rows[i], uint32_t(feature.table), uint32_t(i), 1}, {}, factors ? factors[bag] : scale};
     if (view.weights) entry.factor *= view.weights[source];
-    if (column >= table.dim) return entry;
-    const int64_t at = (bag - entry.owner.table * view.bags.batch) * view.width + table.column + column;
+    if (column >= feature.dim) return entry;
+    const int64_t at = (bag - index * view.bags.batch) * view.width + feature.column + column;
     entry.grad = cuda::load_stored<kCount>(out_grad + at);
-    if (winners) {
+    if (feature.picks_winners()) {
       const auto won = cuda::load_stored<kCount>(winners + at);
       for (int c = 0; c < kCount; ++c)
         entry.grad.at[c] = uint32_t(won.at[c]) == source ? entry.grad.at[c] : S{};
@@ -114,7 +155,8 @@ struct ShareEntries {
   int64_t widest;
 };
 
-// Calls finish(owner, column, sum) for each row that is complete. `next` has no owners at the last level.
+// Calls finish(owner, column, sum) for each row that is complete, also past its table's columns.
+// `next` has no owners at the last level.
 template <int kCount, class Entries, class S, class Finish>
 PADDLE_EXT_KERNEL_OF(cuda::kFewThreads, sizeof(S) == 4 ? 5 : 3)
 sum_chunks(Entries entries, int64_t count, ShareEntries<Wide<S>, kCount> next, Sorted<S> sorted,
@@ -132,7 +174,7 @@ sum_chunks(Entries entries, int64_t count, ShareEntries<Wide<S>, kCount> next, S
     cuda::store(next.sums + slot * next.widest + column, sum);
   };
   const auto complete = [&] {
-    if (current.row == sorted.unused || column >= sorted.view.tables[current.table].dim) return;
+    if (current.row == sorted.unused) return;
     for (int c = 0; by_frequency && c < kCount; ++c) sum.at[c] /= current.uses;
     finish(current, column, sum);
   };
@@ -174,7 +216,7 @@ void sum_by_row(const Upstream<S>& upstream, const Sorted<S>& sorted, const Fini
   using T = Wide<S>;
   using Shares = ShareEntries<T, kCount>;
   const View<S>& view = sorted.view;
-  const cuda::Array<T> factors(view.bags.divides() ? view.bags.count() : 0, stream);
+  const cuda::Array<T> factors(upstream.problem.any(&Pooling::divides) ? view.bags.count() : 0, stream);
   if (factors.data) total_all_bags<S>(view, nullptr, nullptr, upstream.scale, factors.data, stream);
   const auto level = [&](auto entries, int64_t count, Shares next) {
     const int64_t chunks = next.owners ? ceil_div(count, kChunk) : 1;

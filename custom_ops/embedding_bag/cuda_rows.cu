@@ -10,10 +10,11 @@ struct Store {
   template <int kCount>
   __device__ void operator()(const Owner& owner, int64_t column, const Packet<Wide<S>, kCount>& sum) const {
     const Table<S> to = gradients[owner.table];
+    if (!to.data || column >= to.dim) return;
     cuda::store(to.data + int64_t{slots ? slots[owner.head] : owner.row} * to.dim + column, sum);
   }
 
-  ByTable<Table<S>> gradients;
+  List<Table<S>> gradients;
   const uint32_t* slots;
 };
 
@@ -28,12 +29,14 @@ template <class S>
 void store_gradients(const Upstream<S>& upstream, const SortedUses<S>& uses,
                      const std::vector<Table<S>>& gradients, const uint32_t* slots,
                      const cuda::Stream& stream) {
-  const Uploaded<Table<S>> uploaded(gradients.data(), gradients.size(), stream);
+  const Uploaded<Table<S>> uploaded(gradients, stream);
   const auto body = [&](auto n) {
     sum_by_row<decltype(n)::value>(upstream, uses.sorted, Store<S>{uploaded.view, slots}, stream);
   };
-  // Where packets fit every table's width, later tables' gradients are aligned as the first's are.
-  uses.prepared.with_packets(body, upstream.out_grad, upstream.winners, gradients[0].data);
+  uintptr_t addresses = 0;
+  for (const Table<S>& gradient : gradients) addresses |= uintptr_t(gradient.data);
+  uses.prepared.with_packets(body, upstream.out_grad, upstream.winners,
+                             reinterpret_cast<const S*>(addresses));
 }
 
 }  // namespace
@@ -41,11 +44,15 @@ void store_gradients(const Upstream<S>& upstream, const SortedUses<S>& uses,
 template <class S>
 void launch_kernels(const DenseBackward<S>& args, const cuda::Stream& stream) {
   const Problem<S>& p = args.upstream.problem;
-  const Table<S> table = p.tables[0];
-  cuda::fill(args.table_grad, 0, table.rows * table.dim * sizeof(S), stream);
+  std::vector<Table<S>> gradients = p.tables;
+  for (size_t t = 0; t < gradients.size(); ++t) {
+    gradients[t].data = args.table_grads[t];
+    if (gradients[t].data)
+      cuda::fill(gradients[t].data, 0, gradients[t].rows * gradients[t].dim * sizeof(S), stream);
+  }
   if (p.bags.size == 0 || p.bags.count() == 0) return;
   const SortedUses<S> uses(p, needs_positions(args.upstream), stream);
-  store_gradients<S>(args.upstream, uses, {{args.table_grad, table.rows, table.dim, 0}}, nullptr, stream);
+  store_gradients<S>(args.upstream, uses, gradients, nullptr, stream);
 }
 
 // It waits once, since Paddle keeps a gradient's rows on the host.
@@ -53,8 +60,8 @@ template <class S>
 void launch_kernels(const RowsBackward<S>& args, const cuda::Stream& stream) {
   const Problem<S>& p = args.upstream.problem;
   const int64_t size = p.bags.size;
-  std::vector<int64_t> counts(p.bags.tables);
-  std::vector<RowsOutput<S>> outputs(p.bags.tables);
+  std::vector<int64_t> counts(p.tables.size());
+  std::vector<RowsOutput<S>> outputs(p.tables.size());
   if (size == 0 || p.bags.count() == 0) return args.reserve(args.context, counts.data(), outputs.data());
 
   const SortedUses<S> uses(p, needs_positions(args.upstream), stream);
@@ -71,8 +78,8 @@ void launch_kernels(const RowsBackward<S>& args, const cuda::Stream& stream) {
     if (found[i] >= 0) outputs[found[i]].rows[slots[i]] = uint32_t(found[size + i]);
   }
   std::vector<Table<S>> gradients;
-  for (int64_t t = 0; t < p.bags.tables; ++t)
-    gradients.push_back({outputs[t].values, counts[t], p.tables[t].dim, 0});
+  for (size_t t = 0; t < p.tables.size(); ++t)
+    gradients.push_back({outputs[t].values, counts[t], p.tables[t].dim});
   store_gradients(args.upstream, uses, gradients, cuda::Array<uint32_t>(slots, stream).data, stream);
 }
 

@@ -1,63 +1,82 @@
 // The kernels that write to a table: the fused optimizers and max_norm.
 #include "embedding_bag/cuda_by_row.cuh"
+#include "embedding_bag/optimizers.h"
 #include "embedding_bag/update.h"
 
 namespace paddle_ext::embedding_bag {
 namespace {
 
-// Moves kCount columns of a row by -rate * direction.
+template <class S>
+struct Target : Table<S>, TableStep<Wide<S>> {};
+
+// Moves kCount columns of a row by -rate * direction, after its decay.
 template <int kCount, class S, class T>
-__device__ void descend(const Table<S>& table, const TableStep<T>& step, int64_t row, int64_t column, T rate,
+__device__ void descend(const Target<S>& target, int64_t row, int64_t column, T rate,
                         const Packet<T, kCount>& direction) {
-  S* const at = table.data + row * table.dim + column;
+  S* const at = target.data + row * target.dim + column;
   const auto old = cuda::load<kCount>(at);
   Packet<S, kCount> updated;
   PADDLE_EXT_DEVICE_UNROLL
   for (int c = 0; c < kCount; ++c) {
-    const T value = std::fma(-rate, direction.at[c], old.at[c]);
+    const T value = std::fma(-rate, direction.at[c], old.at[c] * target.kept);
     if constexpr (std::is_same_v<S, T>) {
       updated.at[c] = value;
     } else {
       updated.at[c] =
-          narrow_stochastically<S>(value, mix(row_hash(*step.steps, step.number, row), column + c));
+          narrow_stochastically<S>(value, mix(row_hash(*target.steps, target.number, row), column + c));
     }
   }
   *reinterpret_cast<Packet<S, kCount>*>(at) = updated;
 }
 
-// Row-wise Adagrad needs a whole row's gradient, so that is only stored here, at its head.
+// Turns a gradient into the rule's direction, and advances the states from the element `at` on.
+template <class Rule, int kCount, class T>
+__device__ void direct(const TableStep<T>& step, const Schedule<T>& now, int64_t at,
+                       Packet<T, kCount>& grad) {
+  constexpr int kStates = Rule::kRowWise ? 0 : Rule::kStates;
+  Packet<T, kCount> packets[kMostStates] = {};
+  if constexpr (kStates > 0) {
+    PADDLE_EXT_DEVICE_UNROLL
+    for (int s = 0; s < kStates; ++s) packets[s] = cuda::load<kCount>(step.states[s] + at);
+  }
+  PADDLE_EXT_DEVICE_UNROLL
+  for (int c = 0; c < kCount; ++c) {
+    T states[kMostStates];
+    for (int s = 0; s < kMostStates; ++s) states[s] = packets[s].at[c];
+    grad.at[c] = Rule::template direction<cuda::Math>(grad.at[c], states, now);
+    for (int s = 0; s < kMostStates; ++s) packets[s].at[c] = states[s];
+  }
+  if constexpr (kStates > 0) {
+    PADDLE_EXT_DEVICE_UNROLL
+    for (int s = 0; s < kStates; ++s) cuda::store(step.states[s] + at, packets[s]);
+  }
+}
+
+// A row-wise rule needs a whole row's gradient, so that is only stored here, at its head.
 template <class S>
 struct Update {
   using T = Wide<S>;
 
   template <int kCount>
   __device__ void operator()(const Owner& owner, int64_t column, Packet<T, kCount> grad) const {
-    const Table<S> table = tables[owner.table];
-    const TableStep<T> step = steps[owner.table];
-    if (!table.data) return;
-    const int64_t at = owner.row * table.dim + column;
+    const Target<S>& target = targets[owner.table];
+    if (target.frozen || column >= target.dim) return;
+    const int64_t at = owner.row * target.dim + column;
     if (column == 0 && !touched[owner.table]) touched[owner.table] = 1;
-    if (step.l1 != 0 || step.l2 != 0) {
-      const auto weight = cuda::load<kCount>(table.data + at);
+    if (target.l1 != 0 || target.l2 != 0) {
+      const auto weight = cuda::load<kCount>(target.data + at);
       for (int c = 0; c < kCount; ++c)
-        grad.at[c] = regularised<cuda::Math>(grad.at[c], weight.at[c], step.l1, step.l2);
+        grad.at[c] = regularised<cuda::Math>(grad.at[c], weight.at[c], target.l1, target.l2);
     }
-    if (optimizer == Optimizer::kRowwiseAdagrad)
-      return cuda::store(stored + owner.head * widest + column, grad);
-    if (optimizer == Optimizer::kAdagrad) {
-      auto squares = cuda::load<kCount>(step.accumulator + at);
-      for (int c = 0; c < kCount; ++c) {
-        squares.at[c] = std::fma(grad.at[c], grad.at[c], squares.at[c]);
-        grad.at[c] /= std::sqrt(squares.at[c]) + T(kAdagradEpsilon);
-      }
-      cuda::store(step.accumulator + at, squares);
-    }
-    descend(table, step, owner.row, column, step.learning_rate, grad);
+    if (stored) return cuda::store(stored + owner.head * widest + column, grad);
+    const Schedule<T> now = schedules[owner.table];
+    Optimizers::with(optimizer, [&](auto rule) { direct<decltype(rule)>(target, now, at, grad); });
+    descend(target, owner.row, column, now.rate, grad);
   }
 
-  Optimizer optimizer;
-  ByTable<Table<S>> tables;
-  ByTable<TableStep<T>> steps;
+  int optimizer;
+  const Target<S>* targets;
+  Schedule<T>* schedules;
   uint32_t* touched;
   T* stored;
   int64_t widest;
@@ -70,10 +89,9 @@ PADDLE_EXT_KERNEL update_row_wise(Sorted<S> sorted, Update<S> update) {
   const int member = threadIdx.x % kTeam;
   const bool leads = sorted.leads(i);
   const Owner owner = leads ? sorted.owner(i) : Owner{};
-  const Table<S> table = update.tables[owner.table];
-  const TableStep<T> step = update.steps[owner.table];
-  const int64_t dim = leads && table.data ? table.dim : 0;
-  const T before = dim ? step.accumulator[owner.row] : 0;
+  const Target<S>& target = update.targets[owner.table];
+  const int64_t dim = leads && !target.frozen ? target.dim : 0;
+  T state = dim ? target.states[0][owner.row] : 0;
   T squares = 0;
   for (int64_t column = member * kCount; column < dim; column += kTeam * kCount) {
     for (T value : cuda::load<kCount>(update.stored + i * update.widest + column).at)
@@ -81,16 +99,27 @@ PADDLE_EXT_KERNEL update_row_wise(Sorted<S> sorted, Update<S> update) {
   }
   squares = cuda::reduce_team<kTeam>(squares);
   if (dim == 0) return;
-  const T total = before + squares / dim, rate = step.learning_rate / (std::sqrt(total) + T(kAdagradEpsilon));
-  if (member == 0) step.accumulator[owner.row] = total;
+  T rate = update.schedules[owner.table].rate;
+  Optimizers::with(update.optimizer, [&](auto rule) { rate = rule.row_rate(rate, T(squares / dim), state); });
+  if (member == 0) target.states[0][owner.row] = state;
   for (int64_t column = member * kCount; column < dim; column += kTeam * kCount)
-    descend(table, step, owner.row, column, rate,
-            cuda::load<kCount>(update.stored + i * update.widest + column));
+    descend(target, owner.row, column, rate, cuda::load<kCount>(update.stored + i * update.widest + column));
 }
 
-template <class T>
-PADDLE_EXT_KERNEL count_steps(ByTable<TableStep<T>> steps, const uint32_t* touched, int64_t tables) {
-  if (cuda::item() < tables) *steps[cuda::item()].steps += touched[cuda::item()];
+template <class S>
+PADDLE_EXT_KERNEL schedule_steps(Update<S> update, int64_t tables, Betas betas) {
+  const int64_t t = cuda::item();
+  if (t >= tables) return;
+  const Target<S>& target = update.targets[t];
+  Optimizers::with(update.optimizer, [&](auto rule) {
+    update.schedules[t] = rule.schedule(target.learning_rate, betas, uint64_t(*target.steps) + 1);
+  });
+}
+
+template <class S>
+PADDLE_EXT_KERNEL count_steps(Update<S> update, int64_t tables) {
+  const int64_t t = cuda::item();
+  if (t < tables) *update.targets[t].steps = uint64_t(*update.targets[t].steps) + update.touched[t];
 }
 
 // Dividing by the largest magnitude first keeps the powers from overflowing.
@@ -99,7 +128,7 @@ PADDLE_EXT_KERNEL rescale_rows(Sorted<S> sorted, double max_norm, Wide<S> order)
   using T = Wide<S>;
   const int64_t i = cuda::item() / kTeam;
   const int member = threadIdx.x % kTeam;
-  const Table<S> table = sorted.view.tables[0];
+  const Table<S> table = sorted.view.features[0];
   const int64_t dim = sorted.leads(i) ? table.dim : 0;
   S* const row = table.data + (dim ? sorted.rows[i] * dim : 0);
   const auto larger = [](T a, T b) { return std::fmax(a, b); };
@@ -130,22 +159,28 @@ void launch_kernels(const FusedUpdate<S>& args, const cuda::Stream& stream) {
   if (bags.size == 0 || bags.count() == 0) return;
   const SortedUses<S> uses(upstream.problem, needs_positions(upstream), stream);
   const View<S>& view = uses.sorted.view;
-  const Uploaded<TableStep<T>> steps(args.steps, bags.tables, stream);
-  const bool row_wise = args.optimizer == Optimizer::kRowwiseAdagrad;
+  const int64_t tables = upstream.problem.tables.size();
+  std::vector<Target<S>> listed;
+  uintptr_t states = 0;
+  for (int64_t t = 0; t < tables; ++t) {
+    listed.push_back({upstream.problem.tables[t], args.steps[t]});
+    for (const T* state : args.steps[t].states) states |= uintptr_t(state);
+  }
+  const bool row_wise = Optimizers::kRowWise[args.optimizer];
+  const cuda::Array<Target<S>> targets(listed, stream);
+  const cuda::Array<Schedule<T>> schedules(tables, stream);
   const cuda::Array<T> stored(row_wise ? bags.size * view.widest : 0, stream);
-  const Update<S> update{args.optimizer,      view.tables, steps.view,
-                         uses.uses.touched(), stored.data, view.widest};
-  uintptr_t accumulators = 0;
-  for (int64_t t = 0; t < bags.tables; ++t) accumulators |= uintptr_t(args.steps[t].accumulator);
+  const Update<S> update{args.optimizer,      targets.data, schedules.data,
+                         uses.uses.touched(), stored.data,  view.widest};
+  cuda::launch_items(schedule_steps<S>, tables, stream, update, tables, args.betas);
   const auto body = [&](auto n) {
     constexpr int kCount = decltype(n)::value;
     sum_by_row<kCount>(upstream, uses.sorted, update, stream);
     if (row_wise)
       cuda::launch_items(update_row_wise<kCount, S>, bags.size * kTeam, stream, uses.sorted, update);
   };
-  uses.prepared.with_packets(body, upstream.out_grad, upstream.winners,
-                             reinterpret_cast<const T*>(accumulators));
-  cuda::launch_items(count_steps<T>, bags.tables, stream, steps.view, update.touched, bags.tables);
+  uses.prepared.with_packets(body, upstream.out_grad, upstream.winners, reinterpret_cast<const T*>(states));
+  cuda::launch_items(count_steps<S>, tables, stream, update, tables);
 }
 
 // The lookup that follows reports a bad id.
@@ -155,7 +190,7 @@ void launch_kernels(const Renorm<S>& args, const cuda::Stream& stream) {
   if (p.bags.size == 0 || p.bags.count() == 0) return;
   cuda::raise_deferred(stream);
   // As in PyTorch, a padding row that appears among the ids is rescaled too.
-  if (within(p.bags.padding, p.tables[0].rows)) p.bags.padding = kNoPadding;
+  if (within(p.features[0].padding, p.tables[0].rows)) p.features[0].padding = kNoPadding;
   const SortedUses<S> uses(p, /*by_position=*/false, stream);
   cuda::launch_items(rescale_rows<S>, p.bags.size * kTeam, stream, uses.sorted, args.max_norm,
                      args.norm_type);

@@ -17,7 +17,8 @@ PADDLE_EXT_KERNEL list_uses(View<S> view, uint32_t unused, uint32_t* rows, uint3
   if (view.bags.offsets && i <= view.bags.count() && !view.check_offset(i, {})) *bad = 1;
   if (i >= view.bags.size) return;
   const int64_t id = view.bags.ids[i], bag = view.bag_of(i);
-  const bool pads = view.bags.pads(id), exists = within(id, view.tables[view.table_of(bag)].rows);
+  const Feature<S> feature = view.features[view.feature_of(bag)];
+  const bool pads = feature.pads(id), exists = within(id, feature.rows);
   if (!pads && !exists) *bad = 1;
   rows[i] = exists && !pads ? id : unused;
   bags[i] = bag;
@@ -31,9 +32,9 @@ struct Uses {
       : rows(p.bags.size, stream),
         bags(p.bags.size, stream),
         positions(lists_positions ? p.bags.size : 0, stream),
-        flags(1 + p.bags.tables, stream) {
-    for (int64_t t = 0; t < p.bags.tables; ++t) unused = greater(unused, p.tables[t].rows);
-    cuda::fill(flags.data, 0, (1 + p.bags.tables) * sizeof(uint32_t), stream);
+        flags(1 + p.tables.size(), stream) {
+    for (const Table<S>& table : p.tables) unused = greater(unused, table.rows);
+    cuda::fill(flags.data, 0, (1 + p.tables.size()) * sizeof(uint32_t), stream);
     cuda::launch_items(list_uses<S>, greater(p.bags.size, p.bags.count() + 1), stream, view, unused,
                        rows.data, bags.data, positions.data, bad());
   }
@@ -51,16 +52,18 @@ struct Totals {
 };
 
 template <class S>
-__device__ Totals totals_of(const View<S>& view, const Wide<S>* dots, Range run) {
-  return {mass_of(view.bags, view.weights, run.begin, run.end),
-          dots ? weighted_dots_of(view.bags, view.weights, dots, run.begin, run.end) : 0};
+__device__ Totals totals_of(const View<S>& view, const Wide<S>* dots, int64_t bag, Range run) {
+  const Pooling pooling = view.features[view.feature_of(bag)];
+  return {mass_of(pooling, view.bags.ids, view.weights, run.begin, run.end),
+          dots ? weighted_dots_of(pooling, view.bags.ids, view.weights, dots, run.begin, run.end) : 0};
 }
 
 template <class S>
 PADDLE_EXT_KERNEL total_later_runs(View<S> view, const Wide<S>* dots, Totals* runs) {
+  if (cuda::item() >= view.windows()) return;
   int64_t bag;
-  if (cuda::item() < view.windows())
-    runs[cuda::item()] = totals_of(view, dots, view.later_run(cuda::item(), bag));
+  const Range run = view.later_run(cuda::item(), bag);
+  runs[cuda::item()] = totals_of(view, dots, bag, run);
 }
 
 // Writes each bag's totals, or else the factor `scale` / divisor.
@@ -70,12 +73,12 @@ PADDLE_EXT_KERNEL total_bags(View<S> view, const Wide<S>* dots, const Totals* ru
   const int64_t bag = cuda::item();
   if (bag >= view.bags.count()) return;
   const Range whole = view.range(bag);
-  Totals sum = totals_of(view, dots, {whole.begin, lesser(whole.end, whole.begin + kRun)});
+  Totals sum = totals_of(view, dots, bag, {whole.begin, lesser(whole.end, whole.begin + kRun)});
   for (int64_t begin = whole.begin + kRun; begin < whole.end; begin += kRun) {
     sum.mass += runs[begin / kRun].mass;
     sum.weighted_dots += runs[begin / kRun].weighted_dots;
   }
-  const Wide<S> by = divisor_of(view.bags.mode, sum.mass);
+  const Wide<S> by = divisor_of(view.features[view.feature_of(bag)].mode, sum.mass);
   if (totals) totals[bag] = sum;
   if (factors) factors[bag] = by == 0 ? 0 : scale / by;
 }

@@ -12,13 +12,13 @@ PADDLE_EXT_KERNEL dot_rows(View<S> view, const uint32_t* rows, const uint32_t* b
   const int member = threadIdx.x % kTeam;
   Wide<S> dot = 0;
   if (position < view.bags.size) {
-    const int64_t row = rows[position], bag = bags[position], index = view.table_of(bag);
-    const Table<S> table = view.tables[index];
-    const Value<S>* grad = out_grad + (bag - index * view.bags.batch) * view.width + table.column;
-    const int64_t end = row < table.rows && !*bad ? table.dim : 0;
+    const int64_t row = rows[position], bag = bags[position], index = view.feature_of(bag);
+    const Feature<S> feature = view.features[index];
+    const Value<S>* grad = out_grad + (bag - index * view.bags.batch) * view.width + feature.column;
+    const int64_t end = row < feature.rows && !*bad ? feature.dim : 0;
     PADDLE_EXT_DEVICE_UNROLL_BY_4
     for (int64_t column = member * kCount; column < end; column += kTeam * kCount) {
-      const auto values = Fetched<S, kCount>::from(table, row, column).values(),
+      const auto values = Fetched<S, kCount>::from(feature, row, column).values(),
                  g = cuda::load<kCount>(grad + column);
       for (int c = 0; c < kCount; ++c) dot = std::fma(values.at[c], g.at[c], dot);
     }
@@ -30,10 +30,12 @@ PADDLE_EXT_KERNEL dot_rows(View<S> view, const uint32_t* rows, const uint32_t* b
 template <class S>
 PADDLE_EXT_KERNEL through_divisors(View<S> view, const uint32_t* bags, const Totals* totals, Wide<S>* dots) {
   const int64_t i = cuda::item();
-  if (i >= view.bags.size || view.bags.pads(view.bags.ids[i])) return;
+  if (i >= view.bags.size) return;
+  const Pooling pooling = view.features[view.feature_of(bags[i])];
+  if (!pooling.divides() || pooling.pads(view.bags.ids[i])) return;
   const Totals bag = totals[bags[i]];
-  const Wide<S> by = divisor_of(view.bags.mode, bag.mass);
-  dots[i] = weight_gradient(view.bags.mode, view.weights[i], dots[i], by, bag.weighted_dots);
+  const Wide<S> by = divisor_of(pooling.mode, bag.mass);
+  dots[i] = weight_gradient(pooling.mode, view.weights[i], dots[i], by, bag.weighted_dots);
 }
 
 }  // namespace
@@ -51,7 +53,7 @@ void launch_kernels(const WeightsBackward<S>& args, const cuda::Stream& stream) 
                        uses.bags.data, uses.bad(), args.out_grad, args.weights_grad);
   };
   prepared.with_packets(body, args.out_grad);
-  if (!bags.divides()) return;
+  if (!args.problem.any(&Pooling::divides)) return;
   const cuda::Array<Totals> totals(bags.count(), stream);
   total_all_bags<S>(view, args.weights_grad, totals.data, 1, nullptr, stream);
   cuda::launch_items(through_divisors<S>, bags.size, stream, view, uses.bags.data, totals.data,

@@ -1,6 +1,8 @@
-// Looks up bags of rows and reduces each bag, in one table or several. Rows are added in the order of their
-// ids.
+// Looks up bags of rows and reduces each bag. A feature is a batch of bags that read one table, and several
+// features may share a table. Rows are added in the order of their ids.
 #pragma once
+
+#include <vector>
 
 #include "core/error.h"
 #include "core/types.h"
@@ -29,77 +31,105 @@ using Value = std::conditional_t<sizeof(S) == 1, float, S>;
 // with its length, and a GPU can share out a long one and still give the same bits.
 constexpr int64_t kRun = 1024;
 
-// Bag b of table t holds ids[offset(t * batch + b), offset(t * batch + b + 1)). The ids have not been
+// Bag b of feature f holds ids[offset(f * batch + b), offset(f * batch + b + 1)). The ids have not been
 // checked.
 struct Bags {
   const int64_t* ids;
   const int64_t* offsets;
-  int64_t tables, batch, size, padding;
-  Mode mode;
+  int64_t features, batch, size;
   // The CPU gets every offset, checked. A GPU may get them unchecked and without the last, or else null for
   // bags that all have one length.
   bool has_last = true;
 
-  PADDLE_EXT_ANYWHERE int64_t count() const { return tables * batch; }
-  PADDLE_EXT_ANYWHERE bool divides() const { return mode == Mode::kMean || mode == Mode::kSqrtn; }
-  PADDLE_EXT_ANYWHERE bool pads(int64_t id) const { return id == padding && padding != kNoPadding; }
-  PADDLE_EXT_ANYWHERE bool picks_winners() const { return mode == Mode::kMax || mode == Mode::kMin; }
+  PADDLE_EXT_ANYWHERE int64_t count() const { return features * batch; }
 };
 
-// Its bags fill `dim` columns of the output, starting at `column`.
 template <class S>
 struct Table {
   S* data;
-  int64_t rows, dim, column;
+  int64_t rows, dim;
 };
 
+// How a bag is reduced.
+struct Pooling {
+  int64_t padding;
+  Mode mode;
+
+  PADDLE_EXT_ANYWHERE bool divides() const { return mode == Mode::kMean || mode == Mode::kSqrtn; }
+  PADDLE_EXT_ANYWHERE bool pads(int64_t id) const { return id == padding && padding != kNoPadding; }
+  PADDLE_EXT_ANYWHERE bool picks_winners() const { return mode == Mode::kMax || mode == Mode::kMin; }
+  PADDLE_EXT_ANYWHERE bool sums() const { return !picks_winners(); }
+};
+
+// Its bags read the table numbered `table`, and fill `dim` columns of the output, starting at `column`.
+template <class S>
+struct Feature : Table<S>, Pooling {
+  int32_t table;
+  int64_t column;
+};
+
+// Its lists are in host memory.
 template <class S>
 struct Problem {
   Bags bags;
-  const Table<S>* tables;  // In host memory.
-  const Wide<S>* weights;  // One per id, or null.
-  int64_t width;           // Of the output.
+  std::vector<Table<S>> tables;
+  std::vector<Feature<S>> features;
+  const Wide<S>* weights = nullptr;  // One per id, or null.
+  int64_t width = 0;                 // Of the output.
+
+  void add_feature(int32_t table, Pooling pooling) {
+    features.push_back({tables[table], pooling, table, width});
+    width += tables[table].dim;
+  }
+
+  bool any(bool (Pooling::*holds)() const) const {
+    for (const Pooling& pooling : features) {
+      if ((pooling.*holds)()) return true;
+    }
+    return false;
+  }
 };
 
 // What the ids in [begin, end) add to their bag's mass: their count, or the sum of their weights or squares.
 template <class T>
-PADDLE_EXT_ANYWHERE double mass_of(const Bags& bags, const T* weights, int64_t begin, int64_t end) {
+PADDLE_EXT_ANYWHERE double mass_of(Pooling pooling, const int64_t* ids, const T* weights, int64_t begin,
+                                   int64_t end) {
   if (weights) {
     double sum = 0;
     for (int64_t i = begin; i < end; ++i) {
-      if (!bags.pads(bags.ids[i]))
-        sum += bags.mode == Mode::kMean ? weights[i] : double(weights[i]) * weights[i];
+      if (!pooling.pads(ids[i]))
+        sum += pooling.mode == Mode::kMean ? weights[i] : double(weights[i]) * weights[i];
     }
     return sum;
   }
   int64_t count = end - begin;
-  if (bags.padding != kNoPadding) {
-    for (int64_t i = begin; i < end; ++i) count -= bags.ids[i] == bags.padding;
+  if (pooling.padding != kNoPadding) {
+    for (int64_t i = begin; i < end; ++i) count -= ids[i] == pooling.padding;
   }
   return count;
 }
 
 // What a bag's weighted sum is divided by. A bag whose divisor is 0 gives zeros and no gradient.
 PADDLE_EXT_ANYWHERE double divisor_of(Mode mode, double mass) {
-  return mode == Mode::kMean ? mass : __builtin_sqrt(mass);
+  return mode == Mode::kMean ? mass : mode == Mode::kSqrtn ? __builtin_sqrt(mass) : 1;
 }
 
 // On the CPU.
 template <class T>
-T divisor(const Bags& bags, const T* weights, int64_t bag) {
-  if (!bags.divides()) return 1;
+T divisor(Pooling pooling, const Bags& bags, const T* weights, int64_t bag) {
+  if (!pooling.divides()) return 1;
   double mass = 0;
   for (int64_t first = bags.offsets[bag], end = bags.offsets[bag + 1]; first < end; first += kRun)
-    mass += mass_of(bags, weights, first, lesser(end, first + kRun));
-  return divisor_of(bags.mode, mass);
+    mass += mass_of(pooling, bags.ids, weights, first, lesser(end, first + kRun));
+  return divisor_of(pooling.mode, mass);
 }
 
 // dots[i] is out_grad . row(ids[i]).
 template <class T>
-PADDLE_EXT_ANYWHERE double weighted_dots_of(const Bags& bags, const T* weights, const T* dots, int64_t begin,
-                                            int64_t end) {
+PADDLE_EXT_ANYWHERE double weighted_dots_of(Pooling pooling, const int64_t* ids, const T* weights,
+                                            const T* dots, int64_t begin, int64_t end) {
   double sum = 0;
-  for (int64_t i = begin; i < end; ++i) sum += bags.pads(bags.ids[i]) ? 0 : double(weights[i]) * dots[i];
+  for (int64_t i = begin; i < end; ++i) sum += pooling.pads(ids[i]) ? 0 : double(weights[i]) * dots[i];
   return sum;
 }
 
@@ -113,8 +143,8 @@ PADDLE_EXT_ANYWHERE double weight_gradient(Mode mode, double weight, double dot,
 // What can be wrong with the offsets and ids, in the order in which it is reported.
 enum Flaw { kFirstOffset, kDecreasingOffset, kOffsetPastEnd, kLastOffset, kBadId };
 
-// For a bad id, `limit` is its table's rows, and `table` is -1 if there is only one. For a decreasing offset
-// `limit` is the one before, and otherwise the number of ids.
+// For a bad id, `limit` is its table's rows, and `table` is -1 if there is only one feature. For a decreasing
+// offset `limit` is the one before, and otherwise the number of ids.
 [[noreturn]] inline void fail_at(Flaw flaw, int64_t position, int64_t value, int64_t limit,
                                  int64_t table = -1) {
   if (flaw == kFirstOffset) fail(Error::kValue, "offsets[0] must be 0, got ", value);
@@ -164,11 +194,10 @@ struct Upstream {
   double scale;
 };
 
-// For a single table.
 template <class S>
 struct DenseBackward {
   Upstream<S> upstream;
-  S* table_grad;
+  std::vector<S*> table_grads;  // Null for one that is not needed.
 };
 
 // Memory for one table's touched rows, which are known only after sorting.
@@ -184,27 +213,6 @@ struct RowsBackward {
   // Called once with each table's number of touched rows. Fills in where each table's result goes.
   void (*reserve)(void* context, const int64_t* counts, RowsOutput<S>* outputs);
   void* context;
-};
-
-enum class Optimizer { kSgd, kAdagrad, kRowwiseAdagrad };
-constexpr double kAdagradEpsilon = 1e-8;
-
-// How one table is updated. Its rows' gradients first gain l2 * w + l1 * sign(w).
-template <class T>
-struct TableStep {
-  T learning_rate, l1, l2;
-  T* accumulator;  // [rows, dim] for Adagrad, [rows] for the row-wise form.
-  int64_t* steps;  // Counts the updates that touched the table. With `number`, it seeds the rounding.
-  int64_t number;
-};
-
-// Updates the touched rows in place, except in tables whose data is null. A bad id leaves every table as it
-// was.
-template <class S>
-struct FusedUpdate {
-  Upstream<S> upstream;
-  Optimizer optimizer;
-  const TableStep<Wide<S>>* steps;  // By table, in host memory.
 };
 
 }  // namespace paddle_ext::embedding_bag

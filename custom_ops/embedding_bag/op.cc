@@ -1,9 +1,8 @@
+// The ops on one table.
 #include "embedding_bag/batch.h"
 
 namespace paddle_ext::embedding_bag {
 namespace {
-
-constexpr char kQuantizedName[] = "quantized_embedding_bag";
 
 struct LookupAttributes : BagAttributes {
   double max_norm, norm_type;
@@ -31,18 +30,8 @@ struct QuantizedAttributes : BagAttributes {
 template <bool kTrusted>
 Tensors tables_forward(const LookupAttributes& attributes, const Tensors& tables, const MaybeTensor& weights,
                        const Tensor& x, const MaybeTensor& offsets) {
-  const Batch batch(Device(tables.at(0)), attributes, tables.size(), weights, x, offsets);
-  Tensors outputs;
-  with_problem(batch, tables, [&](auto type, auto problem) {
-    if (attributes.max_norm < kInfinity<double>) {
-      require(tables.size() == 1, "max_norm takes one table, got ", tables.size());
-      batch.device.require_here(tables[0], "weight");
-      run(batch.device, Renorm<decltype(type)>{problem, attributes.max_norm, attributes.norm_type});
-      declare_write(tables[0]);
-    }
-    batch.look_up(problem, outputs, kTrusted);
-  });
-  return outputs;
+  const Batch batch(Device(tables.at(0)), attributes.layout(tables.size()), weights, x, offsets);
+  return look_up(batch, tables, attributes.max_norm, attributes.norm_type, kTrusted);
 }
 
 template <bool kTrusted>
@@ -53,55 +42,35 @@ Tensors forward(const LookupAttributes& attributes, const Tensor& table, const M
 
 Tensors backward(const LookupAttributes& attributes, const Tensor& table, const MaybeTensor& weights,
                  const Tensor& x, const MaybeTensor& offsets, const Tensor& winners, const Tensor& out_grad) {
-  const Batch batch(Device(table), attributes, 1, weights, x, offsets);
+  const Batch batch(Device(table), attributes.layout(), weights, x, offsets);
   Tensors grads;
-  with_problem(batch, {table}, [&](auto type, auto problem) {
+  with_problem(batch, {table}, [&](auto type, const auto& problem) {
     using S = decltype(type);
     if (S* table_grad = batch.device.output<S>(grads, table.shape(), attributes.needs_grad[kTable])) {
       run(batch.device,
-          DenseBackward<S>{batch.upstream(problem, out_grad, winners, /*scale=*/1), table_grad});
+          DenseBackward<S>{batch.upstream(problem, out_grad, winners, /*scale=*/1), {table_grad}});
     }
     batch.append_weights_grad(problem, out_grad, grads);
   });
   return sent_back(grads, {table, weights});
 }
 
-// Calls body(problem).
-template <class Body>
-void with_quantized(const Batch& batch, const QuantizedAttributes& attributes, const Tensor& table,
-                    const Body& body) {
-  const int bits = attributes.bits;
-  const int64_t dim = attributes.dim;
-  require((bits == 8 || bits == 4) && within(dim, kMaxItems), "bits must be 8 or 4 and dim small, got ", bits,
-          " and ", dim);
-  shape_like(table, "weight", {kAny, quantized_row_bytes(dim, bits)});
-  const Table<uint8_t> bytes = tables_of<uint8_t>(batch.device, {table})[0];
-  const auto run_as = [&](auto codes) {
-    using S = decltype(codes);
-    body(batch.problem(std::vector<Table<S>>{{reinterpret_cast<S*>(bytes.data), bytes.rows, dim, 0}}));
-  };
-  if (bits == 8) {
-    run_as(Codes<8>{});
-  } else {
-    run_as(Codes<4>{});
-  }
-}
-
 Tensors quantized_forward(const QuantizedAttributes& attributes, const Tensor& table,
                           const MaybeTensor& weights, const Tensor& x, const MaybeTensor& offsets) {
-  const Batch batch(Device(table), attributes, 1, weights, x, offsets);
+  const Batch batch(Device(table), attributes.layout(), weights, x, offsets);
   Tensors outputs;
-  with_quantized(batch, attributes, table, [&](auto problem) { batch.look_up(problem, outputs); });
+  with_quantized(batch, {table}, attributes.bits, {attributes.dim},
+                 [&](const auto& p) { batch.look_up(p, outputs); });
   return {outputs[0]};
 }
 
 Tensors quantized_backward(const QuantizedAttributes& attributes, const Tensor& table,
                            const MaybeTensor& weights, const Tensor& x, const MaybeTensor& offsets,
                            const Tensor& out_grad) {
-  const Batch batch(Device(table), attributes, 1, weights, x, offsets);
+  const Batch batch(Device(table), attributes.layout(), weights, x, offsets);
   Tensors grads;
-  with_quantized(batch, attributes, table,
-                 [&](auto problem) { batch.append_weights_grad(problem, out_grad, grads); });
+  with_quantized(batch, {table}, attributes.bits, {attributes.dim},
+                 [&](const auto& p) { batch.append_weights_grad(p, out_grad, grads); });
   return sent_back(grads, {weights});
 }
 
@@ -129,7 +98,7 @@ Shapes quantized_shapes(const QuantizedAttributes& attributes, const Shapes& inp
 const std::string kWeightsGrad = Grad(Optional("PerSampleWeights"));
 
 template <bool kTrusted>
-Registration lookup(const char* name) {
+Registration register_lookup(const char* name) {
   return {{name,
            inputs("Weight"),
            {"Out", "Winners"},
@@ -141,8 +110,8 @@ Registration lookup(const char* name) {
            binding<kName, backward>()}};
 }
 
-const Registration embedding_bag_op = lookup<false>(kName),
-                   trusted_op = lookup<true>("embedding_bag_trusted");
+const Registration embedding_bag_op = register_lookup<false>(kName),
+                   trusted_op = register_lookup<true>("embedding_bag_trusted");
 
 const Registration quantized_op({kQuantizedName,
                                  inputs("Weight"),
@@ -154,7 +123,7 @@ const Registration quantized_op({kQuantizedName,
                                  {kWeightsGrad},
                                  binding<kQuantizedName, quantized_backward>()});
 
-// For eager row-sparse training, with the ops in op_rows.cc.
+// For eager row-sparse training with max_norm. The ops in op_rows.cc give its gradients.
 const Registration tables_op({"embedding_bag_tables",
                               inputs(paddle::Vec("Weights")),
                               {"Out", "Winners"},

@@ -1,30 +1,37 @@
 // The ops of eager row-sparse training, which never appear in a captured graph.
 #include "embedding_bag/batch.h"
+#include "embedding_bag/optimizers.h"
 #include "paddle/phi/core/dense_tensor.h"
 #include "paddle/phi/core/selected_rows.h"
 
 namespace paddle_ext::embedding_bag {
 namespace {
 
-struct RowsAttributes : BagAttributes {
+// Base is a Layout, or version 0.1.0's BagAttributes.
+template <class Base>
+struct Scaled : Base {
   double scale;
 
   template <class Visit>
   void each(Visit visit) {
-    BagAttributes::each(visit);
+    Base::each(visit);
     visit("scale", scale);
   }
 };
 
-struct StepAttributes : RowsAttributes {
+struct StepAttributes : Scaled<Layout> {
   std::string optimizer;
+  double weight_decay, first_beta, second_beta;
   std::vector<double> learning_rates, l1, l2;  // By table, as are the numbers.
-  std::vector<int64_t> numbers, frozen;
+  Shape numbers, frozen;
 
   template <class Visit>
   void each(Visit visit) {
-    RowsAttributes::each(visit);
+    Scaled::each(visit);
     visit("optimizer", optimizer);
+    visit("weight_decay", weight_decay);
+    visit("first_beta", first_beta);
+    visit("second_beta", second_beta);
     visit("learning_rates", learning_rates);
     visit("l1", l1);
     visit("l2", l2);
@@ -33,14 +40,14 @@ struct StepAttributes : RowsAttributes {
   }
 };
 
-struct UpdateAttributes : RowsAttributes {
+struct UpdateAttributes : Scaled<BagAttributes> {
   std::string optimizer;
   double learning_rate;
-  std::vector<int64_t> frozen;
+  Shape frozen;
 
   template <class Visit>
   void each(Visit visit) {
-    RowsAttributes::each(visit);
+    Scaled::each(visit);
     visit("optimizer", optimizer);
     visit("learning_rate", learning_rate);
     visit("frozen", frozen);
@@ -67,7 +74,7 @@ void append_row_gradients(const Device& device, const Upstream<S>& upstream, Ten
   } destination{device, upstream.problem, grads};
   const auto reserve = [](void* erased, const int64_t* counts, RowsOutput<S>* outputs) {
     const auto& [on, problem, tensors] = *static_cast<Destination*>(erased);
-    const int64_t tables = problem.bags.tables;
+    const int64_t tables = problem.tables.size();
     int64_t rows = 0, values = 0;
     for (int64_t t = 0; t < tables; ++t) {
       rows += counts[t];
@@ -87,10 +94,10 @@ void append_row_gradients(const Device& device, const Upstream<S>& upstream, Ten
   run(device, RowsBackward<S>{upstream, reserve, &destination});
 }
 
-Tensors tables_backward(const RowsAttributes& attributes, const Tensors& tables, const MaybeTensor& weights,
+Tensors tables_backward(const Scaled<Layout>& attributes, const Tensors& tables, const MaybeTensor& weights,
                         const Tensor& x, const MaybeTensor& offsets, const Tensor& winners,
                         const Tensor& out_grad) {
-  const Batch batch(Device(tables.at(0)), attributes, tables.size(), weights, x, offsets);
+  const Batch batch(Device(tables.at(0)), attributes, weights, x, offsets);
   Tensors grads;
   with_problem(batch, tables, [&](auto, auto problem) {
     batch.append_weights_grad(problem, out_grad, grads);
@@ -101,61 +108,73 @@ Tensors tables_backward(const RowsAttributes& attributes, const Tensors& tables,
   return grads;
 }
 
+// `states` holds each table's count of steps, and after it the states that the optimizer keeps for it.
 Tensors tables_step(const StepAttributes& attributes, const Tensors& tables, const MaybeTensor& weights,
                     const Tensor& x, const MaybeTensor& offsets, const Tensor& winners,
-                    const Tensor& out_grad, const Tensors& accumulators, const Tensors& steps) {
-  const Batch batch(Device(tables.at(0)), attributes, tables.size(), weights, x, offsets);
-  const auto optimizer =
-      choose<Optimizer>("optimizer", attributes.optimizer, {"sgd", "adagrad", "rowwise_adagrad"});
+                    const Tensor& out_grad, const Tensors& states) {
+  const Batch batch(Device(tables.at(0)), attributes, weights, x, offsets);
+  const int optimizer = Optimizers::named(attributes.optimizer), kept = Optimizers::kStates[optimizer];
   for (size_t count : {attributes.learning_rates.size(), attributes.l1.size(), attributes.l2.size(),
-                       attributes.numbers.size(), accumulators.size(), steps.size()}) {
+                       attributes.numbers.size(), attributes.frozen.size(), states.size() / (1 + kept)}) {
     require(count == tables.size(), "each setting and state must be given for ", tables.size(),
             " tables, got ", count);
   }
   Tensors grads;
-  with_problem(batch, tables, [&](auto type, auto problem) {
+  with_problem(batch, tables, [&](auto type, const auto& problem) {
     using S = decltype(type);
     using T = Wide<S>;
-    std::vector<TableStep<T>> by_table;
+    std::vector<TableStep<T>> steps;
     for (size_t t = 0; t < tables.size(); ++t) {
       batch.device.require_here(tables[t], "weight");
-      const Shape shape =
-          optimizer == Optimizer::kAdagrad ? tables[t].shape() : Shape{problem.tables[t].rows};
-      T* accumulator = optimizer == Optimizer::kSgd
-                           ? nullptr
-                           : batch.device.own_data<T>(accumulators[t], "accumulators", shape);
-      by_table.push_back({T(attributes.learning_rates[t]), T(attributes.l1[t]), T(attributes.l2[t]),
-                          accumulator, batch.device.own_data<int64_t>(steps[t], "steps", {1}),
-                          attributes.numbers[t]});
+      const Tensor* own = &states[t * (1 + kept)];
+      const double rate = attributes.learning_rates[t];
+      steps.push_back({T(rate),
+                       T(attributes.l1[t]),
+                       T(attributes.l2[t]),
+                       T(1 - rate * attributes.weight_decay),
+                       {},
+                       batch.device.own_data<int64_t>(own[0], "steps", {1}),
+                       attributes.numbers[t],
+                       attributes.frozen[t] != 0});
+      const Shape shape = Optimizers::kRowWise[optimizer] ? Shape{problem.tables[t].rows} : tables[t].shape();
+      for (int s = 0; s < kept; ++s)
+        steps[t].states[s] = batch.device.own_data<T>(own[1 + s], "the optimizer's state", shape);
     }
-    std::vector<Table<S>> trained(problem.tables, problem.tables + tables.size());
-    for (int64_t t : attributes.frozen) {
-      require(within(t, trained.size()), "frozen holds ", t, ", which is not one of the ", trained.size(),
-              " tables");
-      trained[t].data = nullptr;
-    }
-    auto upstream = batch.upstream(problem, out_grad, winners, attributes.scale);
+    const auto upstream = batch.upstream(problem, out_grad, winners, attributes.scale);
     batch.append_weights_grad(problem, out_grad, grads);  // Before the rows change.
-    upstream.problem.tables = trained.data();
-    run(batch.device, FusedUpdate<S>{upstream, optimizer, by_table.data()});
+    run(batch.device,
+        FusedUpdate<S>{upstream, optimizer, steps.data(), {attributes.first_beta, attributes.second_beta}});
     for (size_t t = 0; t < tables.size(); ++t) {
-      if (trained[t].data) declare_write(tables[t]);
+      if (!steps[t].frozen) declare_write(tables[t]);
     }
   });
   return grads;
 }
 
-// Version 0.1.0's form of the step, with one learning rate. A released op stays registered.
-Tensors tables_update(const UpdateAttributes& attributes, const Tensors& tables, const MaybeTensor& weights,
+// Version 0.1.0's forms of the two ops above. A released op stays registered.
+Tensors released_backward(const Scaled<BagAttributes>& attributes, const Tensors& tables,
+                          const MaybeTensor& weights, const Tensor& x, const MaybeTensor& offsets,
+                          const Tensor& winners, const Tensor& out_grad) {
+  return tables_backward({attributes.layout(tables.size()), attributes.scale}, tables, weights, x, offsets,
+                         winners, out_grad);
+}
+
+Tensors released_step(const UpdateAttributes& attributes, const Tensors& tables, const MaybeTensor& weights,
                       const Tensor& x, const MaybeTensor& offsets, const Tensor& winners,
                       const Tensor& out_grad, const Tensors& accumulators) {
   const size_t count = tables.size();
   const std::vector<double> rates(count, attributes.learning_rate), zeros(count);
-  Tensors steps;
   const Device device(tables.at(0));
-  for (size_t t = 0; t < count; ++t) device.zero(device.output<int64_t>(steps, {1}), sizeof(int64_t));
-  return tables_step({attributes, attributes.optimizer, rates, zeros, zeros, Shape(count), attributes.frozen},
-                     tables, weights, x, offsets, winners, out_grad, accumulators, steps);
+  Tensors states;
+  Shape frozen;
+  for (size_t t = 0; t < count; ++t) {
+    device.zero(device.output<int64_t>(states, {1}), sizeof(int64_t));
+    if (attributes.optimizer != Sgd::kName && t < accumulators.size()) states.push_back(accumulators[t]);
+    frozen.push_back(std::count(attributes.frozen.begin(), attributes.frozen.end(), t));
+  }
+  const Scaled<Layout> scaled{attributes.layout(count), attributes.scale};
+  return tables_step({scaled, attributes.optimizer, 0, 0, 0, rates, zeros, zeros, Shape(count), frozen},
+                     tables, weights, x, offsets, winners, out_grad, states);
 }
 
 // Fills `target`, which Python made: an op cannot output SelectedRows, and setting them from Python is slow.
@@ -174,20 +193,24 @@ Tensors fill_selected_rows(const SelectedRowsAttributes& attributes, const Tenso
 const std::string kTables = paddle::Vec("Weights");
 
 const Registration step_op({"embedding_bag_step",
-                            inputs(kTables, {"Winners", "Upstream", paddle::Vec("Accumulators"),
-                                             paddle::Vec("Steps")}),
+                            inputs(kTables, {"Winners", "Upstream", paddle::Vec("States")}),
                             {"WeightsGrad"},
                             binding<kName, tables_step>()});
+
+const Registration touched_op({"embedding_bag_touched_rows",
+                               inputs(kTables, {"Winners", "Upstream"}),
+                               {"WeightsGrad", "Rows", "Values", "Counts"},
+                               binding<kName, tables_backward>()});
 
 const Registration rows_op({"embedding_bag_rows",
                             inputs(kTables, {"Winners", "Upstream"}),
                             {"WeightsGrad", "Rows", "Values", "Counts"},
-                            binding<kName, tables_backward>()});
+                            binding<kName, released_backward>()});
 
 const Registration update_op({"embedding_bag_update",
                               inputs(kTables, {"Winners", "Upstream", paddle::Vec("Accumulators")}),
                               {"WeightsGrad"},
-                              binding<kName, tables_update>()});
+                              binding<kName, released_step>()});
 
 const Registration selected_rows_op({"embedding_bag_selected_rows",
                                      {"Target", "Rows", "Values"},

@@ -1,4 +1,4 @@
-"""Whole tables spread over the ranks. Ids travel to each table's owner, and pooled rows travel back."""
+"""Whole tables spread over the ranks. A feature's ids travel to its table's owner, and pooled rows travel back."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from paddle import Tensor
 
 from .. import _paddle
 from .._errors import ArgumentValueError, Refusal
-from .._ops.embedding_bag import Bags
+from .._ops.embedding_bag import Bags, Layout
 from .._tables.fused import FusedOptimizer
 from .._tables.lookup import Lookup
 from .._tables.state import BackwardPass
@@ -66,6 +66,14 @@ def agree_on_batch(check: Callable[[], Bags]) -> Bags:
     return bags
 
 
+def _on_this_rank(layout: Layout, owners: list[int]) -> Layout:
+    """Its tables, numbered among themselves, and the features that read them."""
+    own = [table for table, owner in enumerate(owners) if owner == rank()]
+    features = [feature for feature, table in enumerate(layout.tables) if table in own]
+    tables, modes = (own.index(layout.tables[f]) for f in features), (layout.modes[f] for f in features)
+    return Layout(tuple(tables), tuple(modes), tuple(layout.paddings[table] for table in own))
+
+
 def _concat(parts: Sequence[Tensor], like: Tensor) -> Tensor:
     return paddle.concat(list(parts)) if parts else paddle.empty([0], like.dtype)
 
@@ -116,10 +124,12 @@ class ShardedLookup:
         self.order, self.number = order, next(_lookups)
         self.wide = "float64" if dtype == "float64" else "float32"
         self.ranks = world_size()
-        self.lengths = np.diff(bags.offsets.numpy().astype(np.int64)).reshape(len(dims), -1)
-        self.owned = np.arange(self.ranks)[:, None] == np.array(owners)  # [ranks, tables]
-        self.dims = dims
-        self.widths = (self.owned * np.array(dims)).sum(1).tolist()
+        layout = bags.layout()
+        self.layout = _on_this_rank(layout, owners)
+        self.lengths = np.diff(bags.offsets.numpy().astype(np.int64)).reshape(len(layout.tables), -1)
+        self.owned = np.arange(self.ranks)[:, None] == np.take(owners, layout.tables)  # [ranks, features]
+        self.dims = [dims[table] for table in layout.tables]
+        self.widths = (self.owned * np.array(self.dims)).sum(1).tolist()
         self.sent = _Pieces(self.owned * self.lengths.sum(1))
         self.lookup: Lookup | None = None
 
@@ -130,11 +140,12 @@ class ShardedLookup:
         weights = None if self.bags.weights is None else exchange(self.sent.by_row(self.bags.weights), self.order)
 
         outs = [paddle.empty([0], self.wide)] * self.ranks
-        if tables := int(self.owned[me].sum()):
-            by_rank = [part.numpy().reshape(tables, part.shape[0] // tables) for part in lengths]
+        if features := len(self.layout.tables):
+            by_rank = [part.numpy().reshape(features, part.shape[0] // features) for part in lengths]
             self.received = _Pieces(np.array([part.sum(1) for part in by_rank]))
             self.batches = [part.shape[1] for part in by_rank]
             joined = self.bags._replace(
+                features=self.layout,
                 ids=self.received.by_column(ids),
                 offsets=paddle.to_tensor(np.concatenate([[0], np.concatenate(by_rank, 1).cumsum()])),
                 weights=None if weights is None else self.received.by_column(weights),
@@ -143,7 +154,7 @@ class ShardedLookup:
             out = _paddle.as_dtype(self.lookup.forward(), self.wide).flatten()
             outs = _Pieces(np.array(self.batches)[:, None] * self.widths[me]).by_row(out)
 
-        # Columns travel transposed on this side, so that each table's are one piece.
+        # Columns travel transposed on this side, so that each feature's are one piece.
         blocks = [_transposed(block, batch) for block in exchange(outs, self.order)]
         out = self._columns().by_column(blocks).reshape([sum(self.dims), batch]).T
         return _paddle.as_dtype(out.contiguous(), self.dtype)

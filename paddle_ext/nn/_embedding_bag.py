@@ -18,10 +18,18 @@ from .._ops.embedding_bag import Bags
 from .._parallel import replication
 from .._tables import lookup
 
-MODES = ("sum", "mean", "sqrtn", "max", "min")
 MAX_ROWS = 2**32 - 1
 
 
+def checked_padding(name: str, padding_idx: Any, rows: int) -> int | None:
+    if padding_idx is None:
+        return None
+    least, most = (-rows, rows - 1) if rows >= 0 else (0, MAX_ROWS)  # A graph may not know the rows.
+    padding = _checks.integer(name, padding_idx, least, most)
+    return padding + rows if padding < 0 else padding
+
+
+@_checks.remembered
 def checked_options(
     rows: int,
     mode: str,
@@ -32,14 +40,9 @@ def checked_options(
     norm_type: float = 2.0,
 ) -> dict[str, Any]:
     """The fields of `Bags` that are not tensors."""
-    if padding_idx is not None:
-        least, most = (-rows, rows - 1) if rows >= 0 else (0, MAX_ROWS)  # A graph may not know the rows.
-        padding_idx = _checks.integer("padding_idx", padding_idx, least, most)
-        if padding_idx < 0:
-            padding_idx += rows
     return {
-        "mode": _checks.choice("mode", mode, MODES),
-        "padding_idx": padding_idx,
+        "mode": _checks.choice("mode", mode, op.MODES),
+        "padding_idx": checked_padding("padding_idx", padding_idx, rows),
         "include_last_offset": _checks.flag("include_last_offset", include_last_offset),
         "scale_grad_by_freq": _checks.flag("scale_grad_by_freq", scale_grad_by_freq),
         "max_norm": math.inf if max_norm is None else _checks.real("max_norm", max_norm, 1e-30),
@@ -52,13 +55,15 @@ def checked_bags(ids: Any, offsets: Any, weights: Any, dtype: str, options: dict
     _checks.tensor(name, ids, _checks.INDICES)
     if offsets is not None:
         offsets = _checks.index_tensor("offsets", offsets)
-        _checks.shape("offsets", offsets, ["bags"])
-        _checks.shape(name, ids, ["ids"], "offsets")
+        if len(offsets.shape) != 1 or len(ids.shape) != 1:
+            _checks.shape("offsets", offsets, ["bags"])
+            _checks.shape(name, ids, ["ids"], "offsets")
     elif ids.ndim < 2:
         raise ArgumentValueError(f"{name} must have shape [..., bag] when there are no offsets, got {list(ids.shape)}")
     if weights is not None:
-        if options["mode"] in ("max", "min"):
-            raise ArgumentValueError(f"per_sample_weights cannot be used with mode {options['mode']!r}")
+        for mode in options["features"].modes if "features" in options else [options["mode"]]:
+            if mode in ("max", "min"):
+                raise ArgumentValueError(f"per_sample_weights cannot be used with mode {mode!r}")
         _checks.tensor("per_sample_weights", weights, [dtype] if dtype == "float64" else ["float32", *_checks.HALVES])
         _checks.shape("per_sample_weights", weights, ids.shape, name)
         weights = _paddle.as_dtype(weights, _paddle.wide_dtype(weights))
@@ -123,6 +128,12 @@ def embedding_bag(
     return op.embedding_bag(weight, bags)
 
 
+def clear_padding_row(table: Tensor, padding_idx: int | None) -> None:
+    if padding_idx is not None and paddle.in_dynamic_mode() and _paddle.is_initialized(table):
+        with paddle.no_grad():
+            table[padding_idx] = 0
+
+
 class EmbeddingBag(paddle.nn.Layer):
     """An `embedding_bag` with its own table, `weight`. The row at `padding_idx` starts as zeros.
 
@@ -154,9 +165,7 @@ class EmbeddingBag(paddle.nn.Layer):
         self._options = {**options, "max_norm": max_norm, "sparse": _checks.flag("sparse", sparse)}
         self.weight = _checks.parameter(self, [rows, _checks.integer("embedding_dim", embedding_dim, 1)], weight_attr)
         kernels.prefer_huge_pages(self.weight)
-        if padding_idx is not None and paddle.in_dynamic_mode() and _paddle.is_initialized(self.weight):
-            with paddle.no_grad():
-                self.weight[options["padding_idx"]] = 0
+        clear_padding_row(self.weight, options["padding_idx"])
 
     @classmethod
     @named("EmbeddingBag.from_pretrained")

@@ -14,31 +14,25 @@ from paddle.optimizer.lr import LRScheduler
 
 from .. import _checks, _paddle
 from .._entry import graph_breaking, named
-from .._errors import ArgumentTypeError, ArgumentValueError
+from .._errors import ArgumentValueError
 from .._ops import embedding_bag as op
 from .._ops import kernels
 from .._ops.embedding_bag import Bags, FusedStep, TableStep
 from .._paddle import own_buffers, own_parameters
-from .._paddle.stock import concat
 from .._parallel import exchange, replication, sharded_gradients, sharding
 from .._tables import lookup
 from .._tables.fused import FusedOptimizer
-from ._embedding_bag import MAX_ROWS, checked_bags, checked_options
+from . import _features
+from ._embedding_bag import clear_padding_row
 
-_OPTIMIZERS = (None, "sgd", "adagrad", "rowwise_adagrad")
 _sharded_layers = itertools.count()
 
 
-def _checked_shapes(tables: Any) -> list[tuple[int, int]]:
-    tables = _checks.plain(tables)
-    if not isinstance(tables, Sequence) or not all(isinstance(t, Sequence) and len(t) == 2 for t in tables):
-        raise ArgumentTypeError(f"tables must be a list of (rows, dim), got {tables!r:.80}")
-    if not tables:
-        raise ArgumentValueError(f"tables must not be empty, got {tables!r}")
-    return [
-        (_checks.integer(f"tables[{t}]'s rows", rows, 1, MAX_ROWS), _checks.integer(f"tables[{t}]'s dim", dim, 1))
-        for t, (rows, dim) in enumerate(tables)
-    ]
+def _checked_betas(betas: Any) -> tuple[float, float]:
+    numbers = [_checks.real("each of betas", beta, 0, 1) for beta in _checks.sequence("betas", betas)]
+    if len(numbers) != 2 or 1 in numbers:
+        raise ArgumentValueError(f"betas must be two numbers below 1, got {betas!r}")
+    return numbers[0], numbers[1]
 
 
 def _checked_rate(rate: Any) -> float:
@@ -53,11 +47,16 @@ class EmbeddingBagCollection(_paddle.LayerWithTypedBuffers):
 
     Args:
         tables: Each table's `(rows, dim)`.
-        mode: As in `embedding_bag`.
-        optimizer: None, "sgd", "adagrad" or "rowwise_adagrad". `state_dict` holds its state.
+        mode: As in `embedding_bag`, or a list with one for each feature.
+        optimizer: None, "sgd", "adagrad", "rowwise_adagrad" or "adam". `state_dict` holds its state.
         learning_rate: A float, or an `LRScheduler` that the caller steps and saves.
         shard: Spread whole tables over the ranks. `weights[t]` is None where another rank holds table t.
-        weight_attr: The `ParamAttr` of every table. A fused optimizer heeds its learning rate and regulariser.
+        weight_attr: The `ParamAttr` of every table, or a list with one for each. A fused optimizer heeds its learning
+            rate and regulariser.
+        features: The table that each feature reads. By default, feature t reads table t.
+        padding_idx: An id that is left out of every bag, or a list with one, or None, for each table.
+        weight_decay: The optimizer first multiplies the touched rows by 1 − learning_rate · weight_decay.
+        betas: Adam's.
 
     Examples:
         >>> layer = paddle_ext.nn.EmbeddingBagCollection([(100, 4), (50, 8)], optimizer="rowwise_adagrad")
@@ -72,18 +71,30 @@ class EmbeddingBagCollection(_paddle.LayerWithTypedBuffers):
     def __init__(
         self,
         tables: Sequence[tuple[int, int]],
-        mode: str = "sum",
+        mode: str | Sequence[str] = "sum",
         *,
         optimizer: str | None = None,
         learning_rate: float | LRScheduler = 0.01,
         shard: bool = False,
         weight_attr: Any = None,
         name: str | None = None,
+        features: Sequence[int] | None = None,
+        padding_idx: int | Sequence[int | None] | None = None,
+        weight_decay: float = 0.0,
+        betas: tuple[float, float] = (0.9, 0.999),
     ) -> None:
         super().__init__(name)
-        self._shapes = _checked_shapes(tables)
-        self._options = checked_options(0, mode, include_last_offset=True)
-        self._optimizer = _checks.choice("optimizer", optimizer, _OPTIMIZERS)
+        self._shapes = _features.checked_shapes(tables)
+        self._layout = _features.checked_layout(self._shapes, features, mode, padding_idx)
+        self._optimizer = _checks.choice("optimizer", optimizer, [None, *op.OPTIMIZERS])
+        self._keys = [f"weights.{table}" for table in range(len(self._shapes))]
+        self._rule = op.OPTIMIZERS.get(self._optimizer)
+        self._weight_decay, self._betas = _checks.real("weight_decay", weight_decay, 0, 1e30), _checked_betas(betas)
+        if self._weight_decay and not self._optimizer:
+            raise ArgumentValueError(
+                f"weight_decay = {weight_decay} needs an optimizer to apply it, got optimizer=None"
+            )
+        attrs = _features.one_each("weight_attr", weight_attr, len(self._shapes), "table")
         self.learning_rate = learning_rate
         if _checks.flag("shard", shard) and paddle.distributed.ParallelEnv().world_size > exchange.world_size():
             raise ArgumentValueError("shard=True needs paddle.distributed.init_parallel_env() to be called first")
@@ -95,7 +106,7 @@ class EmbeddingBagCollection(_paddle.LayerWithTypedBuffers):
         for table, shape in enumerate(self._shapes):
             with sharding.seeded_by_table(table) if self._sharded else contextlib.nullcontext():
                 if not self._sharded or self._owners[table] == exchange.rank():
-                    self._add_table(table, shape, weight_attr)
+                    self._add_table(table, shape, attrs[table][1], shares_attr=attrs[table][0] == "weight_attr")
         if self._sharded and not self._optimizer:
             sharded_gradients.register(self._tables(), len(self._shapes) >= exchange.world_size())
 
@@ -125,24 +136,25 @@ class EmbeddingBagCollection(_paddle.LayerWithTypedBuffers):
             >>> [tuple(table.shape) for table in paddle_ext.nn.EmbeddingBagCollection([(100, 4), (50, 8)]).weights]
             [(100, 4), (50, 8)]
         """
-        return [own_parameters(self).get(f"weights.{table}") for table in range(len(self._shapes))]
+        return list(map(own_parameters(self).get, self._keys))
 
     def _tables(self) -> list[Tensor]:
         """Those on this rank."""
         return [weight for weight in self.weights if weight is not None]
 
-    def _add_table(self, table: int, shape: tuple[int, int], weight_attr: Any) -> None:
+    def _add_table(self, table: int, shape: tuple[int, int], weight_attr: Any, shares_attr: bool) -> None:
         attr = copy.copy(_paddle.to_param_attr(weight_attr))
-        if attr and attr.name:
+        if shares_attr and attr and attr.name:
             attr.name += f".{table}"
         # Held directly, under a ParameterList's keys: paddle.summary overlooks a sublayer that is never called.
         weight = _checks.parameter(self, shape, attr)
         own_parameters(self)[f"weights.{table}"] = weight
+        clear_padding_row(weight, self._layout.paddings[table])
         states = {}
-        if self._optimizer in ("adagrad", "rowwise_adagrad"):
-            state_shape = shape if self._optimizer == "adagrad" else shape[:1]
-            states[f"accumulators.{table}"] = paddle.zeros(state_shape, _paddle.wide_dtype(weight))
-        if self._optimizer:
+        if self._rule:
+            for state in self._rule.states:
+                sizes = shape[:1] if self._rule.row_wise else shape
+                states[f"{state}.{table}"] = paddle.zeros(sizes, _paddle.wide_dtype(weight))
             states[f"steps.{table}"] = paddle.zeros([1], "int64")
             _paddle.step_settings(weight)
         own_buffers(self).update(states)
@@ -154,12 +166,14 @@ class EmbeddingBagCollection(_paddle.LayerWithTypedBuffers):
 
     def _buffer_dtype(self, key: str) -> str | None:
         kind, _, table = key.partition(".")
-        if kind == "accumulators" and table:
+        if self._rule and kind in self._rule.states and table:
             return _paddle.wide_dtype(own_parameters(self)[f"weights.{table}"])
         return "int64" if kind == "steps" and table else None
 
     def _unsaved_buffers(self) -> set[str]:
-        """Only the rounding of half types depends on the steps."""
+        """Besides the optimizer, only the rounding of half types depends on the steps."""
+        if self._rule and self._rule.reads_steps:
+            return set()
         wide = (
             t
             for t, weight in enumerate(self.weights)
@@ -169,31 +183,24 @@ class EmbeddingBagCollection(_paddle.LayerWithTypedBuffers):
 
     @named("EmbeddingBagCollection")
     def _fused_step(self) -> FusedStep:
+        assert self._rule
         rate, buffers, steps = _checked_rate(self._learning_rate), own_buffers(self), []
         for table, weight in enumerate(self.weights):
             if weight is not None:
                 factor, l1, l2 = _paddle.step_settings(weight)
-                states = buffers.get(f"accumulators.{table}"), buffers[f"steps.{table}"]
-                steps.append(TableStep(rate * factor, l1, l2, *states, number=table))
-        return FusedStep(self._optimizer, steps)
+                states = [buffers[f"{state}.{table}"] for state in self._rule.states]
+                steps.append(TableStep(rate * factor, l1, l2, states, buffers[f"steps.{table}"], number=table))
+        return FusedStep(self._optimizer, steps, self._weight_decay, self._betas)
 
     def _checked(self, ids: Tensor, offsets: Tensor, weights: Tensor | None, dtype: str) -> Bags:
-        if offsets is None:
-            raise ArgumentTypeError("offsets must be a Tensor, got None")
-        bags, tables = checked_bags(ids, offsets, weights, dtype, self._options, "ids"), len(self._shapes)
-        assert bags.offsets is not None
-        entries = bags.offsets.shape[0]
-        if entries == 0 or (entries > 0 and (entries - 1) % tables):
-            raise ArgumentValueError(
-                f"offsets must have {tables} × batch + 1 entries, one run for each table, got {entries}"
-            )
+        bags = _features.checked_batch(self._layout, ids, offsets, weights, dtype)
         if self._sharded:
             op.check_bags(bags, [rows for rows, _ in self._shapes])
         return bags
 
     @graph_breaking("EmbeddingBagCollection")
     def forward(self, ids: Tensor, offsets: Tensor, per_sample_weights: Tensor | None = None) -> Tensor:
-        """`ids` and `offsets` (tables × batch + 1 entries) run table after table. Returns `[batch, Σ dim]`."""
+        """`ids` and `offsets` (features × batch + 1 entries) run feature after feature. Returns `[batch, Σ dim]`."""
         tables = self._tables()
         dtype = _paddle.dtype_of(tables[0]) if tables else _paddle.parameter_dtype(self)
         trains = paddle.is_grad_enabled() and (self.training or not self._optimizer)
@@ -201,7 +208,10 @@ class EmbeddingBagCollection(_paddle.LayerWithTypedBuffers):
         if not paddle.in_dynamic_mode():
             return self._capture(_paddle.in_graph(tables), self._checked(ids, offsets, per_sample_weights, dtype))
         if not self._sharded:
-            return lookup.look_up(tables, self._checked(ids, offsets, per_sample_weights, dtype), trains, fused)
+            bags = self._checked(ids, offsets, per_sample_weights, dtype)
+            return (
+                lookup.look_up(tables, bags, trains, fused) if paddle.is_grad_enabled() else op.collection(tables, bags)
+            )
 
         bags = sharding.agree_on_batch(lambda: self._checked(ids, offsets, per_sample_weights, dtype))
         dims = [dim for _, dim in self._shapes]
@@ -220,11 +230,12 @@ class EmbeddingBagCollection(_paddle.LayerWithTypedBuffers):
                 f"optimizer={self._optimizer!r} cannot update tables inside a full graph. "
                 "Call eval() before exporting; to train, use to_static without full_graph."
             )
-        outs = [
-            op.embedding_bag(table.detach() if self._optimizer else table, part)
-            for table, part in zip(tables, op.split_tables(bags, len(tables)))
-        ]
-        return concat(outs, 1)
+        if self._optimizer and bags.weights is not None:
+            tables = [table.detach() for table in tables]
+        out = op.collection(tables, bags)
+        if self._optimizer and bags.weights is None:
+            out.stop_gradient = True
+        return out
 
     @named("EmbeddingBagCollection")
     def _self_synchronised_tables(self) -> list[Tensor]:
@@ -234,4 +245,4 @@ class EmbeddingBagCollection(_paddle.LayerWithTypedBuffers):
         return [] if self._sharded else self._tables()
 
     def extra_repr(self) -> str:
-        return f"{self._shapes}, mode={self._options['mode']}, optimizer={self._optimizer}"
+        return f"{_features.describe(self._shapes, self._layout)}, optimizer={self._optimizer}"

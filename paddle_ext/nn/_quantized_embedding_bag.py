@@ -10,11 +10,12 @@ from paddle import Tensor
 
 from .. import _checks, _paddle
 from .._entry import named, traceable
-from .._errors import ArgumentTypeError, ArgumentValueError
+from .._errors import ArgumentTypeError, ArgumentValueError, OutOfMemoryError
 from .._ops import embedding_bag as op
 from .._ops import kernels
 from ._embedding_bag import MAX_ROWS, EmbeddingBag, checked_bags, checked_options
 
+WIDEST = 2**24
 _CHUNK_ELEMENTS = 1 << 20
 
 
@@ -27,6 +28,35 @@ def _quantize(rows: np.ndarray, bits: int) -> np.ndarray:
         codes = np.pad(codes, ((0, 0), (0, codes.shape[1] % 2)))
         codes = codes[:, ::2] | codes[:, 1::2] << 4
     return np.concatenate([codes, scale.view(np.uint8), offset.view(np.uint8)], 1)
+
+
+def blank_table(rows: int, dim: int, bits: int) -> Tensor:
+    width = (dim * bits + 7) // 8 + 8
+    try:
+        table = paddle.zeros([rows, width], "uint8")
+    except MemoryError as error:
+        raise OutOfMemoryError(f"a table of {rows} × {width} bytes cannot be allocated") from error
+    kernels.prefer_huge_pages(table)
+    return table
+
+
+def packed_rows(
+    name: str, table: Tensor, bits: int, max_norm: float | None = None, norm_type: float = 2.0
+) -> np.ndarray:
+    rows, dim = table.shape
+    packed, chunk = np.empty((rows, (dim * bits + 7) // 8 + 8), np.uint8), max(1, _CHUNK_ELEMENTS // dim)
+    for first in range(0, rows, chunk):
+        part = table.detach()[first : first + chunk].astype("float64")
+        if max_norm is not None:
+            each_row = op.Bags(paddle.arange(len(part)).unsqueeze(1), max_norm=float(max_norm), norm_type=norm_type)
+            part = op.embedding_bag(part.clone(), each_row)
+        values = part.numpy()
+        fits = np.abs(values) <= np.finfo(np.float32).max
+        if not fits.all():
+            row, column = np.argwhere(~fits)[0]
+            raise ArgumentValueError(f"{name}[{first + row}, {column}] = {values[row, column]} cannot be quantised")
+        packed[first : first + chunk] = _quantize(values, bits)
+    return packed
 
 
 @traceable("QuantizedEmbeddingBag")
@@ -64,11 +94,10 @@ class QuantizedEmbeddingBag(_paddle.LayerWithTypedBuffers):
     ) -> None:
         super().__init__()
         rows = _checks.integer("num_embeddings", num_embeddings, 1, MAX_ROWS)
-        self._dim = _checks.integer("embedding_dim", embedding_dim, 1, 2**24)
+        self._dim = _checks.integer("embedding_dim", embedding_dim, 1, WIDEST)
         self._bits = _checks.choice("bits", bits, (8, 4))
         self._options = checked_options(rows, mode, padding_idx, include_last_offset)
-        self.register_buffer("weight", paddle.zeros([rows, (self._dim * self._bits + 7) // 8 + 8], "uint8"))
-        kernels.prefer_huge_pages(self.weight)
+        self.register_buffer("weight", blank_table(rows, self._dim, self._bits))
 
     @classmethod
     @named("QuantizedEmbeddingBag.from_float")
@@ -84,29 +113,13 @@ class QuantizedEmbeddingBag(_paddle.LayerWithTypedBuffers):
         """
         if not isinstance(layer, EmbeddingBag):
             raise ArgumentTypeError(f"layer must be an EmbeddingBag, got {type(layer).__name__}")
-        table, options = layer.weight.detach(), layer._options
+        table, options = layer.weight, layer._options
         rows, dim = table.shape
         kept = {key: options[key] for key in ("mode", "padding_idx", "include_last_offset")}
         quantized = cls(rows, dim, bits=bits, **kept)
-        packed, chunk = np.empty(quantized.weight.shape, np.uint8), max(1, _CHUNK_ELEMENTS // dim)
-        for first in range(0, rows, chunk):
-            part = table[first : first + chunk].astype("float64")
-            if options["max_norm"] is not None:
-                each_row = op.Bags(
-                    paddle.arange(len(part)).unsqueeze(1),
-                    max_norm=float(options["max_norm"]),
-                    norm_type=options["norm_type"],
-                )
-                part = op.embedding_bag(part.clone(), each_row)
-            values = part.numpy()
-            fits = np.abs(values) <= np.finfo(np.float32).max
-            if not fits.all():
-                row, column = np.argwhere(~fits)[0]
-                raise ArgumentValueError(
-                    f"layer.weight[{first + row}, {column}] = {values[row, column]} cannot be quantised"
-                )
-            packed[first : first + chunk] = _quantize(values, quantized._bits)
-        quantized.weight.set_value(packed)
+        quantized.weight.set_value(
+            packed_rows("layer.weight", table, quantized._bits, options["max_norm"], options["norm_type"])
+        )
         return quantized
 
     def forward(self, x: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None) -> Tensor:

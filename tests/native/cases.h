@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "core/cpu/isa.h"
-#include "embedding_bag/embedding_bag.h"
+#include "embedding_bag/optimizers.h"
 #include "kl_div/kl_div.h"
 #include "row_conv/row_conv.h"
 
@@ -154,21 +154,20 @@ class Cases : public Machine {
     while (int64_t(ids.size()) < offsets.back())
       ids.push_back(variant && random.below(3) == 0 ? 0 : random.below(rows));
     if (bad_id) ids[ids.size() / 2] = ids.back() = rows << 20;
-    const Bags bags{this->put(ids), this->put(offsets), 1,
-                    batch,          offsets.back(),     variant ? rows - 1 : kNoPadding,
-                    Mode(mode)};
-    const auto* table = tables_.put(std::vector<Table<S>>{{draw<S>(rows * dim), rows, dim, 0}});
-    const Problem<S> p{bags, table,
-                       variant && !bags.picks_winners() ? draw<Wide<S>>(bags.size, 0.5, 2) : nullptr, dim};
+    const Bags bags{this->put(ids), this->put(offsets), 1, batch, offsets.back()};
+    const Pooling pooling{variant ? rows - 1 : kNoPadding, Mode(mode)};
+    Problem<S> p{bags, {{draw<S>(rows * dim), rows, dim}}, {}};
+    p.add_feature(0, pooling);
+    if (variant && pooling.sums()) p.weights = draw<Wide<S>>(bags.size, 0.5, 2);
     const int64_t out = batch * dim;
 
     const Forward<S> forward{p, blank<S>(out),
-                             bags.picks_winners() ? this->put(std::vector<int32_t>(out)) : nullptr};
-    const DenseBackward<S> backward{{p, draw<S>(out), forward.winners, variant, 0.5}, blank<S>(rows * dim)};
+                             pooling.picks_winners() ? this->put(std::vector<int32_t>(out)) : nullptr};
+    const DenseBackward<S> backward{{p, draw<S>(out), forward.winners, variant, 0.5}, {blank<S>(rows * dim)}};
     this->launch(forward);
     this->launch(backward);
     record("embedding_bag out", forward.out, out, kExact);
-    record("embedding_bag table_grad", backward.table_grad, rows * dim);
+    record("embedding_bag table_grad", backward.table_grads[0], rows * dim);
     if (p.weights && bags.size > 0) {
       const WeightsBackward<S> weights{p, backward.upstream.out_grad, blank<Wide<S>>(bags.size)};
       this->launch(weights);
@@ -239,9 +238,6 @@ class Cases : public Machine {
 
   Random random;
   std::vector<Result> results;
-
- private:
-  Host tables_;
 };
 
 }  // namespace paddle_ext::testing

@@ -63,16 +63,14 @@ void bags(int64_t tables, int64_t full_rows, int64_t dim, int64_t full_batch, in
     id = ids == "uniform" ? rows * share : ids == "zipf" ? std::pow(rows, share) - 1 : 0;
   }
   for (int64_t bag = 0; bag <= tables * batch; ++bag) offsets.push_back(bag * length);
-  std::vector<Table<S>> all;
+  Problem<S> p{{a.put(drawn), a.put(offsets), tables, batch, size}, {}, {}};
   std::vector<TableStep<float>> steps;
   for (int64_t t = 0; t < tables; ++t) {
-    all.push_back({a.draw<S>(rows * dim), rows, dim, t * dim});
-    steps.push_back({1e-6, 0, 0, a.draw<float>(rows * dim, 1, 2), a.put(std::vector<int64_t>{0}), t});
+    p.tables.push_back({a.draw<S>(rows * dim), rows, dim});
+    p.add_feature(t, {kNoPadding, Mode::kSum});
+    steps.push_back(
+        {1e-6, 0, 0, 1, {a.draw<float>(rows * dim, 1, 2)}, a.put(std::vector<int64_t>{0}), t, false});
   }
-  const Problem<S> p{{a.put(drawn), a.put(offsets), tables, batch, size, kNoPadding, Mode::kSum},
-                     all.data(),
-                     nullptr,
-                     width};
   const Upstream<S> upstream{p, a.draw<S>(batch * width), nullptr, false, 1};
   const double row_bytes = dim * sizeof(S), listed = size * 8 + batch * width * sizeof(S),
                read = listed + size * row_bytes;
@@ -81,17 +79,16 @@ void bags(int64_t tables, int64_t full_rows, int64_t dim, int64_t full_batch, in
         name_of("embedding_bag", kType<S>, tables, full_rows, dim, full_batch, full_length, ids) + kernel;
     if (kernel == "lookup") time(name, read, Forward<S>{p, a.blank<S>(batch * width), nullptr});
     if (kernel == "dense")
-      time(name, listed + rows * row_bytes, DenseBackward<S>{upstream, a.blank<S>(rows * dim)});
-    if (kernel == "sgd") time(name, listed, FusedUpdate<S>{upstream, Optimizer::kSgd, steps.data()});
-    if (kernel == "adagrad") time(name, listed, FusedUpdate<S>{upstream, Optimizer::kAdagrad, steps.data()});
-    if (kernel == "rowwise_adagrad")
-      time(name, listed, FusedUpdate<S>{upstream, Optimizer::kRowwiseAdagrad, steps.data()});
+      time(name, listed + rows * row_bytes, DenseBackward<S>{upstream, {a.blank<S>(rows * dim)}});
+    if (kernel == "sgd" || kernel == "adagrad" || kernel == "rowwise_adagrad")
+      time(name, listed, FusedUpdate<S>{upstream, Optimizers::named(kernel), steps.data()});
     if (kernel == "max_norm")
       time(name, read, Renorm<S>{p, 1e3, 2}, Forward<S>{p, a.blank<S>(batch * width), nullptr});
     if (kernel == "weights") {
       time(name, read,
-           WeightsBackward<S>{
-               {p.bags, p.tables, a.draw<float>(size), width}, upstream.out_grad, a.blank<float>(size)});
+           WeightsBackward<S>{{p.bags, p.tables, p.features, a.draw<float>(size), width},
+                              upstream.out_grad,
+                              a.blank<float>(size)});
     }
     if (kernel == "rows") {
       std::vector<int64_t> touched(size);
@@ -103,9 +100,9 @@ void bags(int64_t tables, int64_t full_rows, int64_t dim, int64_t full_batch, in
     }
     if (kernel == "8-bit") {
       const int64_t bytes = quantized_row_bytes(dim, 8);
-      const Table<Codes<8>> table{a.put(std::vector<Codes<8>>(rows * bytes, {60})), rows, dim, 0};
-      time(name, listed + size * bytes,
-           Forward<Codes<8>>{{p.bags, &table, nullptr, dim}, a.blank<float>(batch * dim), nullptr});
+      Problem<Codes<8>> codes{p.bags, {{a.put(std::vector<Codes<8>>(rows * bytes, {60})), rows, dim}}, {}};
+      codes.add_feature(0, p.features[0]);
+      time(name, listed + size * bytes, Forward<Codes<8>>{codes, a.blank<float>(batch * dim), nullptr});
     }
   }
 }

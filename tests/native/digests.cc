@@ -4,6 +4,7 @@
 #include <map>
 
 #include "sparse_cases.h"
+#include "table_cases.h"
 
 namespace paddle_ext::testing {
 namespace {
@@ -24,23 +25,24 @@ class CpuOnly {
         const_cast<RowsOutput<T>*>(&rows)});
     T* state = c.draw<T>(kRows * (variant == 1 ? dim : 1), 0, 1);
     int64_t steps = 0;
-    const TableStep<T> step{0.1, 0, 0, state, &steps, 0};
-    run(FusedUpdate<T>{upstream, Optimizer(variant), &step});
+    const TableStep<T> step{0.1, 0, 0, 1, {state}, &steps, 0, false};
+    run(FusedUpdate<T>{upstream, variant, &step});
     run(Renorm<T>{upstream.problem, 1.5, 1 + variant * variant / 2.0});
     c.record("embedding_bag rows", rows.values, kRows * dim);
-    c.record("embedding_bag updated", upstream.problem.tables->data, kRows * dim);
-    quantized<8>(upstream.problem.bags, kRows, dim);
-    quantized<4>(upstream.problem.bags, kRows, dim);
+    c.record("embedding_bag updated", upstream.problem.tables[0].data, kRows * dim);
+    quantized<8>(upstream.problem, kRows, dim);
+    quantized<4>(upstream.problem, kRows, dim);
   }
 
   template <int kBits>
-  void quantized(const embedding_bag::Bags& bags, int64_t rows, int64_t dim) {
+  void quantized(const embedding_bag::Problem<T>& like, int64_t rows, int64_t dim) {
     using namespace embedding_bag;
+    const Bags& bags = like.bags;
     std::vector<Codes<kBits>> bytes(rows * quantized_row_bytes(dim, kBits));
     for (auto& code : bytes) code.byte = 48 + c.random.below(16);  // Any four make a modest float.
-    const Table<Codes<kBits>> table{c.put(bytes), rows, dim, 0};
-    const Forward<Codes<kBits>> forward{
-        {bags, &table, nullptr, dim}, c.blank<float>(bags.batch * dim), nullptr};
+    Problem<Codes<kBits>> p{bags, {{c.put(bytes), rows, dim}}, {}};
+    p.add_feature(0, like.features[0]);
+    const Forward<Codes<kBits>> forward{p, c.blank<float>(bags.batch * dim), nullptr};
     run(forward);
     c.record("quantized out", forward.out, bags.batch * dim);
   }
@@ -72,6 +74,10 @@ int main(int count, char** arguments) {
   testing::CpuOnly<float>(cases).all();
   testing::CpuOnly<double>(cases).all();
   testing::SparseCases<float>(cases).tensors(5000, 5);
+  testing::TableCases<testing::Host> collections;
+  collections.collections<float>();
+  for (testing::Result& result : collections.results)
+    cases.results.push_back({"collections", result.values, 0});
   std::map<std::string, uint64_t> digests;
   for (const testing::Result& result : cases.results) {
     uint64_t& digest = digests[result.name];

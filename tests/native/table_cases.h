@@ -8,53 +8,64 @@ namespace paddle_ext::testing {
 template <class Machine>
 class TableCases : public Cases<Machine> {
  public:
-  // `variant` picks the mode and the optimizer. Odd ones have padding, weights and a very popular row.
+  // `variant` picks the mode and the optimizer. Odd ones have padding, weights and a very popular row. From 6
+  // on, each table has two features, whose modes differ.
   template <class S>
   void collection(const std::vector<int64_t>& dims, int64_t batch, int64_t longest, int variant) {
     using namespace embedding_bag;
     using T = Wide<S>;
-    const int64_t count = dims.size(), padding = variant % 2 ? 2 : kNoPadding;
-    const auto optimizer = Optimizer(variant % 3);
-    std::vector<int64_t> offsets{0}, ids;
-    std::vector<Table<S>> tables;
+    const int64_t count = dims.size(), features = variant < 6 ? count : 2 * count;
+    const int optimizer = variant % 4;
+    Problem<S> p{};
     std::vector<TableStep<T>> steps;
-    int64_t width = 0;
     for (int64_t t = 0; t < count; ++t) {
       const int64_t rows = 30 + 400 * t, dim = dims[t];
+      p.tables.push_back({this->template draw<S>(rows * dim), rows, dim});
+      steps.push_back({T(0.01),
+                       T(t % 2 * 0.25),
+                       T(t / 2 * 0.5),
+                       T(1 - t * 0.01),
+                       {},
+                       this->put(std::vector<int64_t>{7}),
+                       t,
+                       false});
+      for (int s = 0; s < Optimizers::kStates[optimizer]; ++s)
+        steps[t].states[s] = this->template draw<T>(rows * (Optimizers::kRowWise[optimizer] ? 1 : dim), 1, 2);
+    }
+    std::vector<int64_t> offsets{0}, ids;
+    for (int64_t f = 0; f < features; ++f) {
+      const int mode = variant < 6 ? variant % 5 : (variant + f) % (variant % 2 ? 3 : 5);
+      p.add_feature(f % count, {variant % 2 ? 2 : kNoPadding, Mode(mode)});
       for (int64_t bag = 0; bag < batch; ++bag)
         offsets.push_back(offsets.back() + this->random.below(longest + 1));
       while (int64_t(ids.size()) < offsets.back())
-        ids.push_back(variant % 2 && this->random.below(2) ? 1 : this->random.below(rows));
-      tables.push_back({this->template draw<S>(rows * dim), rows, dim, width});
-      T* state = this->template draw<T>(rows * (optimizer == Optimizer::kAdagrad ? dim : 1), 1, 2);
-      steps.push_back({T(0.01), T(t % 2 * 0.25), T(t / 2 * 0.5),
-                       optimizer == Optimizer::kSgd ? nullptr : state, this->put(std::vector<int64_t>{7}),
-                       t});
-      width += dim;
+        ids.push_back(variant % 2 && this->random.below(2) ? 1 : this->random.below(p.features[f].rows));
     }
-    const Bags bags{this->put(ids), this->put(offsets), count, batch, offsets.back(),
-                    padding,        Mode(variant % 5)};
-    const T* weights =
-        variant % 2 && !bags.picks_winners() ? this->template draw<T>(bags.size, 0.5, 2) : nullptr;
-    const Problem<S> p{bags, tables.data(), weights, width};
-    const Forward<S> forward{p, this->template blank<S>(batch * width),
-                             bags.picks_winners() ? this->put(std::vector<int32_t>(batch * width)) : nullptr};
+    p.bags = {this->put(ids), this->put(offsets), features, batch, offsets.back()};
+    const bool has_winners = p.any(&Pooling::picks_winners);
+    if (variant % 2 && !has_winners) p.weights = this->template draw<T>(p.bags.size, 0.5, 2);
+    const int64_t size = batch * p.width;
+    const Forward<S> forward{p, this->template blank<S>(size),
+                             has_winners ? this->put(std::vector<int32_t>(size)) : nullptr};
     this->launch(forward);
-    this->record("collection out", forward.out, batch * width, kExact);
+    this->record("collection out", forward.out, size, kExact);
 
-    const Upstream<S> upstream{p, this->template draw<S>(batch * width), forward.winners, false, 0.5};
+    const Upstream<S> upstream{p, this->template draw<S>(size), forward.winners, false, 0.5};
     row_gradients(upstream);
-    this->launch(FusedUpdate<S>{upstream, optimizer, steps.data()});
+    this->launch(FusedUpdate<S>{upstream, optimizer, steps.data(), {0.9, 0.99}});
+    const std::vector<Table<S>>& tables = p.tables;
     for (int64_t t = 0; t < count; ++t) {
       // A sum in another order may round a half type the other way.
       this->record("collection updated", tables[t].data, tables[t].rows * dims[t]);
-      if (optimizer != Optimizer::kSgd)
-        this->record("collection state", steps[t].accumulator, tables[t].rows);
+      for (const T* state : steps[t].states)
+        this->record("collection state", state, state ? tables[t].rows : 0);
       this->record_numbers("collection steps", this->get(steps[t].steps, 1));
     }
-    Problem<S> first = p;
-    first.bags.tables = 1;
-    first.bags.size = offsets[batch];
+    Problem<S> first{{p.bags.ids, p.bags.offsets, 1, batch, offsets[batch]},
+                     {tables[0]},
+                     {p.features[0]},
+                     p.weights,
+                     dims[0]};
     this->launch(Renorm<S>{first, 1.5, variant % 4 == 3 ? kInfinity<double> : 1 + variant % 4 * 0.75});
     this->record("rescaled", tables[0].data, tables[0].rows * dims[0]);
     quantized<8>(first, dims[0]);
@@ -63,12 +74,13 @@ class TableCases : public Cases<Machine> {
 
   template <class S>
   void collections() {
-    for (int variant = 0; variant < 6; ++variant) {
+    for (int variant = 0; variant < 8; ++variant) {
       collection<S>(variant % 2 ? std::vector<int64_t>{16, 8, 40} : std::vector<int64_t>{3, 20, 1}, 23, 12,
                     variant);
     }
     collection<S>({8}, 2, 5000, 1);
     collection<S>({8, 8}, 2, 3000, 3);
+    collection<S>({8, 4}, 2, 2500, 6);
     collection<S>({8, 8}, 3, 0, 0);
   }
 
@@ -88,8 +100,8 @@ class TableCases : public Cases<Machine> {
       std::vector<RowsOutput<S>> outputs;
       std::vector<int64_t> counts;
     } reserved;
-    std::vector<std::vector<int64_t>> rows(p.bags.tables);
-    for (int64_t t = 0; t < p.bags.tables; ++t) {
+    std::vector<std::vector<int64_t>> rows(p.tables.size());
+    for (size_t t = 0; t < rows.size(); ++t) {
       rows[t].resize(p.tables[t].rows);
       reserved.outputs.push_back(
           {rows[t].data(), this->template blank<S>(p.tables[t].rows * p.tables[t].dim)});
@@ -101,7 +113,7 @@ class TableCases : public Cases<Machine> {
     };
     this->launch(RowsBackward<S>{upstream, reserve, &reserved});
     this->record_numbers("row counts", reserved.counts);
-    for (int64_t t = 0; t < p.bags.tables; ++t) {
+    for (size_t t = 0; t < rows.size(); ++t) {
       this->record_numbers("rows", rows[t]);
       this->record("row gradients", reserved.outputs[t].values, reserved.counts[t] * p.tables[t].dim);
     }
@@ -114,9 +126,9 @@ class TableCases : public Cases<Machine> {
     const int64_t rows = like.tables[0].rows;
     std::vector<Codes<kBits>> bytes(rows * quantized_row_bytes(dim, kBits));
     for (auto& code : bytes) code.byte = 48 + this->random.below(16);  // Any four make a modest float.
-    const Table<Codes<kBits>> table{this->put(bytes), rows, dim, 0};
-    const Problem<Codes<kBits>> p{
-        bags, &table, like.weights ? this->template draw<float>(bags.size, 0.5, 2) : nullptr, dim};
+    Problem<Codes<kBits>> p{bags, {{this->put(bytes), rows, dim}}, {}};
+    p.add_feature(0, like.features[0]);
+    if (like.weights) p.weights = this->template draw<float>(bags.size, 0.5, 2);
     const Forward<Codes<kBits>> forward{p, this->template blank<float>(bags.batch * dim), nullptr};
     this->launch(forward);
     this->record("quantized out", forward.out, bags.batch * dim, kExact);

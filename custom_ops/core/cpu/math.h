@@ -23,6 +23,10 @@ struct Math {
     return PADDLE_EXT_TARGET::fma(a, b, c);
   }
   template <class V>
+  PADDLE_EXT_INLINE static V sqrt(V x) {
+    return PADDLE_EXT_TARGET::sqrt(x);
+  }
+  template <class V>
   PADDLE_EXT_INLINE static V exp(V x);
   template <class V>
   PADDLE_EXT_INLINE static V log(V x);

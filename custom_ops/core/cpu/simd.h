@@ -258,6 +258,8 @@ class Writer {
 #endif
   }
 
+  bool streams() const { return streaming_; }
+
   template <class S, class Count = Full>
   PADDLE_EXT_INLINE void operator()(S* to, Vec<Wide<S>> value, Count count = {}) const {
 #if defined(PADDLE_EXT_AVX512) || defined(PADDLE_EXT_AVX2)
@@ -275,7 +277,7 @@ class Writer {
   }
 
  private:
-  [[maybe_unused]] const bool streaming_;
+  const bool streaming_;
 };
 
 // table[places[i]] in each lane.

@@ -127,6 +127,10 @@ struct Math {
     return std::fma(a, b, c);
   }
   template <class T>
+  PADDLE_EXT_ANYWHERE static T sqrt(T x) {
+    return std::sqrt(x);
+  }
+  template <class T>
   PADDLE_EXT_ANYWHERE static T exp(T x) {
     return std::exp(x);
   }

@@ -10,24 +10,29 @@ from paddle import Tensor
 from ... import _paddle
 from .. import kernels
 from . import kernel, twin
-from .bags import Bags, FusedStep, RowGradient, TableLookup, TableStep, Use, check_bags, split_tables
+from .bags import MODES, Bags, FusedStep, Layout, RowGradient, TableLookup, TableStep, Use, check_bags
+from .optimizers import OPTIMIZERS
 
 __all__ = [
+    "MODES",
+    "OPTIMIZERS",
     "Bags",
     "FusedStep",
+    "Layout",
     "RowGradient",
     "TableLookup",
     "TableStep",
     "Use",
     "as_use",
     "check_bags",
+    "collection",
     "embedding_bag",
     "join_uses",
     "look_up_tables",
     "merge_rows",
+    "quantized_collection",
     "quantized_embedding_bag",
     "selected_rows",
-    "split_tables",
     "sum_rows",
 ]
 
@@ -39,13 +44,26 @@ def embedding_bag(table: Tensor, bags: Bags) -> Tensor:
         _paddle.keep_for_earlier_uses(table, lambda attributes: all(attributes.get(key) == same[key] for key in same))
     if kernels.can_run(table):
         return kernel.embedding_bag(table, bags)
-    return twin.embedding_bag(table, bags)
+    return twin.collection([table], bags)
+
+
+def collection(tables: list[Tensor], bags: Bags) -> Tensor:
+    """Each feature's columns in turn. The tables' gradients are dense."""
+    if kernels.can_run(tables[0]):
+        return kernel.collection(tables, bags)
+    return twin.collection(tables, bags)
 
 
 def quantized_embedding_bag(table: Tensor, bags: Bags, bits: int, dim: int) -> Tensor:
     if kernels.can_run(table):
         return kernel.quantized_embedding_bag(table, bags, bits, dim)
-    return twin.quantized_embedding_bag(table, bags, bits, dim)
+    return twin.quantized_collection([table], bags, bits, [dim])
+
+
+def quantized_collection(tables: list[Tensor], bags: Bags, bits: int, dims: list[int]) -> Tensor:
+    if kernels.can_run(tables[0]):
+        return kernel.quantized_collection(tables, bags, bits, dims)
+    return twin.quantized_collection(tables, bags, bits, dims)
 
 
 def look_up_tables(tables: list[Tensor], bags: Bags, for_training: bool) -> tuple[Tensor, TableLookup]:

@@ -11,6 +11,16 @@ from paddle import Tensor
 from ..._errors import ArgumentIndexError, ArgumentValueError
 from ..._paddle.stock import scalar, size
 
+MODES = ("sum", "mean", "sqrtn", "max", "min")  # Exported models hold a mode's place in this list.
+
+
+class Layout(NamedTuple):
+    """A feature is a batch of bags that read one table. `ids` and `offsets` run feature after feature."""
+
+    tables: tuple[int, ...]  # By feature, as are the modes.
+    modes: tuple[str, ...]
+    paddings: tuple[int | None, ...]  # By table.
+
 
 class Bags(NamedTuple):
     ids: Tensor
@@ -23,6 +33,10 @@ class Bags(NamedTuple):
     max_norm: float = math.inf
     norm_type: float = 2.0
     trusted: bool = False  # Whether an op of ours made the ids and offsets, so that a GPU need not wait to check them.
+    features: Layout | None = None  # For a collection, in place of `mode` and `padding_idx`.
+
+    def layout(self) -> Layout:
+        return self.features or Layout((0,), (self.mode,), (self.padding_idx,))
 
 
 class RowGradient(NamedTuple):
@@ -38,7 +52,7 @@ class TableStep(NamedTuple):
     learning_rate: float
     l1: float
     l2: float
-    accumulator: Tensor | None
+    states: list[Tensor]  # As its optimizer lists them.
     steps: Tensor  # Counts the updates that touched the table. With `number`, it seeds the rounding of half types.
     number: int
 
@@ -46,6 +60,8 @@ class TableStep(NamedTuple):
 class FusedStep(NamedTuple):
     optimizer: str
     tables: list[TableStep]
+    weight_decay: float = 0.0
+    betas: tuple[float, float] = (0.9, 0.999)
 
 
 class TableLookup(Protocol):
@@ -97,16 +113,16 @@ def _check_offsets(offsets: np.ndarray, ids: int, include_last: bool) -> None:
 
 def check_bags(bags: Bags, table_rows: list[int]) -> None:
     """Raises what the kernel would."""
-    ids, several = bags.ids.numpy().ravel(), len(table_rows) > 1
-    bounds = [0, ids.size]
+    ids, layout = bags.ids.numpy().ravel(), bags.layout()
+    bounds, several = [0, ids.size], len(layout.tables) > 1
     if bags.offsets is not None:
         offsets = bags.offsets.numpy()
         _check_offsets(offsets, ids.size, bags.include_last_offset)
         if several:
-            bounds = offsets[np.arange(len(table_rows) + 1) * (offsets.size // len(table_rows))].tolist()
-    for table, (rows, begin, end) in enumerate(zip(table_rows, bounds, bounds[1:])):
-        own = ids[begin:end]
-        bad = ((own < 0) | (own >= rows)) & (own != bags.padding_idx)
+            bounds = offsets[np.arange(len(layout.tables) + 1) * (offsets.size // len(layout.tables))].tolist()
+    for table, begin, end in zip(layout.tables, bounds, bounds[1:]):
+        own, rows = ids[begin:end], table_rows[table]
+        bad = ((own < 0) | (own >= rows)) & (own != layout.paddings[table])
         if bad.any():
             place = begin + bad.argmax()
             name, which = ("ids", f" of table {table}") if several else ("x", "")
@@ -115,18 +131,22 @@ def check_bags(bags: Bags, table_rows: list[int]) -> None:
             )
 
 
-def split_tables(bags: Bags, tables: int) -> list[Bags]:
-    """A collection's bags, table by table. Together the parts' own checks cover all of the offsets."""
-    if tables == 1 or bags.offsets is None:
-        return [bags]
+def split_features(bags: Bags) -> list[tuple[int, Bags]]:
+    """Each feature's table and bags. Together the parts' own checks cover all of the offsets."""
+    layout = bags.layout()
+    parts = [
+        (table, bags._replace(mode=mode, padding_idx=layout.paddings[table], features=None))
+        for table, mode in zip(layout.tables, layout.modes)
+    ]
+    if len(parts) == 1 or bags.offsets is None:
+        return parts
     offsets = bags.offsets.astype("int64")
-    batch = (size(offsets) - 1) // tables
-    parts = []
-    for table in range(tables):
-        last = table == tables - 1
-        own = offsets[table * batch :] if last else offsets[table * batch : (table + 1) * batch + 1]
-        begin = own[0] if table else scalar(0)
+    batch = (size(offsets) - 1) // len(parts)
+    for feature, (table, part) in enumerate(parts):
+        last = feature == len(parts) - 1
+        own = offsets[feature * batch :] if last else offsets[feature * batch : (feature + 1) * batch + 1]
+        begin = own[0] if feature else scalar(0)
         span = slice(begin, None if last else own[-1])
         weights = None if bags.weights is None else bags.weights[span]
-        parts.append(bags._replace(ids=bags.ids[span], offsets=own - begin, weights=weights))
+        parts[feature] = table, part._replace(ids=bags.ids[span], offsets=own - begin, weights=weights)
     return parts

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,23 +15,19 @@ from paddle import Tensor
 from ... import _paddle
 from .. import kernels
 from ..kernels import real
-from .bags import Bags, FusedStep, RowGradient, Use
+from .bags import MODES, Bags, FusedStep, Layout, RowGradient, Use
 
 _NO_PADDING = -(2**63)
 
 
-def _call(
-    op: str, table: Tensor | list[Tensor], bags: Bags, *inputs: Tensor | Sequence[Tensor], **attributes: Any
-) -> list[Tensor]:
-    """Adds the inputs and attributes that all of the ops share."""
-    weights = bags.weights if isinstance(table, list) else kernels.optional(bags.weights, table)
+def _call(op: str, table: Tensor | list[Tensor], bags: Bags, **attributes: Any) -> list[Tensor]:
+    """Adds the inputs and attributes that the ops on one table share."""
     return kernels.call(
         op,
         table,
-        weights,
+        bags.weights if isinstance(table, list) else kernels.optional(bags.weights, table),
         bags.ids,
         bags.offsets,
-        *inputs,
         mode=bags.mode,
         padding_idx=_NO_PADDING if bags.padding_idx is None else bags.padding_idx,
         include_last_offset=bags.include_last_offset,
@@ -39,12 +36,26 @@ def _call(
     )
 
 
-def _look_up(op: str, table: Tensor | list[Tensor], bags: Bags, needs_grad: int) -> tuple[Tensor, Tensor]:
-    out, winners = _call(
-        op, table, bags, needs_grad=needs_grad, max_norm=real(bags.max_norm), norm_type=real(bags.norm_type)
-    )
-    winners.stop_gradient = True
-    return out, winners
+@functools.lru_cache(maxsize=256)
+def _listed(layout: Layout) -> dict[str, list[int]]:
+    paddings = [_NO_PADDING if padding is None else padding for padding in layout.paddings]
+    return {"features": list(layout.tables), "modes": list(map(MODES.index, layout.modes)), "paddings": paddings}
+
+
+def _call_collection(op: str, bags: Bags, *inputs: Tensor | Sequence[Tensor] | None, **attributes: Any) -> list[Tensor]:
+    flags = {"include_last_offset": bags.include_last_offset, "scale_grad_by_freq": bags.scale_grad_by_freq}
+    return kernels.call(op, *inputs, **_listed(bags.layout()), **flags, **attributes)
+
+
+def _look_up(op: str, table: Tensor | list[Tensor], bags: Bags, needs_grad: int) -> list[Tensor]:
+    """The output and the winners."""
+    norms = {"max_norm": real(bags.max_norm), "norm_type": real(bags.norm_type)}
+    return _call(op, table, bags, needs_grad=needs_grad, **norms)
+
+
+def _look_up_collection(tables: list[Tensor], bags: Bags, needs_grad: int, frozen: list[int]) -> list[Tensor]:
+    inputs = tables if bags.weights is None else [*tables, bags.weights], bags.ids, bags.offsets
+    return _call_collection("embedding_bag_collection", bags, *inputs, needs_grad=needs_grad, frozen=frozen)
 
 
 def embedding_bag(table: Tensor, bags: Bags) -> Tensor:
@@ -53,12 +64,32 @@ def embedding_bag(table: Tensor, bags: Bags) -> Tensor:
     # A frozen table's gradient would cost as much as the table. to_static traces again if it is unfrozen.
     trained = None if table.stop_gradient and _paddle.in_to_static_mode() else table
     op = "embedding_bag_trusted" if bags.trusted else "embedding_bag"
-    return _look_up(op, table, bags, kernels.needs_grad(trained, bags.weights))[0]
+    out, winners = _look_up(op, table, bags, kernels.needs_grad(trained, bags.weights))
+    winners.stop_gradient = True
+    return out
+
+
+def collection(tables: list[Tensor], bags: Bags) -> Tensor:
+    may_thaw = not (paddle.in_dynamic_mode() or _paddle.in_to_static_mode())
+    frozen = [int(table.stop_gradient and not may_thaw) for table in tables]
+    trained = tables[frozen.index(0)] if 0 in frozen else None
+    out, winners = _look_up_collection(tables, bags, kernels.needs_grad(trained, bags.weights), frozen)
+    winners.stop_gradient = True
+    return out
 
 
 def quantized_embedding_bag(table: Tensor, bags: Bags, bits: int, dim: int) -> Tensor:
     needs_grad = kernels.needs_grad(None, bags.weights)
     return _call("quantized_embedding_bag", table, bags, needs_grad=needs_grad, bits=bits, dim=dim)[0]
+
+
+def quantized_collection(tables: list[Tensor], bags: Bags, bits: int, dims: list[int]) -> Tensor:
+    inputs = tables, bags.weights, bags.ids, bags.offsets
+    attributes = {"needs_grad": kernels.needs_grad(None, bags.weights), "bits": bits, "dims": dims}
+    (out,) = _call_collection("quantized_embedding_bag_collection", bags, *inputs, **attributes)
+    if bags.weights is None:
+        out.stop_gradient = True
+    return out
 
 
 @dataclass
@@ -68,14 +99,17 @@ class _TableLookup:
     winners: Tensor
 
     def _call(self, op: str, out_grad: Tensor, *states: list[Tensor], **attributes: Any) -> list[Tensor]:
-        return _call(op, self.tables, self.bags, self.winners, out_grad, *states, **attributes)
+        inputs = self.tables, self.bags.weights, self.bags.ids, self.bags.offsets, self.winners, out_grad
+        return _call_collection(op, self.bags, *inputs, *states, **attributes)
 
     def weights_gradient(self, out_grad: Tensor) -> Tensor:
-        return self._call("embedding_bag_rows", out_grad, needs_grad=kernels.bits(False, True), scale=real(1))[0]
+        return self._call("embedding_bag_touched_rows", out_grad, needs_grad=kernels.bits(False, True), scale=real(1))[
+            0
+        ]
 
     def row_gradients(self, out_grad: Tensor, scale: float) -> list[RowGradient | None]:
         _, rows, values, counts = self._call(
-            "embedding_bag_rows", out_grad, needs_grad=kernels.bits(True), scale=real(scale)
+            "embedding_bag_touched_rows", out_grad, needs_grad=kernels.bits(True), scale=real(scale)
         )
         gradients: list[RowGradient | None] = []
         first_row = first_value = 0
@@ -94,16 +128,18 @@ class _TableLookup:
         self._call(
             "embedding_bag_step",
             out_grad,
-            [own.steps if own.accumulator is None else own.accumulator for own in step.tables],  # A list has no gaps.
-            [own.steps for own in step.tables],
+            [state for own in step.tables for state in (own.steps, *own.states)],
             needs_grad=0,
             scale=real(scale),
             optimizer=step.optimizer,
+            weight_decay=real(step.weight_decay),
+            first_beta=real(step.betas[0]),
+            second_beta=real(step.betas[1]),
             learning_rates=[real(own.learning_rate) for own in step.tables],
             l1=[real(own.l1) for own in step.tables],
             l2=[real(own.l2) for own in step.tables],
             numbers=[own.number for own in step.tables],
-            frozen=[place for place, table in enumerate(self.tables) if table.stop_gradient],
+            frozen=[int(table.stop_gradient) for table in self.tables],
         )
 
 
@@ -135,14 +171,11 @@ def join_uses(uses: list[Use]) -> list[Use]:
         # Bad offsets whose error was deferred could pass for good ones once they are joined.
         unchecked = kernels.deferring and not use.lookup.tables[0].place.is_cpu_place()
         if isinstance(use.lookup, _TableLookup) and len(use.lookup.tables) == 1 and not unchecked:
-            bags = use.lookup.bags
+            bags, layout = use.lookup.bags, use.lookup.bags.layout()
             # Winners and frequencies belong to one call.
-            if (
-                bags.mode not in ("max", "min")
-                and not bags.scale_grad_by_freq
-                and 0 not in (*bags.ids.shape, *use.out_grad.shape)
-            ):
-                key = id(use.lookup.tables[0]), bags.mode, bags.padding_idx, bags.weights is None, use.scale
+            joins = len(layout.modes) == 1 and layout.modes[0] not in ("max", "min") and not bags.scale_grad_by_freq
+            if joins and 0 not in (*bags.ids.shape, *use.out_grad.shape):
+                key = id(use.lookup.tables[0]), layout, bags.weights is None, use.scale
         alike.setdefault(key, []).append(use)
     return [group[0] if len(group) == 1 else _joined([use.lookup for use in group], group) for group in alike.values()]
 
@@ -152,7 +185,10 @@ def single_rows(table: Tensor, rows: Tensor) -> _TableLookup:
 
 
 def look_up_tables(tables: list[Tensor], bags: Bags, for_training: bool) -> tuple[Tensor, _TableLookup]:
-    out, winners = _look_up("embedding_bag_tables", tables, bags, kernels.bits(for_training))
+    if bags.max_norm < math.inf:
+        out, winners = _look_up("embedding_bag_tables", tables, bags, kernels.bits(for_training))
+    else:
+        out, winners = _look_up_collection(tables, bags, kernels.bits(for_training), [0] * len(tables))
     return out, _TableLookup(tables, bags, winners)
 
 

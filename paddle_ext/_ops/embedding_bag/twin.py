@@ -12,6 +12,7 @@ from paddle import Tensor
 from ..._paddle import as_dtype, dtype_of, is_eager, wide_dtype
 from ..._paddle.stock import (
     append,
+    concat,
     distinct,
     keep,
     nonzero,
@@ -23,10 +24,10 @@ from ..._paddle.stock import (
     take_rows,
     widen,
 )
-from .bags import Bags, FusedStep, RowGradient, TableStep, check_bags, split_tables
+from .bags import Bags, FusedStep, RowGradient, TableStep, check_bags, split_features
+from .optimizers import OPTIMIZERS
 from .rounding import round_stochastically
 
-_ADAGRAD_EPSILON = 1e-8
 # As in the kernels, long sums go in runs of this many ids, so that rounding does not grow with the count.
 _RUN = 1024
 
@@ -67,8 +68,8 @@ class _Lookup:
     def _sum_by_bag(self, values: Tensor) -> Tensor:
         return sum_by(self.bag_of_run, sum_by(self.bag_run_of, values, size(self.bag_of_run)), self.count)
 
-    def reduce(self, touched: Tensor, weights: Tensor | None) -> Tensor:
-        touched = append(touched, 0)
+    def reduce(self, touched: Tensor) -> Tensor:
+        touched, weights = append(touched, 0), self.bags.weights
         ones = self.real.astype(touched.dtype)
         if self.bags.scale_grad_by_freq:
             uses = sum_by(self.row_of_run, sum_by(self.row_run_of, ones, size(self.row_of_run)), size(touched))
@@ -126,11 +127,15 @@ def _prepare(table: Tensor, bags: Bags) -> _Lookup:
     return _Lookup(bags, table.shape[0] if table.shape[0] >= 0 else 2**31)
 
 
-def embedding_bag(table: Tensor, bags: Bags) -> Tensor:
-    if is_eager(table):
-        check_bags(bags, [table.shape[0]])
-    lookup = _prepare(table, bags)
-    return as_dtype(lookup.reduce(widen(lookup.gather(table)), bags.weights), dtype_of(table))
+def _prepare_features(tables: list[Tensor], bags: Bags) -> list[tuple[int, _Lookup]]:
+    if is_eager(tables[0]):
+        check_bags(bags, [table.shape[0] for table in tables])
+    return [(table, _prepare(tables[table], part)) for table, part in split_features(bags)]
+
+
+def collection(tables: list[Tensor], bags: Bags) -> Tensor:
+    outs = [lookup.reduce(widen(lookup.gather(tables[t]))) for t, lookup in _prepare_features(tables, bags)]
+    return as_dtype(concat(outs, -1), dtype_of(tables[0]))
 
 
 def _float32_from_bytes(parts: Tensor) -> Tensor:
@@ -142,16 +147,18 @@ def _float32_from_bytes(parts: Tensor) -> Tensor:
     return (((1 - top // 128 * 2) * digits).astype("float64") * power).astype("float32")
 
 
-def quantized_embedding_bag(table: Tensor, bags: Bags, bits: int, dim: int) -> Tensor:
-    if is_eager(table):
-        check_bags(bags, [table.shape[0]])
-    lookup = _prepare(table, bags)
-    packed = append(lookup.gather(table).astype("int32"), 0)
+def _dequantized(packed: Tensor, bits: int, dim: int) -> Tensor:
+    packed = append(packed.astype("int32"), 0)
     codes = packed[:, :-8]
     if bits == 4:
         codes = paddle.stack([codes % 16, codes // 16], 2).flatten(1)[:, :dim]
     rows = codes.astype("float32") * _float32_from_bytes(packed[:, -8:-4]) + _float32_from_bytes(packed[:, -4:])
-    return lookup.reduce(rows[:-1], bags.weights)
+    return rows[:-1]
+
+
+def quantized_collection(tables: list[Tensor], bags: Bags, bits: int, dims: list[int]) -> Tensor:
+    lookups = _prepare_features(tables, bags)
+    return concat([lookup.reduce(_dequantized(lookup.gather(tables[t]), bits, dims[t])) for t, lookup in lookups], -1)
 
 
 @dataclass
@@ -160,7 +167,7 @@ class _TableLookup:
 
     tables: list[Tensor]
     out: Tensor
-    touched: list[RowGradient]
+    touched: list[list[RowGradient]]  # By table, a part for each of its features.
     weights: Tensor | None
     differentiated: bool = False
 
@@ -177,10 +184,8 @@ class _TableLookup:
 
     def _wide_gradients(self, out_grad: Tensor, scale: float) -> list[RowGradient | None]:
         self._differentiate(out_grad)
-        return [
-            None if 0 in values.shape else RowGradient(rows, values.grad.detach() * scalar(scale, values.dtype))
-            for rows, values in self.touched
-        ]
+        merged = (_merged([part for part in parts if 0 not in part.values.shape]) for parts in self.touched)
+        return [sums and RowGradient(sums.rows, sums.values * scalar(scale, sums.values.dtype)) for sums in merged]
 
     def row_gradients(self, out_grad: Tensor, scale: float) -> list[RowGradient | None]:
         dtype = dtype_of(self.tables[0])
@@ -189,20 +194,29 @@ class _TableLookup:
     def update(self, out_grad: Tensor, scale: float, step: FusedStep) -> None:
         for table, gradient, own in zip(self.tables, self._wide_gradients(out_grad, scale), step.tables):
             if gradient is not None and not table.stop_gradient:
-                _update(table, gradient, step.optimizer, own)
+                _update(table, gradient, step, own)
 
 
-def _update(table: Tensor, gradient: RowGradient, optimizer: str, own: TableStep) -> None:
-    rows, direction = gradient
+def _merged(leaves: list[RowGradient]) -> RowGradient | None:
+    """The sum of their gradients."""
+    parts = [RowGradient(rows, values.grad.detach()) for rows, values in leaves]
+    if len(parts) < 2:
+        return parts[0] if parts else None
+    rows, places = distinct(paddle.concat([part.rows for part in parts]))
+    return RowGradient(rows, sum_by(places, paddle.concat([part.values for part in parts]), size(rows)))
+
+
+def _update(table: Tensor, gradient: RowGradient, step: FusedStep, own: TableStep) -> None:
+    rows, grad = gradient
     old = widen(take_rows(table, rows))
     if own.l1 or own.l2:
-        direction = direction + old.sign() * scalar(own.l1, old.dtype) + old * scalar(own.l2, old.dtype)
-    if own.accumulator is not None:
-        squares = direction * direction if optimizer == "adagrad" else (direction * direction).mean(1)
-        total = paddle.gather(own.accumulator, rows) + squares
-        set_rows(own.accumulator, rows, total)
-        direction = direction / (total.reshape([rows.shape[0], -1]).sqrt() + scalar(_ADAGRAD_EPSILON, total.dtype))
-    new = old - direction * scalar(own.learning_rate, old.dtype)
+        grad = grad + old.sign() * scalar(own.l1, old.dtype) + old * scalar(own.l2, old.dtype)
+    before = [paddle.gather(state, rows) for state in own.states]
+    direction, after = OPTIMIZERS[step.optimizer].twin(grad, before, step.betas, own.steps.item() + 1)
+    for state, values in zip(own.states, after):
+        set_rows(state, rows, values)
+    kept = scalar(1 - own.learning_rate * step.weight_decay, old.dtype)
+    new = old * kept - direction * scalar(own.learning_rate, old.dtype)
     if old.dtype != table.dtype:
         new = round_stochastically(new, dtype_of(table), own.steps.item(), own.number, rows)
     set_rows(table, rows, new)
@@ -210,17 +224,16 @@ def _update(table: Tensor, gradient: RowGradient, optimizer: str, own: TableStep
 
 
 def look_up_tables(tables: list[Tensor], bags: Bags) -> tuple[Tensor, _TableLookup]:
-    check_bags(bags, [table.shape[0] for table in tables])
     with paddle.enable_grad():
         weights = None if bags.weights is None else bags.weights.detach()
         if weights is not None:
             weights.stop_gradient = False
-        touched, outs = [], []
-        for table, part in zip(tables, split_tables(bags._replace(weights=weights), len(tables))):
-            lookup = _prepare(table, part)
-            rows = widen(lookup.gather(table.detach()))
+        touched: list[list[RowGradient]] = [[] for _ in tables]
+        outs = []
+        for table, lookup in _prepare_features(tables, bags._replace(weights=weights)):
+            rows = widen(lookup.gather(tables[table].detach()))
             rows.stop_gradient = False
-            touched.append(RowGradient(lookup.rows, rows))
-            outs.append(lookup.reduce(rows, part.weights))
+            touched[table].append(RowGradient(lookup.rows, rows))
+            outs.append(lookup.reduce(rows))
         out = paddle.concat(outs, -1)
     return as_dtype(out.detach().clone(), dtype_of(tables[0])), _TableLookup(tables, out, touched, weights)

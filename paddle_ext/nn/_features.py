@@ -1,0 +1,67 @@
+"""The arguments that both kinds of collection take: tables, the features that read them, and a batch."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from paddle import Tensor
+
+from .. import _checks
+from .._errors import ArgumentTypeError, ArgumentValueError
+from .._ops.embedding_bag import MODES, Bags, Layout
+from ._embedding_bag import MAX_ROWS, checked_bags, checked_padding
+
+
+def checked_shapes(tables: Any, widest: int = 2**62) -> list[tuple[int, int]]:
+    tables = _checks.plain(tables)
+    if not isinstance(tables, Sequence) or not all(isinstance(t, Sequence) and len(t) == 2 for t in tables):
+        raise ArgumentTypeError(f"tables must be a list of (rows, dim), got {tables!r:.80}")
+    if not tables:
+        raise ArgumentValueError(f"tables must not be empty, got {tables!r}")
+    return [
+        (
+            _checks.integer(f"tables[{t}]'s rows", rows, 1, MAX_ROWS),
+            _checks.integer(f"tables[{t}]'s dim", dim, 1, widest),
+        )
+        for t, (rows, dim) in enumerate(tables)
+    ]
+
+
+def one_each(name: str, given: Any, count: int, owner: str) -> list[tuple[str, Any]]:
+    """One value for all, or a list of them. Each comes with the name that an error should give it."""
+    if not isinstance(given, (list, tuple)):
+        return [(name, given)] * count
+    if len(given) != count:
+        raise ArgumentValueError(f"{name} must have an item for each of the {count} {owner}s, got {given!r:.80}")
+    return [(f"{name}[{place}]", item) for place, item in enumerate(given)]
+
+
+def checked_layout(shapes: list[tuple[int, int]], features: Any, mode: Any, padding_idx: Any) -> Layout:
+    listed = range(len(shapes)) if features is None else _checks.sequence("features", features)
+    if not listed:
+        raise ArgumentValueError(f"features must not be empty, got {features!r}")
+    tables = tuple(_checks.integer(f"features[{f}]", table, 0, len(shapes) - 1) for f, table in enumerate(listed))
+    modes = [_checks.choice(*item, MODES) for item in one_each("mode", _checks.plain(mode), len(tables), "feature")]
+    paddings = one_each("padding_idx", _checks.plain(padding_idx), len(shapes), "table")
+    return Layout(
+        tables, tuple(modes), tuple(checked_padding(*item, rows) for item, (rows, _) in zip(paddings, shapes))
+    )
+
+
+def checked_batch(layout: Layout, ids: Tensor, offsets: Tensor, weights: Tensor | None, dtype: str) -> Bags:
+    if offsets is None:
+        raise ArgumentTypeError("offsets must be a Tensor, got None")
+    bags = checked_bags(ids, offsets, weights, dtype, {"features": layout, "include_last_offset": True}, "ids")
+    assert bags.offsets is not None
+    entries, features = bags.offsets.shape[0], len(layout.tables)
+    if entries == 0 or (entries > 0 and (entries - 1) % features):
+        raise ArgumentValueError(
+            f"offsets must have {features} × batch + 1 entries, one run for each feature, got {entries}"
+        )
+    return bags
+
+
+def describe(shapes: list[tuple[int, int]], layout: Layout) -> str:
+    features = "" if layout.tables == tuple(range(len(shapes))) else f", features={list(layout.tables)}"
+    return f"{shapes}{features}, mode={layout.modes[0] if len(set(layout.modes)) == 1 else list(layout.modes)}"
