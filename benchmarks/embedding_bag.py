@@ -136,7 +136,9 @@ def shared_table(contender: str, features: int, bags: Bags) -> Step:
     if contender == "ours":
         from paddle_ext import nn
 
-        layer: Any = nn.EmbeddingBagCollection([bags[:2]], optimizer="adam", learning_rate=RATE, features=[0] * features)
+        layer: Any = nn.EmbeddingBagCollection(
+            [bags[:2]], optimizer="adam", learning_rate=RATE, features=[0] * features
+        )
         (weight,) = layer.weights
         weight.set_value(table)
         gradient = framework.tensor(upstream.reshape(bags.batch, -1))
@@ -174,7 +176,7 @@ def serving() -> Iterator[str]:
             config = paddle.inference.Config(f"{directory}/m.json", f"{directory}/m.pdiparams")
             config.disable_glog_info()
             served = median_seconds(partial(_predict, paddle.inference.create_predictor(config), arrays), 1)
-        yield f"26 {name} tables, 256 bags each: eagerly, then in the predictor | {eager * 1e3:.2g} → {served * 1e3:.2g} ms"
+        yield f"26 {name} tables of 256 bags, eager and then exported | {eager * 1e3:.2g} → {served * 1e3:.2g} ms"
 
 
 def _predict(predictor: Any, arrays: Sequence[np.ndarray]) -> np.ndarray:

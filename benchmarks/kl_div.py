@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from case import Framework, Step, case, noise
 
 
-def loss_step(contender: str, shape: tuple[int, int], from_logits: bool) -> Step:
+def loss_step(contender: str, shape: tuple[int, int], from_logits: bool, beta: float = 0) -> Step:
     framework = Framework(contender)
     F, arrays = framework.functional, [2 * noise(*shape, seed=seed) for seed in (0, 1)]
     if not from_logits:
@@ -17,11 +18,15 @@ def loss_step(contender: str, shape: tuple[int, int], from_logits: bool) -> Step
 
     def loss(input: Any, label: Any) -> Any:
         if from_logits and contender == "ours":
-            return F.kl_div_with_logits(input, label, 2.0)
+            return F.js_div_with_logits(input, label, beta, 2.0)
         if from_logits:  # Paddle's log_softmax takes quadratic time on long rows.
             input, label = (
                 F.softmax(z / 2, -1).log() if framework.is_paddle else F.log_softmax(z / 2, -1) for z in (input, label)
             )
+        if beta:
+            p, q = label.exp(), input.exp()
+            log_m = (beta * p + (1 - beta) * q).log()
+            return (beta * p * (label - log_m) + (1 - beta) * q * (input - log_m)).sum() / shape[0]
         return F.kl_div(input, label, reduction="batchmean", log_target=True)
 
     compiled = loss if framework.is_paddle else framework.module.compile(loss, dynamic=False)
@@ -33,6 +38,22 @@ def loss_step(contender: str, shape: tuple[int, int], from_logits: bool) -> Step
     return step
 
 
+def linear_step(fused: bool, rows: int = 4096, classes: int = 128_000, hidden: int = 256) -> Step:
+    """Our own loss, on chunks of rows or after two whole matrix products."""
+    framework = Framework("ours")
+    x, teacher_x = (framework.tensor(noise(rows, hidden, seed=seed), grad=not seed) for seed in (0, 1))
+    weight, teacher = (framework.tensor(noise(hidden, classes, seed=seed) / hidden**0.5, not seed) for seed in (0, 1))
+
+    def step() -> Sequence[Any]:
+        if fused:
+            loss = framework.functional.linear_distillation_loss(x, weight, teacher_x, teacher)
+        else:
+            loss = framework.functional.kl_div_with_logits(x @ weight, teacher_x @ teacher)
+        return framework.gradients(loss, [x, weight])
+
+    return step
+
+
 PEERS = ("paddle", "torch")
 CASES = [
     case("kl_div.log_target", "[512, 32000]", loss_step, PEERS, (512, 32000), False),
@@ -40,4 +61,5 @@ CASES = [
         case(f"kl_div.logits.{shape[1]}", str(list(shape)), loss_step, PEERS, shape, True)
         for shape in ((512, 32000), (8192, 1000), (4, 150_000))
     ),
+    case("kl_div.js", "[512, 32000]", loss_step, PEERS, (512, 32000), True, 0.3),
 ]

@@ -31,22 +31,23 @@ def offline(contender: str, shape: tuple[int, int, int], taps: int, train: bool)
     return lambda: [convolve(contender, framework, x, weight)]
 
 
-def one_frame(contender: str, channels: int, taps: int) -> Step:
+def push(contender: str, streams: int, frames: int, channels: int, taps: int) -> Step:
     framework = Framework(contender)
-    state, chunk, weight = (
-        framework.tensor(noise(*shape)) for shape in ((1, taps - 1, channels), (1, 1, channels), (taps, channels))
-    )
+    shapes = (streams, taps - 1, channels), (streams, frames, channels), (taps, channels)
+    history, chunk, weight = (framework.tensor(noise(*shape)) for shape in shapes)
     if contender == "ours":
         import paddle_ext
 
         layer = paddle_ext.nn.RowConv(channels, taps - 1)
         layer.weight.set_value(weight)
         layer.weight.trainable = False
-        return lambda: layer.step(chunk, state)
+        return lambda: layer.push(chunk, history)
 
     def step() -> list[Any]:
-        frames = framework.module.concat([state, chunk], 1)
-        return [(frames * weight).sum(1, keepdim=True), frames[:, 1:]]
+        joined = framework.module.concat([history, chunk], 1)
+        if frames == 1:
+            return [(joined * weight).sum(1, keepdim=True), joined[:, 1:]]
+        return [convolve(contender, framework, joined, weight, complete_only=True), joined[:, frames:]]
 
     return step
 
@@ -56,7 +57,8 @@ CASES = [
     *(
         case(f"row_conv.{task}.{shape[2]}", f"{list(shape)}, {taps} taps", offline, PEERS, shape, taps, task == "train")
         for task in ("forward", "train")
-        for shape, taps in (((16, 300, 1024), 20), ((32, 500, 161), 41), ((16, 300, 800), 3))
+        for shape, taps in (((16, 300, 1024), 20), ((32, 500, 161), 41), ((16, 300, 800), 3), ((32, 500, 165), 4))
     ),
-    case("row_conv.step", "one frame of 1024, 20 taps", one_frame, PEERS, 1024, 20),
+    case("row_conv.push.frame", "one frame of 1024, 20 taps", push, PEERS, 1, 1, 1024, 20),
+    case("row_conv.push.streams", "128 streams of 4 such frames", push, PEERS, 128, 4, 1024, 20),
 ]

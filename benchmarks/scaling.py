@@ -65,6 +65,14 @@ def _points(spec: sparse_conv.Spec, factor: int) -> Step:
     return sparse_conv.network("ours", partial(_tiled_rooms, factor), [spec], True)
 
 
+def linear_loss(fused: bool) -> Iterator[str]:
+    step = kl_div.linear_step(fused)
+    Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
+    before, seconds = _status("VmRSS"), median_seconds(step, 0.1)
+    title = "`linear_distillation_loss` of 4,096 × 256 by 128,000 classes" if fused else "The same, unfused"
+    yield f"{title} | {seconds:.3g} s; {_status('VmHWM') - before:.0f} MB, of which 131 are the weight's gradient"
+
+
 def grid_volume() -> Iterator[str]:
     sites, grid = sparse_conv.street()
     clouds = [partial(tuple, (sites, size)) for size in (grid, [1, 2**20, 2**20, 2**20])]
@@ -188,6 +196,9 @@ CHECKS: list[Callable[[], Iterator[str]]] = [
     partial(growth, "A sparse SGD step of 131,000 ids", _bags),
     partial(growth, "Training RowConv on 20 MB of frames", _frames),
     partial(growth, "The KL loss and its gradient on 66 MB of logits", _logits),
+    partial(linear_loss, True),
+    partial(linear_loss, False),
+    embedding_bag.serving,
     huge_table,
     flat_memory,
 ]

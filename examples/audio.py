@@ -1,4 +1,4 @@
-"""Reads a WAV file, and turns samples into frames in a way that works on a stream."""
+"""Reads a WAV file, and turns samples into frames."""
 
 from __future__ import annotations
 
@@ -33,9 +33,9 @@ def read_wav(path: Path) -> np.ndarray:
     return mono / max(1e-4, np.abs(mono).max())
 
 
-def to_frames(samples: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Log-mel frames of 30 ms, and the samples to put before the next chunk."""
+def to_frames(samples: np.ndarray) -> np.ndarray:
+    """Log-mel frames of 30 ms."""
     count = max(0, (len(samples) - WINDOW) // HOP + 1) // STACK * STACK
     windows = samples[np.arange(count)[:, None] * HOP + np.arange(WINDOW)] * np.hanning(WINDOW)
     energies = np.log(np.abs(np.fft.rfft(windows, 256)) ** 2 @ _MEL + 1e-5)
-    return ((energies + 5) / 4).reshape(-1, FRAME_WIDTH).astype("float32"), samples[count * HOP :]
+    return ((energies + 5) / 4).reshape(-1, FRAME_WIDTH).astype("float32")

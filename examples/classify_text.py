@@ -7,7 +7,6 @@ installs them. It also takes a CSV or TSV file of label and text.
 from __future__ import annotations
 
 import argparse
-import re
 import time
 import zlib
 from pathlib import Path
@@ -23,8 +22,6 @@ import paddle_ext
 
 WORDNET = Path("/usr/share/wordnet/data.noun")
 BUCKETS, WIDTH, BATCH = 2**19, 64, 128
-# Chinese and Japanese are written without spaces, so each of their characters counts as a word.
-WORD = re.compile(r"[\u3040-\u30ff\u4e00-\u9fff]|[^\W\u3040-\u30ff\u4e00-\u9fff]+")
 
 
 def wordnet() -> list[tuple[str, str]]:
@@ -34,7 +31,7 @@ def wordnet() -> list[tuple[str, str]]:
 
 
 def features(text: str) -> np.ndarray:
-    words = ["<start>", *WORD.findall(text.casefold())]
+    words = ["<start>", *common.WORD.findall(text.casefold())]
     grams = [
         *words[1:],
         *map(" ".join, zip(words, words[1:])),

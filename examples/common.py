@@ -1,7 +1,8 @@
-"""What the examples share: the digits, a training loop that shows progress, and pictures."""
+"""What the examples share: the digits, a training loop that shows progress, the predictor and pictures."""
 
 from __future__ import annotations
 
+import re
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -10,6 +11,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import paddle
+
+# Chinese and Japanese are written without spaces, so each of their characters counts as a word.
+WORD = re.compile(r"[\u3040-\u30ff\u4e00-\u9fff]|[^\W\u3040-\u30ff\u4e00-\u9fff]+")
 
 
 class InputError(Exception):
@@ -73,6 +77,21 @@ def accuracy(logits: paddle.Tensor, labels: np.ndarray) -> float:
 
 def commonest_class_accuracy(known: np.ndarray, held_out: np.ndarray) -> float:
     return float((held_out == np.bincount(known).argmax()).mean())
+
+
+def predictor(prefix: Path) -> Callable[..., list[np.ndarray]]:
+    """An exported model in Paddle's default predictor, from arrays to arrays."""
+    config = paddle.inference.Config(f"{prefix}.json", f"{prefix}.pdiparams")
+    config.disable_glog_info()
+    engine = paddle.inference.create_predictor(config)
+
+    def predict(*inputs: np.ndarray) -> list[np.ndarray]:
+        for name, value in zip(engine.get_input_names(), inputs):
+            engine.get_input_handle(name).copy_from_cpu(np.ascontiguousarray(value))
+        engine.run()
+        return [engine.get_output_handle(name).copy_to_cpu() for name in engine.get_output_names()]
+
+    return predict
 
 
 def new_figure(**options: Any) -> Any:

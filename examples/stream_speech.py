@@ -1,4 +1,4 @@
-"""A small DeepSpeech2-style recogniser (a one-way GRU, RowConv, CTC) that then decodes a WAV file chunk by chunk.
+"""A small DeepSpeech2-style recogniser (a one-way GRU, RowConv, CTC) that then serves several WAV files at once.
 
 It trains on Asterisk's English prompts (Allison Smith, CC BY-SA 3.0), which `make example-data` installs. They are
 25 minutes of one voice, so expect it to spell by ear, and to do worse on yours.
@@ -20,6 +20,7 @@ import numpy as np
 import paddle
 from common import InputError
 from paddle import Tensor, nn
+from paddle.static import InputSpec
 
 import paddle_ext
 
@@ -28,7 +29,7 @@ TRANSCRIPTS = Path("/usr/share/doc/asterisk-core-sounds-en/core-sounds-en.txt.gz
 ALPHABET = "_ 'abcdefghijklmnopqrstuvwxyz"  # The first is CTC's blank.
 DIGITS = ["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine"]
 WIDTH, LOOKAHEAD, BATCH = 160, 6, 8
-CHUNK = audio.RATE // 5
+CHUNK = 7  # Frames.
 
 
 class Clip(NamedTuple):
@@ -49,7 +50,7 @@ def prompts() -> list[Clip]:
             text = " ".join(
                 re.findall(r"[a-z']+", re.sub(r"\d", lambda digit: f" {DIGITS[int(digit[0])]} ", said.lower()))
             )
-            frames = audio.to_frames(audio.read_wav(path))[0]
+            frames = audio.to_frames(audio.read_wav(path))
             if 0 < len(text) < 0.8 * len(frames) and len(frames) < 400:
                 clips.append(Clip(path, frames, text))
     return clips
@@ -72,23 +73,56 @@ class Recogniser(nn.Layer):
     def forward(self, frames: Tensor, lengths: Tensor | None = None) -> Tensor:
         return self.head(self.lookahead(self.rnn(self.front(frames))[0], lengths))
 
-    def letters(self, hidden: Tensor) -> list[int]:
-        return self.head(hidden)[0].argmax(-1).tolist() if hidden.shape[1] else []
-
     def decode(self, frames: np.ndarray) -> str:
         return spell(self(paddle.to_tensor(frames[None]))[0].argmax(-1).tolist())
 
-    def decode_stream(self, samples: np.ndarray) -> Iterator[str]:
-        """The text so far, after each chunk and after the end."""
-        pending, memory, state, best = samples[:0], None, self.lookahead.initial_state(1), []
-        for start in range(0, len(samples), CHUNK):
-            frames, pending = audio.to_frames(np.concatenate([pending, samples[start : start + CHUNK]]))
-            if len(frames):
-                hidden, memory = self.rnn(self.front(paddle.to_tensor(frames[None])), memory)
-                ready, state = self.lookahead.step(hidden, state)
-                best += self.letters(ready)
-            yield spell(best)
-        yield spell(best + self.letters(self.lookahead.flush(state)))
+
+class Step(nn.Layer):
+    """One chunk of each of any number of streams. A new stream's memory and history are zeros."""
+
+    def __init__(self, model: Recogniser) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, frames: Tensor, heard: Tensor, memory: Tensor, history: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """`heard` is 0 for the frames after a stream's end, which push its last outputs through."""
+        hidden, memory = self.model.rnn(self.model.front(frames), memory.unsqueeze(0))
+        ready, history = self.model.lookahead.push(hidden * heard.unsqueeze(2), history)
+        return self.model.head(ready).argmax(-1), memory.squeeze(0), history
+
+
+class Stream:
+    def __init__(self, samples: np.ndarray, lookahead: int) -> None:
+        self.frames, self.lookahead = audio.to_frames(samples), lookahead
+        self.state = [np.zeros(WIDTH, "float32"), np.zeros((lookahead, WIDTH), "float32")]
+        self.letters: list[int] = []
+
+    def next_inputs(self) -> list[np.ndarray]:
+        chunk = self.frames[len(self.letters) :][:CHUNK]
+        heard = (np.arange(CHUNK) < len(chunk)).astype("float32")
+        return [np.pad(chunk, [(0, CHUNK - len(chunk)), (0, 0)]), heard, *self.state]
+
+    def is_open(self) -> bool:
+        return len(self.letters) < len(self.frames) + self.lookahead
+
+    def text(self) -> str:
+        return spell(self.letters[self.lookahead :][: len(self.frames)])
+
+
+def serve(model: Recogniser, recordings: list[np.ndarray], prefix: Path) -> Iterator[list[str]]:
+    """Each stream's text so far, after each call of the exported step. A new stream joins at every second call."""
+    lookahead = model.lookahead.weight.shape[0] - 1
+    shapes = [CHUNK, audio.FRAME_WIDTH], [CHUNK], [WIDTH], [lookahead, WIDTH]
+    paddle.jit.save(Step(model), str(prefix), [InputSpec([None, *shape]) for shape in shapes])
+    predict, streams = common.predictor(prefix), [Stream(samples, lookahead) for samples in recordings]
+    for call in itertools.count():
+        if not any(stream.is_open() for stream in streams):
+            return
+        if active := [stream for stream in streams[: call // 2 + 1] if stream.is_open()]:
+            outputs = predict(*map(np.stack, zip(*(stream.next_inputs() for stream in active))))
+            for stream, letters, *state in zip(active, *outputs):
+                stream.letters, stream.state = stream.letters + letters.tolist(), state
+        yield [stream.text() for stream in streams]
 
 
 def edit_distance(a: str, b: str) -> int:
@@ -126,11 +160,11 @@ def fit(title: str, model: Recogniser, clips: list[Clip], steps: int) -> list[fl
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("wav", nargs="?", type=Path, help="the file to decode; by default, a held-out prompt")
+    parser.add_argument("wavs", nargs="*", type=Path, help="the files to decode; by default, held-out prompts")
     parser.add_argument("--steps", type=int, default=3000)
-    parser.add_argument("--plot", type=Path, default=Path("output/stream_speech.png"))
+    parser.add_argument("--output", type=Path, default=Path("output"), help="the folder for the picture and the model")
     options = parser.parse_args()
-    own = audio.read_wav(options.wav) if options.wav else None  # Before training, so that a bad file fails at once.
+    own = list(map(audio.read_wav, options.wavs))  # Before training, so that a bad file fails at once.
     clips = prompts()
     held_out, known = clips[::10], [clip for place, clip in enumerate(clips) if place % 10]
     print(f"{len(known)} prompts to train on and {len(held_out)} held out")
@@ -147,20 +181,16 @@ def main() -> None:
         axes.plot(np.convolve(losses, np.ones(50) / 50, "valid"), label=f"{title}: {errors:.0%} held-out error")
     axes.set(xlabel="step", ylabel="CTC loss per letter", yscale="log")
     axes.legend()
-    common.save_figure(figure, options.plot)
+    common.save_figure(figure, options.output / "stream_speech.png")
 
-    shown = min(held_out, key=lambda clip: abs(len(clip.text) - 50))
-    samples = audio.read_wav(shown.path) if own is None else own
-    print(f"\nDecoding {options.wav or repr(shown.text)} in chunks of 200 ms")
-    streamed = ""
-    with paddle.no_grad():
-        for chunk, text in enumerate(model.decode_stream(samples), 1):
-            if text != streamed:
-                print(f"  {chunk * 0.2:5.1f} s  {text[-100:]}")
-            streamed = text
-        offline = model.decode(audio.to_frames(samples)[0])
-    print(f"streamed: {streamed!r}\noffline:  {offline!r}")
-    print("The same text" if streamed == offline else "The texts differ")
+    shown = sorted(held_out, key=lambda clip: abs(len(clip.text) - 30))[:3]
+    names = options.wavs or [repr(clip.text) for clip in shown]
+    recordings = own or [audio.read_wav(clip.path) for clip in shown]
+    print("\nServing", *names, f"in chunks of {30 * CHUNK} ms", sep="\n  ")
+    for call, texts in enumerate(serve(model, recordings, options.output / "stream_speech"), 1):
+        print(f"  {call * CHUNK * 0.03:5.1f} s", *(f"{text[-32:]:32}" for text in texts), sep=" | ")
+    offline = [model.decode(audio.to_frames(samples)) for samples in recordings]
+    print("Decoding each file whole gives", "the same texts" if texts == offline else f"other texts: {offline}")
 
 
 if __name__ == "__main__":

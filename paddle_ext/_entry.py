@@ -1,4 +1,8 @@
-"""Decorators for the public functions and methods: how they name errors, and how to_static treats them."""
+"""Decorators for the public functions and methods: how they name errors, and how to_static treats them.
+
+Where a call can take less time than its checks, a `short_cut` offers the arguments to the binding, whose own checks are
+cheap. Anything that it declines or refuses then goes the usual way.
+"""
 
 from __future__ import annotations
 
@@ -34,11 +38,11 @@ def named(op: str) -> Callable[[_F], _F]:
     return decorate
 
 
-def traceable(op: str) -> Callable[[_F], _F]:
+def traceable(op: str, short_cut: Callable[..., Any] | None = None) -> Callable[[_F], _F]:
     """For a function that takes eager tensors and graph values alike, so to_static need not rewrite it."""
-    return lambda function: _paddle.untraced(named(op)(function), captured=True)
+    return lambda function: _paddle.untraced(named(op)(function), captured=True, short_cut=short_cut)
 
 
-def graph_breaking(op: str) -> Callable[[_F], _F]:
+def graph_breaking(op: str, short_cut: Callable[..., Any] | None = None) -> Callable[[_F], _F]:
     """For a function that default to_static must run eagerly. Full-graph capture and export still trace it."""
-    return lambda function: _paddle.untraced(named(op)(function), captured=False)
+    return lambda function: _paddle.untraced(named(op)(function), captured=False, short_cut=short_cut)

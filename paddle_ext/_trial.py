@@ -27,19 +27,23 @@ def _with_gradients(put: _Put, function: Callable[..., Tensor], *arrays: np.ndar
 
 
 def _row_conv(put: _Put) -> list[Tensor]:
-    def convolve(x: Tensor, weight: Tensor) -> Tensor:
-        return row_conv.row_conv(
-            row_conv.recent_frames(None, x, 4), weight, put(np.array([4, 2], np.int32)), "tanh", False
-        )
+    lengths, bias = put(np.array([4, 2], np.int32)), put(_numbers(4))
 
-    return [value for taps in (2, 5) for value in _with_gradients(put, convolve, _numbers(2, 5, 4), _numbers(taps, 4))]
+    def convolve(x: Tensor, weight: Tensor) -> Tensor:
+        return row_conv.row_conv(row_conv.recent_frames(None, x, 4), row_conv.Filter(weight, bias, "tanh"), lengths, 1)
+
+    results = [
+        value for taps in (2, 5) for value in _with_gradients(put, convolve, _numbers(2, 5, 4), _numbers(taps, 4))
+    ]
+    return [*results, *row_conv.push(put(_numbers(2, 5, 4)), None, row_conv.Filter(put(_numbers(3, 4))), lengths)]
 
 
 def _losses(put: _Put) -> list[Tensor]:
     pair, mask = (_numbers(2, 4), _numbers(2, 4) ** 2), put(np.array([True, False]))
     return [
         *_with_gradients(put, lambda x, y: kl_div.kl_div(x, y, "none", True), *pair),
-        *_with_gradients(put, lambda x, y: kl_div.kl_div_with_logits(x, y, mask, "none", 2.0), *pair),
+        *_with_gradients(put, lambda x, y: kl_div.from_logits(x, y, mask, "none", 2.0), *pair),
+        *_with_gradients(put, lambda x, y: kl_div.from_logits(x, y, mask, "none", 2.0, 0.3), *pair),
     ]
 
 

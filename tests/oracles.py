@@ -13,7 +13,7 @@ ACTIVATIONS = {
 }
 
 
-def row_conv(x, weight, lengths=None, act=None):
+def row_conv(x, weight, lengths=None, act=None, bias=0, past_context_size=0):
     out = np.zeros(x.shape)
     if x.ndim == 3:
         spans = [(b, slice(0, n)) for b, n in enumerate([x.shape[1]] * len(x) if lengths is None else lengths)]
@@ -22,9 +22,21 @@ def row_conv(x, weight, lengths=None, act=None):
         spans = list(map(slice, bounds, bounds[1:]))
     for span in spans:
         frames = x[span].astype(np.float64)
-        for k, tap in enumerate(weight[: len(frames)]):
-            out[span][: len(frames) - k] += tap * frames[k:]
-        out[span] = ACTIVATIONS[act](out[span])
+        for shift, tap in enumerate(weight, -past_context_size):
+            first, last = max(0, -shift), min(len(frames), len(frames) - shift)
+            if first < last:
+                out[span][first:last] += tap * frames[first + shift : last + shift]
+        out[span] = ACTIVATIONS[act](out[span] + bias)
+    return out
+
+
+def push(chunk, history, weight, bias, lengths, act):
+    """The output and the next history, joined along time."""
+    held, out = len(weight) - 1, np.zeros((len(chunk), chunk.shape[1] + len(weight) - 1, chunk.shape[2]))
+    for b, length in enumerate(lengths):
+        frames = np.concatenate([history[b], chunk[b, :length]])
+        out[b, :length] = row_conv(frames, weight, None, act, bias)[:length]
+        out[b, chunk.shape[1] :] = frames[len(frames) - held :]
     return out
 
 
@@ -43,10 +55,22 @@ def log_softmax(logits):
 
 
 def kl_div_with_logits(input, label, temperature=1.0, reduction="mean", mask=None):
+    return js_div_with_logits(input, label, 0, temperature, reduction, mask)
+
+
+def js_div_with_logits(input, label, beta=0.5, temperature=1.0, reduction="mean", mask=None):
+    def kl(first, second):
+        return kl_div(second, first, "none", log_target=True).sum(-1)
+
     with np.errstate(all="ignore"):
         log_q, log_p = (log_softmax(z.astype(np.float64) / temperature) for z in (input, label))
+        if beta in (0, 1):
+            rows = kl(log_q, log_p) if beta else kl(log_p, log_q)
+        else:
+            log_m = np.logaddexp(np.log(beta) + log_p, np.log1p(-beta) + log_q)
+            rows = beta * kl(log_p, log_m) + (1 - beta) * kl(log_q, log_m)
     kept = np.ones(input.shape[:-1], bool) if mask is None else mask.astype(bool)
-    rows = np.where(kept, kl_div(log_q, log_p, "none", log_target=True).sum(-1), 0)
+    rows = np.where(kept, rows, 0)
     return rows if reduction == "none" else rows.sum() / (max(1, kept.sum()) if reduction == "mean" else 1)
 
 

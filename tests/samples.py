@@ -35,14 +35,33 @@ class Sample:
         return f"{self.op}-{self.variant}"
 
 
-def _row_conv(variant, shape, large_shape, taps, lengths=None, act=None):
+def _row_conv(variant, shape, large_shape, taps, lengths=None, act=None, past=0):
     def draw(rng, large):
         size = large_shape if large else shape
         arrays = {"x": rng.standard_normal(size), "weight": rng.standard_normal((taps, size[-1])) / taps**0.5}
+        arrays |= {"bias": rng.standard_normal(size[-1])} if past else {}
         return arrays | ({"lengths": np.array(lengths[large])} if lengths else {})
 
-    calls = (partial(function, act=act) for function in (F.row_conv, oracles.row_conv))
-    return Sample("row_conv", variant, draw, *calls, ("x", "weight"), captured=True)
+    calls = (partial(function, act=act, past_context_size=past) for function in (F.row_conv, oracles.row_conv))
+    return Sample("row_conv", variant, draw, *calls, ("x", "weight", *["bias"] * bool(past)), captured=True)
+
+
+def _call_push(layers, chunk, history, weight, bias, lengths):
+    out, history = _holding(layers[weight.shape[1]], weight=weight, bias=bias).push(chunk, history, lengths)
+    return paddle.concat([out, history], 1)
+
+
+def _push():
+    layers = {n: nn.RowConv(n, 2, "tanh", past_context_size=3, bias_attr=True) for n in (3, 84)}
+
+    def draw(rng, large):
+        streams, time, channels = (23, 11, 84) if large else (3, 4, 3)
+        shapes = {"chunk": (streams, time), "history": (streams, 5), "weight": (6,), "bias": ()}
+        arrays = {name: rng.standard_normal((*shape, channels)) / 2 for name, shape in shapes.items()}
+        return arrays | {"lengths": np.resize([time, 0, 2, time - 1], streams)}
+
+    differentiable, oracle = ("chunk", "history", "weight", "bias"), partial(oracles.push, act="tanh")
+    return Sample("RowConv", "push", draw, partial(_call_push, layers), oracle, differentiable, halves=False)
 
 
 def _kl_div(reduction, log_target):
@@ -56,23 +75,20 @@ def _kl_div(reduction, log_target):
     return Sample("kl_div", variant, draw, *calls, ("input", "label"), captured=True)
 
 
-def _logits(reduction, masked, gap):
+def _logits(reduction, masked, gap, **beta):
     def draw(rng, large):
         shape = (5, 7, 4999) if large else (2, 3, 5)
         input = 2 * rng.standard_normal(shape)
         arrays = {"input": input, "label": input + gap * rng.standard_normal(shape)}
         return arrays | ({"mask": np.arange(np.prod(shape[:2])).reshape(shape[:2]) % 3 > 0} if masked else {})
 
-    options = {"reduction": reduction, "temperature": 1.7}
-    calls = partial(F.kl_div_with_logits, label_grad=True, **options), partial(oracles.kl_div_with_logits, **options)
-    return Sample(
-        "kl_div_with_logits",
-        f"{reduction}-gap{gap}",
-        draw,
-        *calls,
-        ("input", "label"),
-        captured=True,
+    op, options = "js_div_with_logits" if beta else "kl_div_with_logits", {"reduction": reduction, "temperature": 1.7}
+    calls = (
+        partial(getattr(F, op), label_grad=True, **options, **beta),
+        partial(getattr(oracles, op), **options, **beta),
     )
+    variant = "-".join([reduction, f"gap{gap}", *map(str, beta.values())])
+    return Sample(op, variant, draw, *calls, ("input", "label"), captured=True)
 
 
 def _bags(rng, bags, longest, rows):
@@ -441,10 +457,17 @@ SAMPLES = [
     _row_conv("no-context", (2, 3, 2), (2, 100, 40), 1),
     _row_conv("packed", (7, 3), (400, 161), 5, lengths=([3, 0, 4], [1, 199, 0, 200])),
     *(_row_conv(act, (2, 5, 3), (3, 131, 301), 9, ([5, 2], [131, 0, 77]), act) for act in oracles.ACTIVATIONS if act),
+    _row_conv("causal", (2, 5, 3), (3, 131, 44), 4, ([5, 2], [131, 0, 77]), "silu", past=3),
+    _row_conv("both-sides", (7, 3), (400, 70), 21, ([3, 0, 4], [1, 199, 0, 200]), past=13),
+    _row_conv("long-past", (1, 4, 2), (2, 210, 19), 70, act="tanh", past=60),
+    _push(),
     *(_kl_div(reduction, log) for reduction in ("none", "sum", "mean", "batchmean") for log in (False, True)),
     _logits("mean", True, 2.0),
     _logits("sum", False, 0.1),
     _logits("none", True, 0.5),
+    _logits("mean", True, 2.0, beta=0.3),
+    _logits("sum", False, 0.3, beta=0.9),
+    _logits("none", True, 1.0, beta=1.0),
     *(_embedding_bag(mode) for mode in ("sum", "mean", "sqrtn", "max", "min")),
     *(_embedding_bag(mode, sparse=True, padding_idx=1) for mode in ("sum", "mean", "sqrtn", "max", "min")),
     *(

@@ -1,11 +1,11 @@
 """The examples' file readers, and a short run of each example."""
 
 import io
+import pydoc_data.topics
 import re
 
 import audio
 import numpy as np
-import paddle
 import pytest
 import soundfile
 import stream_speech
@@ -170,15 +170,15 @@ def test_wav_files_of_any_rate_width_and_channel_count(tmp_path, rate, subtype, 
         audio.read_wav(saved(tmp_path, "hello", "b.wav"))
 
 
-def test_streamed_speech_equals_offline_decoding():
+def test_served_speech_equals_offline_decoding(tmp_path):
     samples, model = (
         np.random.default_rng(0).standard_normal(9001) * np.sin(np.arange(9001) / 300),
         stream_speech.Recogniser(6),
     )
-    stream_speech.fit("", model, [stream_speech.Clip(None, audio.to_frames(samples)[0], "a b")] * 2, 1)
-    with paddle.no_grad():
-        *_, streamed = model.decode_stream(samples)
-        assert streamed == model.decode(audio.to_frames(samples)[0]) != ""
+    stream_speech.fit("", model, [stream_speech.Clip(None, audio.to_frames(samples), "a b")] * 2, 1)
+    recordings = [samples, samples[500:1500], samples[3000:]]
+    *_, served = stream_speech.serve(model, recordings, tmp_path / "step")
+    assert served == [model.decode(audio.to_frames(recording)) for recording in recordings] and all(served)
 
 
 def example(name, *arguments, cwd):
@@ -195,8 +195,11 @@ def test_demo(tmp_path):
 
 
 def test_distil(tmp_path):
-    teacher, alone, taught = scores(example("distil.py", "--steps", 300, cwd=tmp_path))
-    assert min(teacher, taught) > alone and (tmp_path / "output" / "distil.png").exists()
+    """On the reference manual that comes with Python."""
+    text = saved(tmp_path, "".join(pydoc_data.topics.topics.values()))
+    table = example("distil.py", text, "--steps", 100, cwd=tmp_path).splitlines()[-3:]
+    teacher, alone, taught = (float(line.split()[-1]) for line in table)
+    assert teacher < taught < alone
 
 
 def test_classify_text(tmp_path):
@@ -225,8 +228,11 @@ def test_detect_cars(tmp_path):
     assert (np.linalg.norm(street.cars[:, None, :2] - found[:, :2], axis=2) < 1).any()
 
 
-def test_sharded_tables_under_launch(tmp_path):
-    launch = ("-m", "paddle.distributed.launch", "--nproc_per_node", 2, ROOT / "examples" / "sharded_tables.py")
-    run_python(*launch, cwd=tmp_path, timeout=200, **LOOPBACK)
-    logs = [(tmp_path / "log" / f"workerlog.{rank}").read_text() for rank in range(2)]
-    assert "tables [0, 2, 4, 6]" in logs[0] and scores(logs[0]) == scores(logs[1]) and scores(logs[0])[0] > 80
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_recommend(ranks, tmp_path):
+    launch = ("-m", "paddle.distributed.launch", "--nproc_per_node", ranks) if ranks > 1 else ()
+    done = run_python(*launch, ROOT / "examples" / "recommend.py", "--epochs", 1, cwd=tmp_path, timeout=200, **LOOPBACK)
+    log = (tmp_path / "log" / "workerlog.0").read_text() if launch else done.stdout
+    alone, *served = scores(log)
+    assert ("tables [1]" if launch else "tables [0, 1, 2, 3]") in log
+    assert len(served) == 3 and min(served) > alone + 1 and np.ptp(served) < 0.5

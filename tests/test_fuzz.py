@@ -38,7 +38,7 @@ def test_an_internal_error_is_no_refusal(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "sample", [s for s in SAMPLES if not s.op.startswith(("BatchNorm", "Sequential", "Quantized"))], ids=str
+    "sample", [s for s in SAMPLES if not s.op.startswith(("BatchNorm", "Sequential", "Quantized", "RowConv"))], ids=str
 )
 @fuzz()
 @given(data=st.data())
@@ -103,6 +103,8 @@ def valid_calls():
         (F.row_conv, frames, table),
         (F.kl_div, table, table),
         (F.kl_div_with_logits, table, table),
+        (F.js_div_with_logits, table, table),
+        (F.linear_distillation_loss, table, table, table, table),
         *((f, x, weight) for f in (SF.conv3d, SF.subm_conv3d, SF.conv3d_transpose)),
         *((f, flat, weight[:, :, 0]) for f in (SF.conv2d, SF.subm_conv2d)),
         (SF.max_pool3d, x, 2),
@@ -121,6 +123,7 @@ def valid_calls():
         (nn.QuantizedEmbeddingBag.from_float, nn.EmbeddingBag(2, 2)),
         (nn.QuantizedEmbeddingBagCollection.from_float, nn.EmbeddingBagCollection([(2, 2)])),
         (nn.RowConv(2, 2).step, frames),
+        (nn.RowConv(2, 2).push, frames),
         (nn.RowConv(2, 2).flush, frames),
         (nn.RowConv(2, 2).initial_state, 1),
     ]
@@ -178,13 +181,14 @@ def test_random_convolutions(data):
 
 
 @fuzz(5)
-@given(st.lists(st.integers(0, 120), max_size=4), st.integers(1, 130), st.sampled_from([1, 17, 300]))
-def test_random_sequences(lengths, taps, channels):
+@given(st.lists(st.integers(0, 120), max_size=4), st.integers(1, 130), st.sampled_from([1, 17, 300]), st.floats(0, 1))
+def test_random_sequences(lengths, taps, channels, share_of_past):
     """The output is linear in x and in the weight, so each gradient's product with its input is Σ out·r."""
     rng = np.random.default_rng(0)
     x, weight, r = (rng.standard_normal((rows, channels)) for rows in (sum(lengths), taps, sum(lengths)))
-    leaves, expected = [tensor(x, grad=True), tensor(weight, grad=True)], oracles.row_conv(x, weight, lengths)
-    out = nn.functional.row_conv(*leaves, lengths)
+    past = {"past_context_size": round(share_of_past * (taps - 1))}
+    leaves, expected = [tensor(x, grad=True), tensor(weight, grad=True)], oracles.row_conv(x, weight, lengths, **past)
+    out = nn.functional.row_conv(*leaves, lengths, **past)
     out.backward(tensor(r))
     close(out, expected, 1e-10)
     for leaf, values in zip(leaves, (x, weight)):

@@ -44,6 +44,7 @@ def exercise_every_op():
     frames = tensor(np.ones((2, 3, 2), "float32"), grad=True)
     nn.RowConv(2, 2).step(frames, frames[:, :1])
     nn.EmbeddingBagCollection([(3, 2), (4, 5)], "max", optimizer="adam")(tensor([2, 0, 3]), [0, 1, 3]).sum().backward()
+    kernels.call("row_conv", frames, frames[0].clone(), None, act="relu", streaming=True, needs_grad=3)
     kernels.call("batch_norm_moments", frames[0])
     table, options = frames[0].detach().clone(), {"mode": "sum", "padding_idx": -1, "include_last_offset": False}
     options |= {"scale_grad_by_freq": False, "needs_grad": 0, "scale": 0}

@@ -93,34 +93,40 @@ std::unordered_map<std::string_view, Callee>& callees() {
   return all;
 }
 
-// Null unless a kernel can read it as it is and, if `records`, autograd can ignore it.
-const Tensor* plain_tensor(PyObject* object, bool records) {
+struct Conditions {
+  bool records;    // Autograd is recording, and the op has a gradient.
+  bool tentative;  // Python has checked nothing. Only tensors on the CPU will do, and an error is not raised.
+};
+
+// Null unless a kernel can read it as it is, and autograd can ignore it.
+const Tensor* plain_tensor(PyObject* object, Conditions conditions) {
   static PyObject* const kStopGradient = PyUnicode_InternFromString("stop_gradient");
   if (!pybind::PyCheckTensor(object)) return nullptr;
   const Tensor& tensor = pybind::CastPyArg2Tensor(object, 0);
-  if (!tensor.is_dense_tensor() ||
-      !static_cast<const phi::DenseTensor*>(tensor.impl().get())->meta().is_contiguous())
-    return nullptr;
-  if (!records) return &tensor;
+  if (!tensor.is_dense_tensor()) return nullptr;
+  const auto& dense = *static_cast<const phi::DenseTensor*>(tensor.impl().get());
+  if (!dense.meta().is_contiguous()) return nullptr;
+  if (conditions.tentative && !(dense.numel() > 0 && dense.initialized() && tensor.is_cpu())) return nullptr;
+  if (!conditions.records) return &tensor;
   PyObject* stops = PyObject_GetAttr(object, kStopGradient);
   const bool ignored = stops && PyObject_IsTrue(stops) > 0;
   Py_DecRef(stops);
   return ignored ? &tensor : nullptr;
 }
 
-bool add_input(Context& context, const std::string& name, PyObject* given, bool records) {
+bool add_input(Context& context, const std::string& name, PyObject* given, Conditions conditions) {
   if (given == &_Py_NoneStruct) {
     context.EmplaceBackInput(Tensor());
     return name.find("@OPTIONAL") != name.npos;
   }
   if (name.find("@VECTOR") == name.npos) {
-    const Tensor* tensor = plain_tensor(given, records);
+    const Tensor* tensor = plain_tensor(given, conditions);
     if (tensor) context.EmplaceBackInput(*tensor);
     return tensor;
   }
   Tensors tensors;
   for (ssize_t i = 0; i < PyList_Size(given); ++i) {
-    const Tensor* tensor = plain_tensor(PyList_GetItem(given, i), records);
+    const Tensor* tensor = plain_tensor(PyList_GetItem(given, i), conditions);
     if (!tensor) return false;
     tensors.push_back(*tensor);
   }
@@ -128,10 +134,10 @@ bool add_input(Context& context, const std::string& name, PyObject* given, bool 
   return !tensors.empty();
 }
 
-bool fill(Context& context, Callee& callee, PyObject* inputs, PyObject* attributes, bool records) {
+bool fill(Context& context, Callee& callee, PyObject* inputs, PyObject* attributes, Conditions conditions) {
   if (PyTuple_Size(inputs) != ssize_t(callee.inputs.size())) return false;
   for (size_t i = 0; i < callee.inputs.size(); ++i) {
-    if (!add_input(context, callee.inputs[i], PyTuple_GetItem(inputs, i), records)) return false;
+    if (!add_input(context, callee.inputs[i], PyTuple_GetItem(inputs, i), conditions)) return false;
   }
   for (Callee::Attribute& attribute : callee.attributes) {
     if (!attribute.key) attribute.key = PyUnicode_InternFromString(attribute.name.c_str());
@@ -147,14 +153,16 @@ struct WithoutPythonsLock {
   PyThreadState* const state = PyEval_SaveThread();
 };
 
-// Takes the op's name, a tuple of inputs, a dict of attributes, and whether gradients are being recorded.
-// Returns the outputs, or None to leave the call to Paddle.
+// Takes the op's name, a tuple of inputs, a dict of attributes, and whether gradients are being recorded and
+// the call is tentative. Returns the outputs, or None to leave the call to the usual way.
 PyObject* call(PyObject*, PyObject* const* arguments, ssize_t count) {
+  const auto found = count == 5 ? callees().find(text_of(arguments[0])) : callees().end();
+  if (found == callees().end()) return none();
+  const Conditions conditions{found->second.differentiable && PyObject_IsTrue(arguments[3]) > 0,
+                              PyObject_IsTrue(arguments[4]) > 0};
   try {
-    const auto found = count == 4 ? callees().find(text_of(arguments[0])) : callees().end();
     Context context;
-    if (found == callees().end() || !fill(context, found->second, arguments[1], arguments[2],
-                                          found->second.differentiable && PyObject_IsTrue(arguments[3]))) {
+    if (!fill(context, found->second, arguments[1], arguments[2], conditions)) {
       PyErr_Clear();
       return none();
     }
@@ -167,6 +175,7 @@ PyObject* call(PyObject*, PyObject* const* arguments, ssize_t count) {
     for (Tensor& output : outputs) output = output.defined() ? Tensor(output.impl()) : output;
     return pybind::ToPyObject(outputs, false);
   } catch (...) {
+    if (conditions.tentative) return none();
     pybind::ThrowExceptionToPython(std::current_exception());
     return nullptr;
   }

@@ -139,7 +139,8 @@ void Device::copy_rows(Pitched to, Pitched from, size_t bytes, size_t rows) cons
 Tensor Device::empty(const Shape& shape, DType dtype) const {
   size_t bytes = phi::SizeOf(dtype);
   for (int64_t size : shape) bytes = checked_product(bytes, size);
-  if (!is_cpu() || bytes == 0) return paddle::experimental::empty(shape, dtype, place_);
+  if (!is_cpu() || (bytes == 0 && kPlaceholderSize > 0))
+    return paddle::experimental::empty(shape, dtype, place_);
   const phi::DenseTensorMeta meta(dtype, common::make_ddim(shape));
   return Tensor(std::make_shared<phi::DenseTensor>(std::make_shared<RecycledBlock>(bytes), meta));
 }

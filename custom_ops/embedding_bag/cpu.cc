@@ -16,6 +16,8 @@ constexpr int kSumVectors = kLanes<float> == 8 ? 13 : 8, kWinnerVectors = 4;
 // Reads a table's rows as wide vectors.
 template <class S>
 struct RowReader {
+  static constexpr int kBits = 8 * sizeof(S);
+
   explicit RowReader(const Table<S>& table) : data(table.data), stride(table.dim) {}
 
   PADDLE_EXT_INLINE auto row(int64_t id) const {
@@ -33,8 +35,10 @@ struct RowReader {
   int64_t stride;
 };
 
-template <int kBits>
-struct RowReader<Codes<kBits>> {
+template <int kCodeBits>
+struct RowReader<Codes<kCodeBits>> {
+  static constexpr int kBits = kCodeBits;
+
   explicit RowReader(const Table<Codes<kBits>>& table)
       : data(reinterpret_cast<const uint8_t*>(table.data)), stride(quantized_row_bytes(table.dim, kBits)) {}
 
@@ -148,49 +152,70 @@ PADDLE_EXT_INLINE V divided(V sum, Lane<V> by) {
   return by == 1 ? sum : by == 0 ? V{} : sum / by;
 }
 
+// Adds kRows rows from i on to `sums`, in order. It asks for later rows' lines at the pace that it reads.
+template <int kRows, class S>
+PADDLE_EXT_INLINE void add_rows(const BagRun<S>& run, const Wide<S>* weights, int64_t i, Vec<Wide<S>>* sums) {
+  using T = Wide<S>;
+  const RowReader<S> reader = run.reader;
+  const int64_t last = run.starts[run.count] - 1, bytes = reader.stride * sizeof(S);
+  int64_t ids[kRows];
+  uintptr_t later[kRows];
+  Vec<T> factors[kRows];
+  PADDLE_EXT_UNROLL
+  for (int r = 0; r < kRows; ++r) {
+    ids[r] = run.ids[i + r];
+    later[r] = uintptr_t(reader.data) + run.ids[lesser(i + r + run.ahead, last)] * bytes;
+    factors[r] = splat<T>(weights ? weights[run.position(i + r)] : 1);
+    prefetch_far(later[r] + bytes - 1);
+  }
+  for_lanes<T>(run.feature.dim, [&](int64_t column, auto n, int part) PADDLE_EXT_LAMBDA {
+    Vec<T> sum = *sums;
+    PADDLE_EXT_UNROLL
+    for (int r = 0; r < kRows; ++r) {
+      if (part * kLanes<T> * reader.kBits % (8 * kCacheLine) == 0)
+        prefetch_far(later[r] + column * reader.kBits / 8);
+      sum = fma(factors[r], reader.row(ids[r])(column, n), sum);
+    }
+    *sums++ = sum;
+  });
+}
+
 // For a bag of any length and width. Its rows are read once, and summed in `sums`, which holds two rows.
 template <class S>
 [[gnu::noinline]] void sum_in_memory(const Forward<S>& args, const BagRun<S>& run, int64_t b,
                                      Vec<Wide<S>>* sums) {
   using T = Wide<S>;
-  const int64_t dim = run.feature.dim, vectors = ceil_div(dim, kLanes<T>), last = run.starts[run.count] - 1;
-  const RowReader<S> reader = run.reader;
-  const T* const weights = args.problem.weights;
+  constexpr int kRowsAtOnce = 4;
+  const int64_t dim = run.feature.dim, vectors = ceil_div(dim, kLanes<T>), end = run.starts[b + 1];
   Vec<T>* const totals = sums + vectors;
   std::fill_n(sums, 2 * vectors, Vec<T>{});
-  int64_t run_end = args.problem.bags.offsets[run.first_bag + b] + kRun;
-  for (int64_t i = run.starts[b], end = run.starts[b + 1]; i < end; ++i) {
-    const int64_t position = run.position(i);
-    for (; position >= run_end; run_end += kRun) {
-      for (int64_t v = 0; v < vectors; ++v) totals[v] += std::exchange(sums[v], Vec<T>{});
-    }
-    run.prefetch_row(run.ids[lesser(i + run.ahead, last)]);
-    const auto row = reader.row(run.ids[i]);
-    const Vec<T> weight = splat<T>(weights ? weights[position] : 1);
-    Vec<T>* sum = sums;
-    for_vectors<T>(dim, [&](int64_t column, auto n) PADDLE_EXT_LAMBDA {
-      *sum = fma(weight, row(column, n), *sum);
-      ++sum;
-    });
+  int64_t i = run.starts[b];
+  for (int64_t run_end = args.problem.bags.offsets[run.first_bag + b] + kRun; i < end; run_end += kRun) {
+    const int64_t stop =
+        run.positions ? std::lower_bound(run.positions + i, run.positions + end, run_end) - run.positions
+                      : lesser(end, run_end);
+    for (; i + kRowsAtOnce <= stop; i += kRowsAtOnce)
+      add_rows<kRowsAtOnce>(run, args.problem.weights, i, sums);
+    for (; i < stop; ++i) add_rows<1>(run, args.problem.weights, i, sums);
+    for (int64_t v = 0; v < vectors; ++v) totals[v] += std::exchange(sums[v], Vec<T>{});
   }
   const T by = divisor_in(args.problem, run, b);
   auto* out = args.out + run.first_output + b * args.problem.width;
   for_vectors<T>(dim, [&](int64_t column, auto n) PADDLE_EXT_LAMBDA {
-    store(out + column, divided(totals[column / kLanes<T>] + sums[column / kLanes<T>], by), n);
+    store(out + column, divided(totals[column / kLanes<T>], by), n);
   });
 }
 
 // For rows that are one strip. A bag of more than one run goes the other way.
 template <bool kWeighted, class S, class Strip>
-[[gnu::noinline]] void sum_in_registers(const Forward<S>& args, const BagRun<S>& run, const Strip strip) {
+[[gnu::noinline]] void sum_in_registers(const Forward<S>& args, const BagRun<S>& run, const Strip given) {
   using T = Wide<S>;
+  const Strip strip{0, given.last};  // So that every column is a constant.
   const RowReader<S> reader = run.reader;
   const int64_t *const ids = run.ids, *const starts = run.starts,
                        *const offsets = args.problem.bags.offsets + run.first_bag;
   const int64_t width = args.problem.width, ahead = run.ahead, last = starts[run.count] - 1;
-  const bool divides = run.feature.divides(),
-             whole_lines = run.feature.dim * sizeof(Value<S>) % kCacheLine == 0;
-  const Writer writer(whole_lines ? args.problem.bags.batch * width * sizeof(Value<S>) : 0);
+  const bool divides = run.feature.divides();
   auto* out = args.out + run.first_output;
   for (int64_t b = 0, count = run.count; b < count; ++b, out += width) {
     if (offsets[b + 1] - offsets[b] > kRun) {
@@ -198,7 +223,7 @@ template <bool kWeighted, class S, class Strip>
       sum_in_memory(args, run, b, sums);
       continue;
     }
-    if (!writer.streams()) prefetch(out, 8 * width, strip.width());
+    prefetch_lines<Strip::kVectors * kLanes<T> * sizeof *out>(uintptr_t(out) + 8 * width * sizeof *out, 1);
     Vec<T> sum[Strip::kVectors] = {};
     for (int64_t i = starts[b], end = starts[b + 1]; i < end; ++i) {
       reader.prefetch_strip(ids[lesser(i + ahead, last)], strip);
@@ -208,10 +233,13 @@ template <bool kWeighted, class S, class Strip>
         sum[v] = kWeighted ? fma(weight, row(column, n), sum[v]) : sum[v] + row(column, n);
       });
     }
-    const T by = divides ? divisor_in(args.problem, run, b) : 1;
-    strip.each([&](int v, int64_t column, auto n) PADDLE_EXT_LAMBDA {
-      writer(out + column, divided(sum[v] + 0, by), n);  // As a sum of runs, it is never -0.
-    });
+    if (kWeighted)  // As a sum of runs, it is never -0.
+      strip.each([&](int v, int64_t, auto) PADDLE_EXT_LAMBDA { sum[v] += 0; });
+    if (divides) {
+      const T by = divisor_in(args.problem, run, b);
+      strip.each([&](int v, int64_t, auto) PADDLE_EXT_LAMBDA { sum[v] = divided(sum[v], by); });
+    }
+    strip.each([&](int v, int64_t column, auto n) PADDLE_EXT_LAMBDA { store(out + column, sum[v], n); });
   }
 }
 

@@ -88,7 +88,7 @@ class RowGradients {
   template <bool kWinners, class Strip>
   void sum_rows(const RowGroup& group, const uint32_t* slots, int64_t last_start, const Strip strip,
                 T* gradients) const {
-    constexpr int64_t kAhead = 12;
+    constexpr int64_t kAhead = 24;
     const int64_t dim = table.dim, size = group.end - group.begin;
     const Use* const begin = group.begin;
     const Source* const sources = sources_.data();
@@ -140,7 +140,7 @@ class RowGradients {
   bool has_winners_ = false;
 };
 
-constexpr int kRowsAhead = 12;
+constexpr int kRowsAhead = 32;
 
 // Calls visit(i) for each of a group's rows, after prefetch_row(rows[i]) has had time to take effect.
 template <class Prefetch, class Visit>

@@ -1,6 +1,7 @@
-// Both losses are bound by memory: each pass reads its inputs once and keeps nothing of their size.
+// The KL losses are bound by memory: each pass reads its inputs once and keeps nothing of their size.
 #include "core/cpu/math.h"
 #include "kl_div/formulas.h"
+#include "kl_div/mixture.h"
 
 namespace paddle_ext::PADDLE_EXT_TARGET {
 namespace {
@@ -49,6 +50,23 @@ T divergence_without_cancellation(const X* input, const Y* label, int64_t size, 
     sum.part[part] += positive_term<Math>(x, y, scale, row);
   });
   return sum.sum();
+}
+
+template <class X, class Y, class T>
+MixtureSums<double> sum_mixture(const X* input, const Y* label, int64_t size, T scale,
+                                const RowSummary<T> row, const Shares<T> shares) {
+  Lanes<T> loss, of_input, of_label;
+  for_lanes<T>(size, [&](int64_t at, auto n, int part) PADDLE_EXT_LAMBDA {
+    prefetch(input, at + kSegment / 2);
+    prefetch(label, at + kSegment / 2);
+    const Vec<T> x = pad(load(input + at, n) - row.input_max, n, -kInfinity<T>);
+    const Vec<T> y = pad(load(label + at, n) - row.label_max, n, -kInfinity<T>);
+    const MixtureSums<Vec<T>> terms = Mixture<Math, Vec<T>>(x, y, scale, row, shares).terms();
+    loss.part[part] += terms.loss;
+    of_input.part[part] += terms.of_input;
+    of_label.part[part] += terms.of_label;
+  });
+  return {loss.sum(), of_input.sum(), of_label.sum()};
 }
 
 // Calls body(segment, row, first element, elements). Long rows are shared among threads, short ones grouped.
@@ -137,16 +155,24 @@ void kernel(Target, const kl_div::LogitsForward<X, Y>& args) {
           merge_segments<Math, T>(partials.data() + row * per_row, kept(row) ? per_row : 0, scale);
     }
   });
-  const Buffer<double> refined(partials.size());
+  const Buffer<double> refined(args.mixtures ? 0 : partials.size());
+  const Buffer<MixtureSums<double>> mixed(args.mixtures ? partials.size() : 0);
   for_segments(p, [&](int64_t segment, int64_t row, int64_t first, int64_t size) {
-    if (!args.summaries[row].cancels()) return;
-    refined[segment] =
-        divergence_without_cancellation(p.input + first, p.label + first, size, scale, args.summaries[row]);
+    const RowSummary<T> summary = args.summaries[row];
+    if (args.mixtures && !summary.is_dropped()) {
+      mixed[segment] = sum_mixture(p.input + first, p.label + first, size, scale, summary, Shares<T>(p.beta));
+    } else if (summary.cancels()) {
+      refined[segment] =
+          divergence_without_cancellation(p.input + first, p.label + first, size, scale, summary);
+    }
   });
 
   double total = 0;
   for (int64_t row = 0; row < p.rows; ++row) {
-    const T divergence = args.summaries[row].refine(refined.data() + row * per_row, per_row);
+    if (args.mixtures)
+      args.mixtures[row] = merge_mixtures(args.summaries[row], mixed.data() + row * per_row, per_row);
+    const T divergence = args.mixtures ? args.mixtures[row].loss
+                                       : args.summaries[row].refine(refined.data() + row * per_row, per_row);
     if (args.loss.each) args.loss.each[row] = narrow<X>(divergence);
     total += divergence;
   }
@@ -171,6 +197,18 @@ void kernel(Target, const kl_div::LogitsBackward<X, Y>& args) {
     }
     const T upstream = (args.loss_grad.each ? widen(args.loss_grad.each[index]) : shared) * scale;
     const Writer writer(size < kSegment / 4 ? 0 : problem.rows * problem.classes * sizeof(X));
+    if (args.mixtures) {
+      const MixtureSums<T> sums = args.mixtures[index];
+      return for_vectors<T>(
+          size, [&, scale, shares = Shares<T>(problem.beta)](int64_t at, auto n) PADDLE_EXT_LAMBDA {
+            prefetch(input, at + kSegment / 2);
+            prefetch(label, at + kSegment / 2);
+            const Mixture<Math, Vec<T>> mixture(load(input + at, n) - row.input_max,
+                                                load(label + at, n) - row.label_max, scale, row, shares);
+            if (input_grad) writer(input_grad + at, mixture.input_grad(sums, upstream), n);
+            if (label_grad) writer(label_grad + at, mixture.label_grad(sums, upstream), n);
+          });
+    }
     for_vectors<T>(size, [&, scale](int64_t at, auto n) PADDLE_EXT_LAMBDA {
       prefetch(input, at + kSegment / 2);
       prefetch(label, at + kSegment / 2);

@@ -1,6 +1,7 @@
 // kl_div_with_logits in one pass: each thread keeps running maxima, and rescales its sums when they rise. A
-// team of threads, a warp or a block, takes one segment of a row.
+// team of threads, a warp or a block, takes one segment of a row. js_div_with_logits needs a second pass.
 #include "kl_div/cuda.cuh"
+#include "kl_div/mixture.h"
 
 namespace paddle_ext::kl_div {
 namespace {
@@ -153,14 +154,45 @@ PADDLE_EXT_KERNEL sum_without_cancellation(LogitsProblem<X, Y> p, Wide<X> scale,
   if (own.member == 0) sums[own.index] = total;
 }
 
-template <class X>
-PADDLE_EXT_KERNEL finish_rows(int64_t rows, int64_t per_row, RowSummary<Wide<X>>* summaries,
-                              const double* refined, double* row_losses, X* each) {
+template <int kTeam, int kCount, class X, class Y>
+PADDLE_EXT_KERNEL sum_mixtures(LogitsProblem<X, Y> p, Wide<X> scale, Shares<Wide<X>> shares,
+                               const RowSummary<Wide<X>>* summaries, MixtureSums<double>* mixed) {
+  using T = Wide<X>;
+  const Segment<kTeam> own(p.rows, p.classes);
+  if (own.size == 0) return;
+  const RowSummary<T> row = summaries[own.row];
+  if (row.is_dropped()) return;
+  MixtureSums<T> sums{};
+  for (int at = own.member * kCount; at < own.size; at += kTeam * kCount) {
+    const auto x = cuda::load<kCount>(p.input + own.first + at),
+               y = cuda::load<kCount>(p.label + own.first + at);
+    PADDLE_EXT_DEVICE_UNROLL
+    for (int c = 0; c < kCount; ++c)
+      sums =
+          sums +
+          Mixture<FastMath, T>(x.at[c] - row.input_max, y.at[c] - row.label_max, scale, row, shares).terms();
+  }
+  const MixtureSums<double> total = own.reduce(MixtureSums<double>{sums.loss, sums.of_input, sums.of_label});
+  if (own.member == 0) mixed[own.index] = total;
+}
+
+// What the second pass gives for each segment, of one kind or the other.
+struct SecondPass {
+  double* refined;
+  MixtureSums<double>* mixed;
+};
+
+template <class X, class Y>
+PADDLE_EXT_KERNEL finish_rows(LogitsForward<X, Y> args, int64_t per_row, SecondPass second,
+                              double* row_losses) {
   const int64_t row = cuda::item();
-  if (row >= rows) return;
-  const Wide<X> loss = summaries[row].refine(refined + row * per_row, per_row);
+  if (row >= args.problem.rows) return;
+  if (args.mixtures)
+    args.mixtures[row] = merge_mixtures(args.summaries[row], second.mixed + row * per_row, per_row);
+  const Wide<X> loss = args.mixtures ? args.mixtures[row].loss
+                                     : args.summaries[row].refine(second.refined + row * per_row, per_row);
   row_losses[row] = loss;
-  if (each) each[row] = narrow<X>(loss);
+  if (args.loss.each) args.loss.each[row] = narrow<X>(loss);
 }
 
 // For one block.
@@ -174,8 +206,9 @@ PADDLE_EXT_KERNEL share_among_kept_rows(const T* total, const bool* mask, int64_
 
 // One packet a thread, with nothing else to do, is what streams fastest. `factor` multiplies the loss's
 // gradient.
-template <int kCount, class X, class Y>
-PADDLE_EXT_KERNEL gradients(LogitsBackward<X, Y> args, Wide<X> scale, Wide<X> factor) {
+template <bool kMixes, int kCount, class X, class Y>
+PADDLE_EXT_KERNEL gradients(LogitsBackward<X, Y> args, Wide<X> scale, Wide<X> factor,
+                            [[maybe_unused]] Shares<Wide<X>> shares) {
   using T = Wide<X>;
   const LogitsProblem<X, Y>& p = args.problem;
   const int64_t at = cuda::item() * kCount, index = cuda::quotient(cuda::item(), p.classes / kCount);
@@ -188,9 +221,16 @@ PADDLE_EXT_KERNEL gradients(LogitsBackward<X, Y> args, Wide<X> scale, Wide<X> fa
     const auto x = cuda::load<kCount>(p.input + at), y = cuda::load<kCount>(p.label + at);
     PADDLE_EXT_DEVICE_UNROLL
     for (int c = 0; c < kCount && !row.is_dropped(); ++c) {
-      const LogitSlopes<FastMath, T> slopes(x.at[c], y.at[c], scale, row);
-      input_grad.at[c] = slopes.input_grad(upstream);
-      if (args.label_grad) label_grad.at[c] = slopes.label_grad(upstream);
+      if constexpr (kMixes) {
+        const Mixture<FastMath, T> mixture(x.at[c] - row.input_max, y.at[c] - row.label_max, scale, row,
+                                           shares);
+        input_grad.at[c] = mixture.input_grad(args.mixtures[index], upstream);
+        if (args.label_grad) label_grad.at[c] = mixture.label_grad(args.mixtures[index], upstream);
+      } else {
+        const LogitSlopes<FastMath, T> slopes(x.at[c], y.at[c], scale, row);
+        input_grad.at[c] = slopes.input_grad(upstream);
+        if (args.label_grad) label_grad.at[c] = slopes.label_grad(upstream);
+      }
     }
   }
   if (args.input_grad) cuda::store(args.input_grad + at, input_grad);
@@ -218,7 +258,7 @@ void fail_mask(const cuda::Fault& fault) {
 }
 
 template <int kTeam, int kCount, class X, class Y>
-void summarise(const LogitsForward<X, Y>& args, int64_t per_row, double* refined,
+void summarise(const LogitsForward<X, Y>& args, int64_t per_row, SecondPass second,
                const cuda::Stream& stream) {
   const LogitsProblem<X, Y>& p = args.problem;
   const Wide<X> scale = 1 / p.temperature;
@@ -228,8 +268,13 @@ void summarise(const LogitsForward<X, Y>& args, int64_t per_row, double* refined
                      partials.data);
   cuda::launch_items(summarise_rows<Wide<X>>, p.rows, stream, p.rows, per_row, partials.data, p.mask, scale,
                      args.summaries);
-  cuda::launch_items(sum_without_cancellation<kTeam, kCount, X, Y>, segments * kTeam, stream, p, scale,
-                     args.summaries, refined);
+  if (args.mixtures) {
+    cuda::launch_items(sum_mixtures<kTeam, kCount, X, Y>, segments * kTeam, stream, p, scale,
+                       Shares<Wide<X>>(p.beta), args.summaries, second.mixed);
+  } else {
+    cuda::launch_items(sum_without_cancellation<kTeam, kCount, X, Y>, segments * kTeam, stream, p, scale,
+                       args.summaries, second.refined);
+  }
 }
 
 }  // namespace
@@ -239,17 +284,18 @@ void launch_kernels(const LogitsForward<X, Y>& args, const cuda::Stream& stream)
   const LogitsProblem<X, Y>& p = args.problem;
   const int64_t per_row = ceil_div(p.classes, kSegment);
   const cuda::Array<double> refined(p.rows * per_row, stream), row_losses(p.rows, stream);
+  const cuda::Array<MixtureSums<double>> mixed(args.mixtures ? p.rows * per_row : 0, stream);
+  const SecondPass second{refined.data, mixed.data};
   const auto body = [&](auto n) {
     constexpr int kCount = decltype(n)::value;
     if (p.classes <= kMostForAWarp) {
-      summarise<kWarp, kCount>(args, per_row, refined.data, stream);
+      summarise<kWarp, kCount>(args, per_row, second, stream);
     } else {
-      summarise<kThreads, kCount>(args, per_row, refined.data, stream);
+      summarise<kThreads, kCount>(args, per_row, second, stream);
     }
   };
   cuda::with_packets<X>(p.classes, body, p.input, p.label);
-  cuda::launch_items(finish_rows<X>, p.rows, stream, p.rows, per_row, args.summaries, refined.data,
-                     row_losses.data, args.loss.each);
+  cuda::launch_items(finish_rows<X, Y>, p.rows, stream, args, per_row, second, row_losses.data);
   if (args.loss.total) cuda::launch(write_total<X>, 1, stream, args.loss, row_losses.data, p.rows, p.mask);
 }
 
@@ -265,8 +311,9 @@ void launch_kernels(const LogitsBackward<X, Y>& given, const cuda::Stream& strea
   const double scale = 1 / p.temperature,
                factor = args.loss_grad.each ? scale : scale / args.loss_grad.divisor;
   const auto body = [&](auto n) {
-    cuda::launch_items(gradients<decltype(n)::value, X, Y>, p.rows * p.classes / n, stream, args, scale,
-                       factor);
+    constexpr int kCount = decltype(n)::value;
+    cuda::launch_items(args.mixtures ? gradients<true, kCount, X, Y> : gradients<false, kCount, X, Y>,
+                       p.rows * p.classes / n, stream, args, scale, factor, Shares<Wide<X>>(p.beta));
   };
   cuda::with_packets<X>(p.classes, body, p.input, p.label, args.input_grad, args.label_grad);
 }

@@ -43,7 +43,9 @@ struct Backward {
   Y* label_grad;
 };
 
-// p = softmax(label / temperature) and q = softmax(input / temperature), row by row.
+// p = softmax(label / temperature) and q = softmax(input / temperature), row by row. With m = beta p +
+// (1 - beta) q, the loss is beta KL(p, m) + (1 - beta) KL(q, m). At beta = 0 it is KL(p, q), and at 1 KL(q,
+// p).
 template <class X, class Y>
 struct LogitsProblem {
   const X* input;
@@ -51,6 +53,7 @@ struct LogitsProblem {
   const bool* mask;  // Null keeps every row.
   int64_t rows, classes;
   double temperature;
+  double beta = 0;
 };
 
 // log q = (input - input_max) / temperature - input_log_sum, and likewise log p.
@@ -74,11 +77,22 @@ struct RowSummary {
   }
 };
 
+// Over a row or a segment, where beta > 0: the loss, KL(q, m) and KL(p, m).
+template <class T>
+struct MixtureSums {
+  T loss, of_input, of_label;
+
+  PADDLE_EXT_ANYWHERE MixtureSums operator+(const MixtureSums& other) const {
+    return {loss + other.loss, of_input + other.of_input, of_label + other.of_label};
+  }
+};
+
 template <class X, class Y>
 struct LogitsForward {
   LogitsProblem<X, Y> problem;
   Loss<X> loss;
   RowSummary<Wide<X>>* summaries;
+  MixtureSums<Wide<X>>* mixtures = nullptr;  // By row, where beta > 0.
 };
 
 template <class X, class Y>
@@ -88,6 +102,7 @@ struct LogitsBackward {
   Loss<const X> loss_grad;
   X* input_grad;
   Y* label_grad;
+  const MixtureSums<Wide<X>>* mixtures = nullptr;
 };
 
 // Turns a mask of numbers into flags, on a GPU. If `checks`, a number other than 0 and 1 is an error.

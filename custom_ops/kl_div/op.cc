@@ -7,8 +7,10 @@
 namespace paddle_ext::kl_div {
 namespace {
 
-constexpr char kName[] = "kl_div", kLogitsName[] = "kl_div_with_logits";
-constexpr int64_t kSummaryFields = sizeof(RowSummary<float>) / sizeof(float);
+constexpr char kName[] = "kl_div", kLogitsName[] = "kl_div_with_logits",
+               kMixtureName[] = "js_div_with_logits";
+constexpr int64_t kSummaryFields = sizeof(RowSummary<float>) / sizeof(float),
+                  kMixtureFields = sizeof(MixtureSums<float>) / sizeof(float);
 
 enum Input { kInput, kLabel, kMask };
 
@@ -35,6 +37,16 @@ struct LogitsAttributes {
     visit("reduction", reduction);
     visit("temperature", temperature);
     visit("needs_grad", needs_grad);
+  }
+};
+
+struct MixtureAttributes : LogitsAttributes {
+  double beta;
+
+  template <class Visit>
+  void each(Visit visit) {
+    LogitsAttributes::each(visit);
+    visit("beta", beta);
   }
 };
 
@@ -151,9 +163,14 @@ struct Rows {
 
   template <class X, class Y>
   LogitsProblem<X, Y> problem(const Device& device, const Tensor& input, const Tensor& label,
-                              double temperature) const {
-    return {
-        device.data<X>(input, "input"), device.data<Y>(label, "label"), mask, count, classes, temperature};
+                              const MixtureAttributes& attributes) const {
+    return {device.data<X>(input, "input"),
+            device.data<Y>(label, "label"),
+            mask,
+            count,
+            classes,
+            attributes.temperature,
+            attributes.beta};
   }
 
   LossLayout loss;
@@ -162,8 +179,9 @@ struct Rows {
   Tensors converted;
 };
 
-Tensors logits_forward(const LogitsAttributes& attributes, const Tensor& input, const Tensor& label,
-                       const MaybeTensor& mask) {
+// A beta of 0 leaves the third output empty.
+Tensors mixture_forward(const MixtureAttributes& attributes, const Tensor& input, const Tensor& label,
+                        const MaybeTensor& mask) {
   const Device device(input);
   Tensors outputs;
   dispatch_pair(input, label, [&](auto x, auto y) {
@@ -173,14 +191,17 @@ Tensors logits_forward(const LogitsAttributes& attributes, const Tensor& input, 
     require_if_given(attributes.needs_grad[kMask], mask, "mask", rows.loss.each);
     const Loss<X> loss = rows.loss.allocate<X>(device, outputs);
     Wide<X>* summaries = device.output<Wide<X>>(outputs, {rows.count, kSummaryFields});
-    run(device, LogitsForward<X, Y>{rows.problem<X, Y>(device, input, label, attributes.temperature), loss,
-                                    reinterpret_cast<RowSummary<Wide<X>>*>(summaries)});
+    Wide<X>* mixtures = device.output<Wide<X>>(outputs, {rows.count, kMixtureFields}, attributes.beta != 0);
+    run(device, LogitsForward<X, Y>{rows.problem<X, Y>(device, input, label, attributes), loss,
+                                    reinterpret_cast<RowSummary<Wide<X>>*>(summaries),
+                                    reinterpret_cast<MixtureSums<Wide<X>>*>(mixtures)});
   });
   return outputs;
 }
 
-Tensors logits_backward(const LogitsAttributes& attributes, const Tensor& input, const Tensor& label,
-                        const MaybeTensor& mask, const Tensor& summaries, const Tensor& loss_grad) {
+Tensors mixture_backward(const MixtureAttributes& attributes, const Tensor& input, const Tensor& label,
+                         const MaybeTensor& mask, const Tensor& summaries, const Tensor& mixtures,
+                         const Tensor& loss_grad) {
   const Device device(input);
   Tensors grads;
   dispatch_pair(input, label, [&](auto x, auto y) {
@@ -188,13 +209,28 @@ Tensors logits_backward(const LogitsAttributes& attributes, const Tensor& input,
     using Y = decltype(y);
     const Rows rows(device, input, mask, attributes.reduction, /*checks=*/false);
     const Wide<X>* saved = device.data<Wide<X>>(summaries, "summaries", {rows.count, kSummaryFields});
-    run(device, LogitsBackward<X, Y>{rows.problem<X, Y>(device, input, label, attributes.temperature),
+    const Wide<X>* mixed = attributes.beta != 0
+                               ? device.data<Wide<X>>(mixtures, "mixtures", {rows.count, kMixtureFields})
+                               : nullptr;
+    run(device, LogitsBackward<X, Y>{rows.problem<X, Y>(device, input, label, attributes),
                                      reinterpret_cast<const RowSummary<Wide<X>>*>(saved),
                                      rows.loss.gradient<X>(device, loss_grad),
                                      device.output<X>(grads, input.shape(), attributes.needs_grad[kInput]),
-                                     device.output<Y>(grads, input.shape(), attributes.needs_grad[kLabel])});
+                                     device.output<Y>(grads, input.shape(), attributes.needs_grad[kLabel]),
+                                     reinterpret_cast<const MixtureSums<Wide<X>>*>(mixed)});
   });
   return sent_back(grads, {input, label});
+}
+
+Tensors logits_forward(const LogitsAttributes& attributes, const Tensor& input, const Tensor& label,
+                       const MaybeTensor& mask) {
+  const Tensors outputs = mixture_forward({attributes, 0}, input, label, mask);
+  return {outputs[0], outputs[1]};
+}
+
+Tensors logits_backward(const LogitsAttributes& attributes, const Tensor& input, const Tensor& label,
+                        const MaybeTensor& mask, const Tensor& summaries, const Tensor& loss_grad) {
+  return mixture_backward({attributes, 0}, input, label, mask, summaries, {}, loss_grad);
 }
 
 Shapes logits_shapes(const LogitsAttributes& attributes, const Shapes& inputs) {
@@ -206,6 +242,18 @@ Shapes logits_shapes(const LogitsAttributes& attributes, const Shapes& inputs) {
 DTypes logits_dtypes(const LogitsAttributes& attributes, const DTypes& inputs) {
   const DType wide = inputs[kInput] == DType::FLOAT64 ? DType::FLOAT64 : DType::FLOAT32;
   return {attributes.reduction == "none" ? inputs[kInput] : wide, wide};
+}
+
+Shapes mixture_shapes(const MixtureAttributes& attributes, const Shapes& inputs) {
+  Shapes outputs = logits_shapes(attributes, inputs);
+  outputs.push_back({-1, kMixtureFields});
+  return outputs;
+}
+
+DTypes mixture_dtypes(const MixtureAttributes& attributes, const DTypes& inputs) {
+  DTypes outputs = logits_dtypes(attributes, inputs);
+  outputs.push_back(outputs[1]);
+  return outputs;
 }
 
 // Captured graphs never hold kl_div: it replaces a stock function, and must not tie a model to this library.
@@ -223,6 +271,16 @@ const Registration logits_op({kLogitsName,
                              {{"Input", "Label", Optional("Mask"), "Summaries", Grad("Loss")},
                               {Grad("Input"), Grad("Label")},
                               binding<kLogitsName, logits_backward>()});
+
+const Registration mixture_op({kMixtureName,
+                               {"Input", "Label", Optional("Mask")},
+                               {"Loss", "Summaries", "Mixtures"},
+                               binding<kMixtureName, mixture_forward>(),
+                               infer<mixture_shapes, MixtureAttributes>,
+                               infer<mixture_dtypes, MixtureAttributes>},
+                              {{"Input", "Label", Optional("Mask"), "Summaries", "Mixtures", Grad("Loss")},
+                               {Grad("Input"), Grad("Label")},
+                               binding<kMixtureName, mixture_backward>()});
 
 }  // namespace
 }  // namespace paddle_ext::kl_div

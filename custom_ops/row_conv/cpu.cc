@@ -2,9 +2,10 @@
 // row of the filter.
 // It reads small windows in which time is contiguous: the rows of a wide tensor would share one cache set.
 #include <algorithm>
+#include <numeric>
 
 #include "core/cpu/math.h"
-#include "row_conv/row_conv.h"
+#include "row_conv/cpu_short.h"
 
 namespace paddle_ext::PADDLE_EXT_TARGET {
 namespace {
@@ -12,6 +13,8 @@ namespace {
 using namespace row_conv;
 
 constexpr int64_t kBlockChannels = 256;
+// With no more taps or outputs than this, a frame is not read often enough to repay its copy into a window.
+constexpr int64_t kFewTaps = 8;
 constexpr int kTapRun = 4, kOutputStep = 4, kMaxOutputs = kRegisters - 8;
 
 // A run of frames for a block of channels. column(c)[t] is the c-th vector of channels at frame t.
@@ -155,8 +158,8 @@ struct Block {
   // Aims at the rows that the block reads, less those that the one before it did.
   template <class S>
   void announce(Prefetcher& prefetcher, const S* rows, const Span& span, int64_t stride, int64_t channels,
-                int64_t taps) const {
-    const int64_t begin = first ? first + taps - 1 : 0, end = lesser(span.length, first + size + taps - 1);
+                int64_t lookahead) const {
+    const int64_t begin = first ? first + lookahead : 0, end = lesser(span.length, first + size + lookahead);
     if (begin < end) prefetcher.aim(rows + (span.first + begin) * stride, stride, end - begin, channels);
   }
 };
@@ -179,7 +182,7 @@ class Schedule {
     columns_ = ceil_div(channels_, kBlockChannels);
     groups = std::clamp<int64_t>(lesser(blocks_.size(), frames / 64), 1,
                                  ceil_div(most_tasks, greater(1, columns_)));
-    taps = lesser(problem.taps, longest);
+    taps = lesser(problem.taps, longest + problem.past);
     // A streaming step is over before another thread could fetch its input.
     tasks_together_ = answered * channels_ < kTaskElements / 4 ? greater(1, columns_) : 1;
     tensor_bytes = frames * channels_ * sizeof(S);
@@ -217,14 +220,27 @@ void write_block(const Writer& writer, const Window<Wide<S>>& window, const Bloc
   window.write(writer, rows + (span.first + block.first) * stride, stride, stored);
 }
 
+// Adds the block's part of the bias, if there is one, to a window's first frames.
+template <class S>
+void add_bias(const Problem<S>& p, int64_t channel, int64_t channels, const Window<Wide<S>>& window,
+              int64_t frames) {
+  if (!p.bias) return;
+  for_vectors<Wide<S>>(channels, [&](int64_t at, auto n) {
+    const Vec<Wide<S>> bias = load(p.bias + channel + at, n);
+    Vec<Wide<S>>* z = window.column(at / kLanes<Wide<S>>);
+    for (int64_t t = 0; t < frames; ++t) z[t] += bias;
+  });
+}
+
 }  // namespace
 
 template <class S>
 void kernel(Target, const row_conv::Forward<S>& args) {
   using T = Wide<S>;
   const Problem<S>& p = args.problem;
+  if (lesser(p.taps, p.frames.answered()) <= kFewTaps) return forward_without_windows(args);
   const Schedule<S> schedule(p, 64);
-  const int64_t taps = schedule.taps, stride = p.channels;
+  const int64_t taps = schedule.taps, stride = p.channels, future = taps - 1 - p.past;
   schedule.run([&](int64_t, int64_t channel, int64_t channels, const Block* block, const Block* end) {
     const Window<T> weight(taps, channels),
         x(lesser(schedule.block_frames + taps, schedule.longest), channels);
@@ -235,11 +251,13 @@ void kernel(Target, const row_conv::Forward<S>& args) {
     for (; block < end; ++block) {
       const auto& [in_span, out_span] = *block->sequence;
       if (const int64_t frames = block->frames_of(out_span.length)) {
-        const int64_t seen = lesser(frames + taps - 1, in_span.length - block->first);
-        x.read(p.x + (in_span.first + block->first) * stride + channel, stride, seen);
+        const int64_t start = greater(0, block->first - p.past);
+        const int64_t seen = lesser(block->first + frames + future, in_span.length) - start;
+        x.read(p.x + (in_span.first + start) * stride + channel, stride, seen);
         if (block + 1 < end)
-          block[1].announce(next, p.x + channel, block[1].sequence->in, stride, channels, taps);
-        correlate<1>(weight, 0, taps, x, 0, seen, out, frames, next);
+          block[1].announce(next, p.x + channel, block[1].sequence->in, stride, channels, future);
+        correlate<1>(weight, 0, taps, x, block->first - p.past - start, seen, out, frames, next);
+        add_bias(p, channel, channels, out, frames);
         for (int64_t c = 0; c < out.columns() && p.activation != Activation::kNone; ++c) {
           Vec<T>* z = out.column(c);
           for (int64_t t = 0; t < frames; ++t) z[t] = activate<Math>(p.activation, z[t]);
@@ -255,57 +273,71 @@ void kernel(Target, const row_conv::Backward<S>& args) {
   using T = Wide<S>;
   const Problem<S>& p = args.problem;
   const Schedule<S> schedule(p, 64);
-  const int64_t taps = schedule.taps, stride = p.channels;
+  const int64_t taps = schedule.taps, stride = p.channels, future = taps - 1 - p.past;
   const bool activated = p.activation != Activation::kNone;
   const Buffer<T> partials(args.weight_grad ? schedule.groups * taps * stride : 0);
+  const Buffer<T> bias_partials(args.bias_grad ? schedule.groups * stride : 0);
   schedule.run([&](int64_t group, int64_t channel, int64_t channels, const Block* block, const Block* end) {
-    const Window<T> weight(taps, channels), total(taps, channels),
+    const Window<T> weight(taps, channels), total(taps, channels), bias_total(1, channels),
         result(schedule.block_frames + taps, channels);
     const Window<T> grad(schedule.block_frames + taps, channels),
         x(schedule.block_frames + 2 * taps, channels);
     const Writer writer(stride * sizeof(S) % kCacheLine ? 0 : schedule.tensor_bytes);
     weight.read(p.weight + channel, stride, taps);
     total.clear(0, taps);
+    bias_total.clear(0, 1);
     Prefetcher next_x, next_grad;
     for (; block < end; ++block) {
       const auto& [in_span, out_span] = *block->sequence;
       const int64_t frames = block->frames_of(in_span.length);
-      // The windows start `lead` frames early: a frame's gradient comes from the outputs before it.
-      const int64_t lead = args.x_grad && frames ? lesser(block->first, taps - 1) : 0;
-      const int64_t start = block->first - lead;
-      const int64_t grads = frames ? std::clamp<int64_t>(out_span.length - start, 0, lead + frames) : 0;
-      const int64_t seen = lesser(grads + taps - 1, in_span.length - start);
+      // A frame's gradient comes from outputs on both sides of it, so their window starts `lead` frames
+      // early.
+      const int64_t lead = args.x_grad && frames ? lesser(block->first, future) : 0,
+                    start = block->first - lead;
+      const int64_t wanted = frames ? lead + frames + (args.x_grad ? p.past : 0) : 0;
+      const int64_t grads = std::clamp<int64_t>(out_span.length - start, 0, wanted),
+                    own = lesser(frames, grads - lead);
+      const int64_t x_start = greater(0, start - p.past), origin = start - p.past - x_start;
+      const int64_t seen = lesser(start + grads + future, in_span.length) - x_start;
       if (grads > 0) {
         grad.read(args.out_grad + (out_span.first + start) * stride + channel, stride, grads);
         if (activated || args.weight_grad)
-          x.read(p.x + (in_span.first + start) * stride + channel, stride, seen);
+          x.read(p.x + (in_span.first + x_start) * stride + channel, stride, seen);
       }
       if (block + 1 < end) {
-        block[1].announce(next_x, p.x + channel, block[1].sequence->in, stride, channels, taps);
-        block[1].announce(next_grad, args.out_grad + channel, block[1].sequence->out, stride, channels, 1);
+        block[1].announce(next_x, p.x + channel, block[1].sequence->in, stride, channels, taps - 1);
+        block[1].announce(next_grad, args.out_grad + channel, block[1].sequence->out, stride, channels,
+                          p.past);
       }
       if (activated && grads > 0) {  // Recomputing the activation's input is cheaper than storing it.
-        correlate<1>(weight, 0, taps, x, 0, seen, result, grads, next_x);
+        correlate<1>(weight, 0, taps, x, origin, seen, result, grads, next_x);
+        add_bias(p, channel, channels, result, grads);
         for (int64_t c = 0; c < grad.columns(); ++c) {
           const Vec<T>* z = result.column(c);
           Vec<T>* g = grad.column(c);
           for (int64_t t = 0; t < grads; ++t) g[t] = through_activation<Math>(p.activation, z[t], g[t]);
         }
       }
-      if (args.weight_grad && grads > lead) {
-        const int64_t reached = lesser(taps, seen - lead);
-        correlate<1>(grad, lead, grads - lead, x, lead, seen, result, reached, next_x);
+      for (int64_t c = 0; args.bias_grad && c < grad.columns(); ++c)
+        *bias_total.column(c) +=
+            std::accumulate(grad.column(c) + lead, grad.column(c) + lead + greater(0, own), Vec<T>{});
+      if (args.weight_grad && own > 0) {
+        const int64_t reached = lesser(taps, seen - lead - origin);
+        correlate<1>(grad, lead, own, x, origin + lead, seen, result, reached, next_x);
         for (int64_t c = 0; c < total.columns(); ++c) {
           for (int64_t k = 0; k < reached; ++k) total.column(c)[k] += result.column(c)[k];
         }
       }
       if (args.x_grad) {
-        correlate<-1>(weight, 0, taps, grad, lead, grads, result, frames, next_grad);
+        correlate<-1>(weight, 0, taps, grad, lead + p.past, grads, result, frames, next_grad);
         write_block(writer, result, *block, in_span, args.x_grad + channel, stride);
       }
     }
     if (partials.size()) total.write(Writer(0), &partials[group * taps * stride + channel], stride, taps);
+    if (bias_partials.size())
+      bias_total.write(Writer(0), &bias_partials[group * stride + channel], stride, 1);
   });
+  if (args.bias_grad) sum_partials(bias_partials.data(), schedule.groups, stride, args.bias_grad);
   if (!args.weight_grad) return;
   const int64_t reached = taps * stride;
   parallel_zero(args.weight_grad + reached, p.taps * stride - reached);

@@ -14,8 +14,6 @@ using cuda::Packet;
 
 constexpr int kRun = 8, kBlockFrames = kRun * cuda::kThreads / kWarp;
 
-enum Flaw { kBadLength, kBadTotal };
-
 // sums[r] += the sum over k of taps[k] * signal[origin + r + kStep * k], within the signal's `length` rows.
 template <int kStep, int kCount, class A, class B, class T>
 __device__ void correlate(const A* taps, int64_t tap_count, const B* signal, int64_t origin, int64_t length,
@@ -66,13 +64,14 @@ PADDLE_EXT_KERNEL write_frames(Problem<S> p, Pieces pieces, const Signal* signal
   Values sums[kRun] = {};
   if (first < span.length && from.length > 0) {
     correlate<kBackwards ? -1 : 1>(p.weight + channel, p.taps, signal + from.first * p.channels + channel,
-                                   first, from.length, p.channels, sums);
+                                   kBackwards ? first + p.past : first - p.past, from.length, p.channels,
+                                   sums);
   }
   PADDLE_EXT_DEVICE_UNROLL
   for (int r = 0; r < kRun; ++r) {
     if (first + r >= span.stored) break;
     const int64_t at = (span.first + first + r) * p.channels + channel;
-    Values value = sums[r];
+    Values value = kBackwards ? sums[r] : with_bias(sums[r], p.bias, channel);
     if (first + r >= span.length) {
       value = {};
     } else if constexpr (kResult == Result::kOutput) {
@@ -102,12 +101,29 @@ PADDLE_EXT_KERNEL filter_partials(Problem<S> p, Pieces pieces, int64_t parts, co
     const int64_t first = piece.first;
     if (first >= out.length) continue;
     correlate<1>(grad + (out.first + first) * p.channels + channel, lesser(kBlockFrames, out.length - first),
-                 p.x + in.first * p.channels + channel, first + tap, in.length, p.channels, sums);
+                 p.x + in.first * p.channels + channel, first + tap - p.past, in.length, p.channels, sums);
   }
   PADDLE_EXT_DEVICE_UNROLL
   for (int r = 0; r < kRun; ++r) {
     if (tap + r < p.taps) cuda::store(partials + (part * p.taps + tap + r) * p.channels + channel, sums[r]);
   }
+}
+
+// partials is [parts, channels].
+template <class G>
+PADDLE_EXT_KERNEL bias_partials(Pieces pieces, int64_t channels, int64_t parts, const G* grad,
+                                Wide<G>* partials) {
+  const int64_t item = cuda::item(), part = item / channels, channel = item % channels;
+  if (part >= parts) return;
+  Wide<G> sum = 0;
+  for (int64_t b = pieces.count() * part / parts; b < pieces.count() * (part + 1) / parts; ++b) {
+    const Piece piece = pieces[b];
+    const Span out = piece.sequence.out;
+    PADDLE_EXT_DEVICE_UNROLL_BY_4
+    for (int64_t t = piece.first; t < lesser(out.length, piece.first + pieces.span); ++t)
+      sum += cuda::widened(grad[(out.first + t) * channels + channel]);
+  }
+  partials[item] = sum;
 }
 
 // For one block, in which each thread takes a stretch of the lengths. Whatever they are, packed sequences
@@ -135,11 +151,6 @@ PADDLE_EXT_KERNEL sum_lengths(Frames frames, int64_t* starts, cuda::Reporter rep
   if (threadIdx.x < cuda::kThreads - 1) return;
   starts[frames.count] = frames.packed ? frames.time : sum;
   if (frames.packed && sum != frames.time) cuda::report(reporter, kBadTotal, 0, sum, frames.time);
-}
-
-void raise_fault(const cuda::Fault& fault) {
-  if (fault.kind == kBadLength) fail_length(fault.position, fault.values[0], fault.values[1]);
-  fail_total(fault.values[0], fault.values[1]);
 }
 
 cuda::Array<int64_t> starts_of(const Frames& frames, cuda::Reporter reporter, const cuda::Stream& stream) {
@@ -175,6 +186,17 @@ class Launcher {
     cuda::launch(sum_parts<S>, ceil_div(size, kWarp), stream_, partials.data, parts, size, weight_grad);
   }
 
+  template <class G>
+  void bias_gradient(const G* grad, S* bias_grad) const {
+    if (!bias_grad) return;
+    const int64_t parts = lesser(pieces_.count(), ceil_div(int64_t{1} << 19, p_.channels));
+    const cuda::Array<Wide<S>> partials(parts * p_.channels, stream_);
+    cuda::launch_items(bias_partials<G>, parts * p_.channels, stream_, pieces_, p_.channels, parts, grad,
+                       partials.data);
+    cuda::launch(sum_parts<S>, ceil_div(p_.channels, kWarp), stream_, partials.data, parts, p_.channels,
+                 bias_grad);
+  }
+
  private:
   const Problem<S> p_;
   const Pieces pieces_;
@@ -191,7 +213,7 @@ void convolve(const Forward<S>& args, const int64_t* starts, const cuda::Stream&
     Launcher<S>(p, starts, stream)
         .template frames<Result::kOutput, decltype(count)::value>(p.x, nullptr, args.out);
   };
-  cuda::with_packets<Wide<S>>(p.channels, body, p.x, p.weight, args.out);
+  cuda::with_packets<Wide<S>>(p.channels, body, p.x, p.weight, p.bias, args.out);
 }
 
 }  // namespace
@@ -209,31 +231,36 @@ void launch_kernels(const Forward<S>& args, const cuda::Stream& stream) {
 template <class S>
 void launch_kernels(const Backward<S>& args, const cuda::Stream& stream) {
   const Problem<S>& p = args.problem;
-  if (p.frames.count == 0)
-    return cuda::fill(args.weight_grad, 0, args.weight_grad ? p.taps * p.channels * sizeof(S) : 0, stream);
+  if (p.frames.count == 0) {
+    cuda::fill(args.weight_grad, 0, args.weight_grad ? p.taps * p.channels * sizeof(S) : 0, stream);
+    return cuda::fill(args.bias_grad, 0, args.bias_grad ? p.channels * sizeof(S) : 0, stream);
+  }
   const cuda::Array<int64_t> starts = starts_of(p.frames, {}, stream);
   const bool activates = p.activation != Activation::kNone;
   const int64_t outputs = (p.frames.packed ? 1 : p.frames.count) * p.frames.answered() * p.channels;
   // The gradient before the activation. The walk reads gradients as S, so it leaves a half type's to the
   // rest.
   const cuda::Array<Wide<S>> grad(activates ? outputs : 0, stream);
+  const Launcher<S> launcher(p, starts.data, stream);
+  if (!activates) launcher.bias_gradient(args.out_grad, args.bias_grad);
   if constexpr (std::is_same_v<S, float>) {
     if (activates && can_walk(p)) {
       walk_forward(p, starts.data, args.out_grad, grad.data, stream);
+      launcher.bias_gradient(grad.data, args.bias_grad);
       return walk_backward<S>({p, grad.data, args.x_grad, args.weight_grad}, starts.data, stream);
     }
   }
   if constexpr (!std::is_same_v<S, double>) {
     if (!activates && can_walk(p)) return walk_backward(args, starts.data, stream);
   }
-  const Launcher<S> launcher(p, starts.data, stream);
   const auto body = [&](auto count) {
     constexpr int kCount = decltype(count)::value;
     if (!activates) return launcher.template gradients<kCount>(args.out_grad, args.x_grad, args.weight_grad);
     launcher.template frames<Result::kActivationGrad, kCount>(p.x, args.out_grad, grad.data);
+    launcher.bias_gradient(grad.data, args.bias_grad);
     launcher.template gradients<kCount>(grad.data, args.x_grad, args.weight_grad);
   };
-  cuda::with_packets<Wide<S>>(p.channels, body, p.x, p.weight, args.out_grad, args.x_grad);
+  cuda::with_packets<Wide<S>>(p.channels, body, p.x, p.weight, p.bias, args.out_grad, args.x_grad);
 }
 
 }  // namespace paddle_ext::row_conv

@@ -1,10 +1,26 @@
-// What RowConv's two families of CUDA kernels share: sequences cut into pieces, with no help from the host.
+// What RowConv's CUDA kernels share: sequences cut into pieces, with no help from the host.
 #pragma once
 
 #include "core/cuda/kernel.cuh"
 #include "row_conv/row_conv.h"
 
 namespace paddle_ext::row_conv {
+
+enum Flaw { kBadLength, kBadTotal };
+
+inline void raise_fault(const cuda::Fault& fault) {
+  if (fault.kind == kBadLength) fail_length(fault.position, fault.values[0], fault.values[1]);
+  fail_total(fault.values[0], fault.values[1]);
+}
+
+template <class T, int kCount, class S>
+__device__ cuda::Packet<T, kCount> with_bias(cuda::Packet<T, kCount> sums, const S* bias, int64_t channel) {
+  if (!bias) return sums;
+  const auto own = cuda::load<kCount>(bias + channel);
+  PADDLE_EXT_DEVICE_UNROLL
+  for (int c = 0; c < kCount; ++c) sums.at[c] += own.at[c];
+  return sums;
+}
 
 struct Piece {
   Sequence sequence;

@@ -21,9 +21,9 @@ struct Tiling {
 template <class S, class Body, class... Pointees>
 void with_tiling(const Problem<S>& p, const Body& body, const Pointees*... pointers) {
   constexpr int kWide = 16 / sizeof(S);
-  if (p.taps <= 4 && cuda::allows_packets<kWide>(p.channels, p.x, p.weight, pointers...)) {
+  if (p.taps <= 4 && cuda::allows_packets<kWide>(p.channels, p.x, p.weight, p.bias, pointers...)) {
     body(Tiling<4, kWide, 32 / kWide, 32 / kWide>{});
-  } else if (p.taps <= 24 && cuda::allows_packets<2>(p.channels, p.x, p.weight, pointers...)) {
+  } else if (p.taps <= 24 && cuda::allows_packets<2>(p.channels, p.x, p.weight, p.bias, pointers...)) {
     body(Tiling<24, 2, 16, 8>{});
   } else if (p.taps <= 24) {
     body(Tiling<24, 1, 16, 16>{});
@@ -100,6 +100,7 @@ forward(Problem<S> p, Pieces pieces, const S* out_grad, S* to) {
   const int64_t origin = out.first * channels + own.channel;
 
   const auto finish = [&](int64_t at, Values values) {
+    values = with_bias(values, p.bias, own.channel);
     if (out_grad) {
       const Values grad = cuda::load<kCount>(out_grad + at);
       for (int c = 0; c < kCount; ++c)
@@ -112,10 +113,10 @@ forward(Problem<S> p, Pieces pieces, const S* out_grad, S* to) {
 
   Values filter[kTaps], window[kTaps - 1 + kRun];
   load_rows<kTaps>(weight, 0, taps, channels, filter);
-  load_rows<kTaps - 1>(x, first, in.length, channels, window);
+  load_rows<kTaps - 1>(x, first - p.past, in.length, channels, window);
   bool doubtful = false;
   for (int64_t t = first; t < answered; t += kRun) {
-    load_rows<kRun>(x, t + kTaps - 1, in.length, channels, window + kTaps - 1);
+    load_rows<kRun>(x, t - p.past + kTaps - 1, in.length, channels, window + kTaps - 1);
     Values sums[kRun] = {};
     PADDLE_EXT_DEVICE_UNROLL
     for (int k = 0; k < kTaps; ++k) {
@@ -127,7 +128,7 @@ forward(Problem<S> p, Pieces pieces, const S* out_grad, S* to) {
       }
     }
     const int frames = lesser(kRun, answered - t);
-    if (t + kRun + taps - 1 > in.length) {
+    if (t < p.past || t - p.past + kRun + taps - 1 > in.length) {
       PADDLE_EXT_DEVICE_UNROLL
       for (int i = 0; i < kRun * kCount; ++i)
         doubtful |= i / kCount < frames && !(std::fabs(sums[i / kCount].at[i % kCount]) > 0);
@@ -135,7 +136,8 @@ forward(Problem<S> p, Pieces pieces, const S* out_grad, S* to) {
     if (p.activation == Activation::kNone) {
       PADDLE_EXT_DEVICE_UNROLL
       for (int r = 0; r < kRun; ++r) {
-        if (r < frames) cuda::store(to + origin + t * channels + r * channels, sums[r]);
+        if (r < frames)
+          cuda::store(to + origin + t * channels + r * channels, with_bias(sums[r], p.bias, own.channel));
       }
     } else {
       // One copy of the activation's code: the sums move up to meet it.
@@ -148,18 +150,20 @@ forward(Problem<S> p, Pieces pieces, const S* out_grad, S* to) {
     PADDLE_EXT_DEVICE_UNROLL
     for (int r = 0; r < kTaps - 1; ++r) window[r] = window[r + kRun];
   }
-  for (int64_t t = greater(first, in.length - taps + 1); doubtful && t < answered; ++t) {
+  for (int64_t t = first < p.past ? first : greater(first, in.length + p.past - taps + 1);
+       doubtful && t < answered; ++t) {
     Values sum;
     PADDLE_EXT_DEVICE_UNROLL
     for (int c = 0; c < kCount; ++c)
-      sum.at[c] = exact_sum(weight + c, x + c, t, 1, 0, in.length - t, channels);
+      sum.at[c] = exact_sum(weight + c, x + c, t - p.past, 1, greater(0, p.past - t),
+                            lesser(taps, in.length + p.past - t), channels);
     finish(origin + t * channels, sum);
   }
   for (int64_t t = greater(first, answered); t < end; ++t) cuda::store(to + origin + t * channels, Values{});
 }
 
-// Both gradients read the same window: dx[t] is the sum of w[k] g[t - k], and dw[k] that of x[t] g[t - k].
-// partials is [pieces, taps, channels], or null.
+// Both gradients read the same window: dx[t] is the sum of w[k] g[t + past - k], and dw[k] that of x[t] g[t +
+// past - k]. partials is [pieces, taps, channels], or null.
 template <class Tiles, class S>
 PADDLE_EXT_KERNEL_OF(kFewThreads, 1)
 backward(Backward<S> args, Pieces pieces, float* partials) {
@@ -180,11 +184,11 @@ backward(Backward<S> args, Pieces pieces, float* partials) {
 
   Values filter[kTaps], filter_grad[kTaps] = {}, window[kTaps - 1 + kRun];
   load_rows<kTaps>(weight, 0, taps, channels, filter);
-  load_rows<kTaps - 1>(grad, first - (kTaps - 1), out.length, channels, window);
+  load_rows<kTaps - 1>(grad, first + p.past - (kTaps - 1), out.length, channels, window);
   bool doubtful = false;
   for (int64_t t = first; t < read; t += kRun) {
     Values frames[kRun], sums[kRun] = {};
-    load_rows<kRun>(grad, t, out.length, channels, window + kTaps - 1);
+    load_rows<kRun>(grad, t + p.past, out.length, channels, window + kTaps - 1);
     load_rows<kRun>(x, t, in.length, channels, frames);
     PADDLE_EXT_DEVICE_UNROLL
     for (int k = 0; k < kTaps; ++k) {
@@ -212,8 +216,8 @@ backward(Backward<S> args, Pieces pieces, float* partials) {
     PADDLE_EXT_DEVICE_UNROLL
     for (int c = 0; c < kCount; ++c) {
       if (t < read)
-        sum.at[c] = exact_sum(weight + c, grad + c, t, -1, greater(0, t - out.length + 1),
-                              lesser(taps, t + 1), channels);
+        sum.at[c] = exact_sum(weight + c, grad + c, t + p.past, -1, greater(0, t + p.past - out.length + 1),
+                              lesser(taps, t + p.past + 1), channels);
     }
     cuda::store(args.x_grad + origin + t * channels, sum);
   }
@@ -228,8 +232,8 @@ backward(Backward<S> args, Pieces pieces, float* partials) {
   }
   for (int i = 0; doubtful && i < taps * kCount; ++i) {
     const int k = i / kCount, c = i % kCount;
-    partials[k * channels + c] =
-        exact_sum(x + c, grad + c, -k, 1, greater(first, k), lesser(read, out.length + k), channels);
+    partials[k * channels + c] = exact_sum(x + c, grad + c, p.past - k, 1, greater(first, k - p.past),
+                                           lesser(read, out.length + k - p.past), channels);
   }
 }
 

@@ -1,5 +1,5 @@
-// Lookahead convolution: out[t] = act(sum over k of weight[k] * x[t + k]), stopping at the sequence's end.
-// Taps are added in ascending order, one FMA each, so that any cutting of a stream gives the same bits.
+// out[t] = act(the sum over k of weight[k] * x[t + k - past], + bias), within the sequence. Taps are added in
+// ascending order, one FMA each, and the bias last, so that any cutting of a stream gives the same bits.
 #pragma once
 
 #include <vector>
@@ -14,7 +14,7 @@ struct Span {
   int64_t first, length, stored;
 };
 
-// A streaming step answers fewer frames than it is given.
+// A stream's step or flush answers fewer frames than it is given.
 struct Sequence {
   Span in, out;
 };
@@ -65,6 +65,8 @@ struct Problem {
   Activation activation;
   const S* x;
   const S* weight;
+  const S* bias = nullptr;
+  int64_t past = 0;
 };
 
 template <class S>
@@ -80,6 +82,68 @@ struct Backward {
   const S* out_grad;
   S* x_grad;
   S* weight_grad;
+  S* bias_grad = nullptr;
+};
+
+// Streams that each hold their last `held` frames, and are given a chunk of `time` more.
+template <class S>
+struct Streams {
+  // The frames of its chunk that a stream takes. A bad length takes none.
+  PADDLE_EXT_ANYWHERE int64_t taken(int64_t stream) const {
+    return !lengths ? time : within(lengths[stream], time + 1) ? lengths[stream] : 0;
+  }
+
+  // Frame t of the history and then the chunk. Null stands for zeros.
+  PADDLE_EXT_ANYWHERE S* frame(int64_t stream, int64_t t) const {
+    if (t >= held) return chunk ? chunk + (stream * time + t - held) * channels : nullptr;
+    return history ? history + (stream * held + t) * channels : nullptr;
+  }
+
+  int64_t count, held, time, channels;
+  const int64_t* lengths;
+  S *history, *chunk;
+};
+
+template <class S>
+struct Push {
+  Streams<S> streams;
+  bool checked;  // If not, a GPU reports bad lengths.
+  Activation activation;
+  const S *weight, *bias;
+  S *out, *next_history;
+};
+
+// For the gradient of a push: each stream's frames as one sequence, and its length.
+template <class S>
+struct Join {
+  PADDLE_EXT_FORMULA void apply(int64_t stream, int64_t t, int64_t channel) const {
+    const S* from = streams.frame(stream, t);
+    joined[(stream * (streams.held + streams.time) + t) * streams.channels + channel] =
+        from ? from[channel] : S{};
+    if (t == 0 && channel == 0) lengths[stream] = streams.held + streams.taken(stream);
+  }
+
+  Streams<S> streams;
+  S* joined;
+  int64_t* lengths;
+};
+
+// And back. The frames that became the next history also get its gradient.
+template <class S>
+struct Split {
+  PADDLE_EXT_FORMULA void apply(int64_t stream, int64_t t, int64_t channel) const {
+    S* to = streams.frame(stream, t);
+    if (!to) return;
+    const int64_t next = t - streams.taken(stream);
+    Wide<S> grad =
+        widen(joined_grad[(stream * (streams.held + streams.time) + t) * streams.channels + channel]);
+    if (next_grad && within(next, streams.held))
+      grad += widen(next_grad[(stream * streams.held + next) * streams.channels + channel]);
+    to[channel] = narrow<S>(grad);
+  }
+
+  Streams<S> streams;  // Of the gradients that are needed.
+  const S *joined_grad, *next_grad;
 };
 
 }  // namespace paddle_ext::row_conv

@@ -75,7 +75,7 @@ def call(op: str, *inputs: Tensor | Sequence[Tensor] | None, **attributes: Any) 
     assert library is not None
     try:
         if library.call_directly and paddle.in_dynamic_mode():
-            outputs = library.call_directly(op, inputs, attributes, paddle.is_grad_enabled())
+            outputs = library.call_directly(op, inputs, attributes, paddle.is_grad_enabled(), False)
             if outputs is not None:
                 return outputs
         if _paddle.in_old_static_mode():
@@ -87,6 +87,13 @@ def call(op: str, *inputs: Tensor | Sequence[Tensor] | None, **attributes: Any) 
         if message := _KERNEL_MESSAGE.search(str(error)):
             raise _REFUSALS[type(error)](message[1]) from None
         raise
+
+
+def try_unchecked(op: str, inputs: tuple[Any, ...], attributes: dict[str, Any]) -> list[Tensor] | None:
+    """For a short cut. None unless the inputs are CPU tensors that need no gradient, and the binding accepts them."""
+    if library is None or library.call_directly is None:
+        return None
+    return library.call_directly(op, inputs, attributes, paddle.is_grad_enabled(), True)
 
 
 def bits(*flags: bool) -> int:

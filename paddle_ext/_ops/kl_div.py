@@ -1,8 +1,12 @@
-"""Both KL losses. The twins replace infinite entries before any arithmetic, or the gradient would meet 0 · inf."""
+"""The KL and Jensen-Shannon losses.
+
+The twins replace infinite entries before any arithmetic, or the gradient would meet 0 · inf.
+"""
 
 from __future__ import annotations
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 import paddle
@@ -29,29 +33,33 @@ def kl_div(input: Tensor, label: Tensor, reduction: str, log_target: bool) -> Te
     return _constant_label_twin(input, label, reduction, log_target)
 
 
-def kl_div_with_logits(input: Tensor, label: Tensor, mask: Tensor | None, reduction: str, temperature: float) -> Tensor:
+def from_logits(
+    input: Tensor, label: Tensor, mask: Tensor | None, reduction: str, temperature: float, beta: float = 0.0
+) -> Tensor:
+    """The generalised Jensen-Shannon divergence, which at beta = 0 is the KL divergence."""
     has_kernel = kernels.can_run(input)
     # A GPU's kernel checks a mask of numbers itself, which saves a wait.
     if mask is not None and not (
         has_kernel and is_eager(mask) and device_type(input) != "cpu" and dtype_of(mask) not in ("int8", "int16")
     ):
-        mask = _as_flags(mask)
+        mask = as_flags(mask)
     if not has_kernel:
-        return _logits_twin(input, label, mask, reduction, temperature)
-    loss, summaries = kernels.call(
-        "kl_div_with_logits",
+        return _logits_twin(input, label, mask, reduction, temperature, beta)
+    loss, *saved = kernels.call(
+        "js_div_with_logits" if beta else "kl_div_with_logits",
         input,
         label,
         mask,
         reduction=reduction,
         temperature=kernels.real(temperature),
         needs_grad=kernels.needs_grad(input, None if label.stop_gradient else label, mask),
+        **({"beta": kernels.real(beta)} if beta else {}),
     )
-    summaries.stop_gradient = True
+    kernels.constants(saved)
     return loss
 
 
-def _as_flags(mask: Tensor) -> Tensor:
+def as_flags(mask: Tensor) -> Tensor:
     if dtype_of(mask) != "bool" and is_eager(mask):
         values = mask.astype("float64").numpy()
         others = values[(values != 0) & (values != 1)]
@@ -89,8 +97,13 @@ def _kl_div_twin(input: Tensor, label: Tensor, reduction: str, log_target: bool)
     return loss.mean() if reduction == "mean" else loss.sum()
 
 
-def _softmax(logits: Tensor, temperature: float) -> tuple[Tensor, Tensor, Tensor]:
-    """Where the probability is not exactly 0, the probability, and its logarithm (finite everywhere)."""
+class _Distribution(NamedTuple):
+    present: Tensor  # Where the probability is not exactly 0.
+    probability: Tensor
+    log: Tensor  # Finite everywhere.
+
+
+def _softmax(logits: Tensor, temperature: float) -> _Distribution:
     top = logits.detach().max(-1, keepdim=True)
     present, limits = logits != -math.inf, np.finfo(dtype_of(logits))
     lowest = float(limits.min)
@@ -99,22 +112,43 @@ def _softmax(logits: Tensor, temperature: float) -> tuple[Tensor, Tensor, Tensor
     weights = keep(present & ~(shifted < math.log(limits.tiny)), shifted.exp())  # Paddle's exp stops short of 0.
     total = weights.sum(-1, keepdim=True)
     total = keep(total != 0, total, 1)
-    return present, weights / total, shifted - total.log()
+    return _Distribution(present, weights / total, shifted - total.log())
 
 
-def _logits_twin(input: Tensor, label: Tensor, mask: Tensor | None, reduction: str, temperature: float) -> Tensor:
+def _kl_by_row(first: _Distribution, second: _Distribution) -> Tensor:
+    """Σ p (e^d − 1 − d) equals the divergence and has no negative terms, so nothing cancels."""
+    (in_p, p, log_p), (in_q, q, log_q) = first, second
+    d = log_q - log_p
+    near = in_p & in_q & (d.abs() < 1)
+    terms = paddle.where(near, p * (keep(near, d).expm1() - d), q - p - p * d)
+    return _plus_infinity((in_p & ~in_q).any(-1), terms.sum(-1))
+
+
+def _js_by_row(a: _Distribution, b: _Distribution, share: float) -> Tensor:
+    """b has this share of the mixture, which is at most a half. mixture.h gives the method."""
+    farthest, c = 80.0 if dtype_of(a.log) == "float32" else 700.0, scalar(share, a.log.dtype)
+    d = keep(b.present, keep(a.present, b.log - a.log, farthest), -farthest)
+    near = keep(~(d > farthest), d, farthest)
+    log_m_over_a = (c * near.expm1()).log1p()
+    of_a, of_b = a.probability * (near - d - log_m_over_a), b.probability * (near - log_m_over_a)
+    return ((1 - c) * of_a + c * of_b).sum(-1)
+
+
+def _logits_twin(
+    input: Tensor, label: Tensor, mask: Tensor | None, reduction: str, temperature: float, beta: float
+) -> Tensor:
     student, teacher = widen(input), widen(label)
     if mask is not None:
         student, teacher = keep(mask.unsqueeze(-1), student), keep(mask.unsqueeze(-1), teacher, -math.inf)
     if input.shape[-1] == 0:
         loss = student.sum(-1) + teacher.sum(-1)
     else:
-        (in_q, q, log_q), (in_p, p, log_p) = _softmax(student, temperature), _softmax(teacher, temperature)
-        # Σ p (e^d − 1 − d) equals the divergence and has no negative terms, so nothing cancels.
-        d = log_q - log_p
-        near = in_p & in_q & (d.abs() < 1)
-        terms = paddle.where(near, p * (keep(near, d).expm1() - d), q - p - p * d)
-        loss = _plus_infinity((in_p & ~in_q).any(-1), keep(in_p.any(-1), terms.sum(-1)))
+        q, p = _softmax(student, temperature), _softmax(teacher, temperature)
+        if beta in (0, 1):
+            loss = _kl_by_row(q, p) if beta else _kl_by_row(p, q)
+        else:
+            loss = _js_by_row(q, p, beta) if beta < 0.5 else _js_by_row(p, q, 1 - beta)
+        loss = keep(p.present.any(-1), loss)
     if reduction == "none":
         return as_dtype(loss, dtype_of(input))
     if reduction == "sum":

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any, NamedTuple
+
 import numpy as np
 import paddle
 import paddle.nn.functional as F
@@ -15,12 +17,38 @@ from . import kernels
 _ALL_FRAMES = 2**62
 
 
-def row_conv(x: Tensor, weight: Tensor, lengths: Tensor | None, act: str | None, streaming: bool) -> Tensor:
-    """A streaming call leaves out the frames whose lookahead is incomplete."""
+class Filter(NamedTuple):
+    weight: Tensor
+    bias: Tensor | None = None
+    act: str | None = None
+
+
+def row_conv(x: Tensor, filter: Filter, lengths: Tensor | None = None, past: int = 0, held: int = 0) -> Tensor:
+    """Each sequence's last `held` frames go unanswered."""
+    weight, bias, act = filter
     if not kernels.can_run(weight):
-        return _row_conv_twin(x, weight, lengths, act, streaming)
-    attributes = {"act": act or "none", "streaming": streaming, "needs_grad": kernels.needs_grad(x, weight, lengths)}
-    return kernels.call("row_conv", x, weight, lengths, **attributes)[0]
+        return _row_conv_twin(x, filter, lengths, past, held)
+    attributes = {"act": act or "none", "past": past, "held": held}
+    needs_grad = kernels.needs_grad(x, weight, lengths, bias)
+    inputs = x, weight, lengths, kernels.optional(bias, x)
+    return kernels.call("row_conv_general", *inputs, **attributes, needs_grad=needs_grad)[0]
+
+
+def push(chunk: Tensor, history: Tensor | None, filter: Filter, lengths: Tensor | None) -> tuple[Tensor, Tensor]:
+    """The outputs whose last frame is in the chunk, and the next history. None stands for a history of zeros."""
+    weight, bias, act = filter
+    if not kernels.can_run(weight):
+        return _push_twin(chunk, history, filter, lengths)
+    inputs = chunk, kernels.optional(history, chunk), weight, kernels.optional(bias, chunk), lengths
+    needs_grad = kernels.needs_grad(chunk, history, weight, bias, lengths)
+    out, next_history = kernels.call("row_conv_push", *inputs, act=act or "none", needs_grad=needs_grad)
+    return out, next_history
+
+
+def try_push(chunk: Any, history: Any, weight: Any, bias: Any, act: str | None) -> list[Tensor] | None:
+    """A short cut, for arguments that have not been checked."""
+    inputs = chunk, history, weight, bias, None
+    return kernels.try_unchecked("row_conv_push", inputs, {"act": act or "none", "needs_grad": 0})
 
 
 def recent_frames(state: Tensor | None, chunk: Tensor, most: int | None) -> Tensor:
@@ -40,52 +68,79 @@ def _check_lengths(lengths: np.ndarray, time: int, packed: bool) -> None:
         raise ArgumentValueError(f"lengths must sum to the {time} rows of x, got {lengths.sum()}")
 
 
-def _correlate(frames: Tensor, weight: Tensor) -> Tensor:
-    """Along the middle axis of `[batch, time, channels]`, with zeros after the end."""
+def _correlate(frames: Tensor, weight: Tensor, past: int) -> Tensor:
+    """Along the middle axis of `[batch, time, channels]`, with zeros on both sides."""
     taps, channels = weight.shape
     if 0 in frames.shape:
         return frames * weight[0]
     if frames.shape[1] > 0:
-        taps = min(taps, frames.shape[1])
+        taps = min(taps, frames.shape[1] + past)
     # Gathering makes the weight's gradient contiguous. DataParallel's reducer misreads a transposed one.
     filters = paddle.gather(weight, positions(taps)).T.reshape([channels, 1, 1, taps])
     images = frames.transpose([0, 2, 1]).unsqueeze(2)
     if frames.shape[1] > 0:
-        out = F.conv2d(images, filters, padding=[0, 0, 0, taps - 1], groups=channels)
+        out = F.conv2d(images, filters, padding=[0, 0, past, taps - 1 - past], groups=channels)
     else:  # One more frame, since there may turn out to be none.
-        zeros = paddle.zeros([size(frames), channels, 1, taps], frames.dtype)
-        out = F.conv2d(concat([images, zeros], 3), filters, groups=channels)[:, :, :, :-1]
+        zeros = paddle.zeros([size(frames), channels, 1, taps - past], frames.dtype)
+        out = F.conv2d(concat([images, zeros], 3), filters, padding=[0, 0, past, 0], groups=channels)[:, :, :, :-1]
     return out.squeeze(2).transpose([0, 2, 1])
 
 
-def _correlate_packed(x: Tensor, weight: Tensor, lengths: Tensor) -> Tensor:
+def _correlate_packed(x: Tensor, weight: Tensor, lengths: Tensor, past: int) -> Tensor:
     """Lays the sequences out as one, with enough zeros between them."""
     frames, gap = positions(size(x) + 1), weight.shape[0] - 1
     places = frames + gap * paddle.searchsorted(append(lengths.astype("int64"), 1).cumsum(), frames, right=True)
     spread = sum_by(places, append(x, 0), size(x) + 1 + gap * size(lengths))
-    return paddle.gather(_correlate(spread.unsqueeze(0), weight).squeeze(0), places)[:-1]
+    return paddle.gather(_correlate(spread.unsqueeze(0), weight, past).squeeze(0), places)[:-1]
 
 
-def _row_conv_twin(x: Tensor, weight: Tensor, lengths: Tensor | None, act: str | None, streaming: bool) -> Tensor:
+def _within(lengths: Tensor, frames: Tensor) -> Tensor:
+    """[batch, time, 1]."""
+    return (positions(size(frames, 1) + 1) < lengths.astype("int64").unsqueeze(1))[:, :-1].unsqueeze(2)
+
+
+def _row_conv_twin(x: Tensor, filter: Filter, lengths: Tensor | None, past: int, held: int) -> Tensor:
     if lengths is not None and is_eager(lengths):
         _check_lengths(lengths.numpy(), x.shape[-2], x.ndim == 2)
-    frames, filters, inside = widen(x), widen(weight), None
+    frames, weight, inside = widen(x), widen(filter.weight), None
     if x.ndim == 3 and lengths is not None:
-        inside = (positions(size(x, 1) + 1) < lengths.astype("int64").unsqueeze(1))[:, :-1].unsqueeze(2)
-        out = _correlate(keep(inside, frames), filters)
+        inside = _within(lengths, x)
+        out = _correlate(keep(inside, frames), weight, past)
     elif x.ndim == 3:
-        out = _correlate(frames, filters)
+        out = _correlate(frames, weight, past)
     elif lengths is not None:
-        out = _correlate_packed(frames, filters, lengths)
+        out = _correlate_packed(frames, weight, lengths, past)
     else:
-        out = _correlate(frames.unsqueeze(0), filters).squeeze(0)
-    if act:
-        out = keep(~(out <= 0), out) if act == "relu" else getattr(F, act)(out)
+        out = _correlate(frames.unsqueeze(0), weight, past).squeeze(0)
+    if filter.bias is not None:
+        out = out + widen(filter.bias)
+    if filter.act:
+        out = keep(~(out <= 0), out) if filter.act == "relu" else getattr(F, filter.act)(out)
     if inside is not None:
         out = keep(inside, out)
-    if streaming and weight.shape[0] > 1:
-        out = out[:, : 1 - weight.shape[0]]
-    return as_dtype(out, dtype_of(x))
+    return as_dtype(out[:, :-held] if held else out, dtype_of(x))
+
+
+def _push_twin(chunk: Tensor, history: Tensor | None, filter: Filter, lengths: Tensor | None) -> tuple[Tensor, Tensor]:
+    held, channels = filter.weight.shape[0] - 1, filter.weight.shape[1]
+    frames = widen(chunk)
+    if lengths is not None:
+        if is_eager(lengths):
+            _check_lengths(lengths.numpy(), chunk.shape[1], packed=False)
+        frames = keep(_within(lengths, chunk), frames)
+    if held:
+        before = paddle.zeros([size(chunk), held, channels], frames.dtype) if history is None else widen(history)
+        frames = concat([before, frames], 1)
+    out = _row_conv_twin(frames, filter, None, 0, held)
+    if lengths is None or not held:
+        next_history = _recent_frames_twin(None, frames, held)
+    else:
+        first_rows = positions(size(chunk)) * size(frames, 1) + lengths.astype("int64")
+        rows = (first_rows.unsqueeze(1) + positions(held)).flatten()
+        next_history = paddle.gather(frames.reshape([-1, channels]), rows).reshape([-1, held, channels])
+    if lengths is not None:
+        out = keep(_within(lengths, chunk), out)
+    return as_dtype(out, dtype_of(chunk)), as_dtype(next_history, dtype_of(chunk))
 
 
 def _recent_frames_twin(state: Tensor | None, chunk: Tensor, most: int | None) -> Tensor:

@@ -54,10 +54,16 @@ def traced(function: _F) -> _F:
     return cast(_F, paddle.jit.dy2static.Call(function)) if in_to_static_mode() else function
 
 
-def untraced(function: _F, *, captured: bool) -> _F:
-    """Keeps `to_static` from rewriting a function. The default mode puts it in a graph only if `captured`."""
+def untraced(function: _F, *, captured: bool, short_cut: Callable[..., Any] | None = None) -> _F:
+    """Keeps `to_static` from rewriting a function. The default mode puts it in a graph only if `captured`.
+
+    An eager call first goes to `short_cut`, which takes the same arguments, and returns None to decline.
+    """
     if _MARKER is None:
         return cast(_F, paddle.jit.not_to_static(function))
+
+    if short_cut:
+        short_cut.__qualname__ = function.__qualname__  # For Python's own errors about the arguments.
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
@@ -66,6 +72,8 @@ def untraced(function: _F, *, captured: bool) -> _F:
         try:
             if not paddle.in_dynamic_mode():
                 args, kwargs = in_graph(args), {name: in_graph(value) for name, value in kwargs.items()}
+            elif short_cut and (result := short_cut(*args, **kwargs)) is not None:
+                return result
             return function(*args, **kwargs)
         finally:
             core.set_eval_frame(tracer)

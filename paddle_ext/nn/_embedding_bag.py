@@ -70,7 +70,29 @@ def checked_bags(ids: Any, offsets: Any, weights: Any, dtype: str, options: dict
     return Bags(ids, offsets, weights, **options)
 
 
-@traceable("embedding_bag")
+def _plain_lookup(
+    x: Any,
+    weight: Any,
+    offsets: Any = None,
+    per_sample_weights: Any = None,
+    mode: Any = "mean",
+    *,
+    max_norm: Any = None,
+    norm_type: Any = 2.0,
+    scale_grad_by_freq: Any = False,
+    sparse: Any = False,
+    padding_idx: Any = None,
+    include_last_offset: Any = False,
+    name: Any = None,
+) -> Tensor | None:
+    is_plain = per_sample_weights is max_norm is padding_idx is None and scale_grad_by_freq is False
+    is_typed = type(mode) is str and type(norm_type) is float and type(sparse) is type(include_last_offset) is bool
+    if is_plain and is_typed and norm_type == 2:
+        return op.try_plain_lookup(weight, x, offsets, mode, include_last_offset)
+    return None
+
+
+@traceable("embedding_bag", short_cut=_plain_lookup)
 def embedding_bag(
     x: Tensor,
     weight: Tensor,

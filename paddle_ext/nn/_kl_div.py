@@ -1,4 +1,4 @@
-"""KL divergence, from log-probabilities or straight from logits."""
+"""KL and Jensen-Shannon divergences, from log-probabilities or straight from logits."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from .._errors import ArgumentValueError
 from .._ops import kl_div as op
 
 _REDUCTIONS = ("mean", "sum", "none", "batchmean")
+_LEAST_BETA = 1e-20  # Below it, float32 cannot hold the mixture.
 
 
 def _reduction(reduction: str | None, choices: tuple[str, ...] = _REDUCTIONS) -> str:
@@ -27,6 +28,34 @@ def _pair(input: Tensor, label: Tensor, label_grad: bool) -> tuple[Tensor, Tenso
     if "float64" in (input_dtype, label_dtype):
         return _paddle.as_dtype(input, "float64"), _paddle.as_dtype(label, "float64")
     return input if input_dtype == label_dtype else _paddle.as_dtype(input, "float32"), label
+
+
+def checked_beta(beta: float) -> float:
+    checked = _checks.real("beta", beta, 0, 1)
+    if 0 < checked < _LEAST_BETA:
+        raise ArgumentValueError(f"beta must be 0 or at least {_LEAST_BETA}, got {beta}")
+    return checked
+
+
+def checked_temperature(temperature: float) -> float:
+    return _checks.real("temperature", temperature, 1e-30, 1e30)
+
+
+def checked_mask(mask: Tensor | None, name: str, rows: Tensor) -> Tensor | None:
+    if mask is None:
+        return None
+    _checks.tensor("mask", mask, ("bool", "uint8", "int8", "int16", *_checks.INDICES, *_checks.FLOATS_AND_HALVES))
+    _checks.shape("mask", mask, rows.shape[:-1], f"the rows of {name}")
+    return mask.detach()
+
+
+def _from_logits(
+    input: Tensor, label: Tensor, mask: Tensor | None, reduction: str | None, temperature: float, beta: float
+) -> Tensor:
+    if input.ndim == 0:
+        raise ArgumentValueError("input must have an axis of classes, got shape []")
+    mask, reduction = checked_mask(mask, "input", input), _reduction(reduction, ("mean", "sum", "none"))
+    return op.from_logits(input, label, mask, reduction, checked_temperature(temperature), beta)
 
 
 @traceable("kl_div")
@@ -84,15 +113,35 @@ def kl_div_with_logits(
         >>> round(float(paddle_ext.nn.functional.kl_div_with_logits(student, teacher)), 5)
         0.69315
     """
-    input, label = _pair(input, label, label_grad)
-    if input.ndim == 0:
-        raise ArgumentValueError("input must have an axis of classes, got shape []")
-    if mask is not None:
-        _checks.tensor("mask", mask, ("bool", "uint8", "int8", "int16", *_checks.INDICES, *_checks.FLOATS_AND_HALVES))
-        mask = mask.detach()
-        _checks.shape("mask", mask, input.shape[:-1], "the rows of input")
-    reduction = _reduction(reduction, ("mean", "sum", "none"))
-    return op.kl_div_with_logits(input, label, mask, reduction, _checks.real("temperature", temperature, 1e-30, 1e30))
+    return _from_logits(*_pair(input, label, label_grad), mask, reduction, temperature, 0.0)
+
+
+@traceable("js_div_with_logits")
+def js_div_with_logits(
+    input: Tensor,
+    label: Tensor,
+    beta: float = 0.5,
+    temperature: float = 1.0,
+    reduction: str | None = "mean",
+    mask: Tensor | None = None,
+    name: str | None = None,
+    *,
+    label_grad: bool = False,
+) -> Tensor:
+    """The generalised Jensen-Shannon divergence, β·KL(p‖m) + (1 − β)·KL(q‖m), where m = β·p + (1 − β)·q.
+
+    p = softmax(label / T) is the teacher's distribution, and q = softmax(input / T) the student's. The other arguments
+    are those of `kl_div_with_logits`.
+
+    Args:
+        beta: In [0, 1]. As in TRL and Liger, 0 means KL(p‖q), and 1 means the reverse, KL(q‖p).
+
+    Examples:
+        >>> student, teacher = paddle.to_tensor([[0.0, -float("inf")]]), paddle.to_tensor([[-float("inf"), 0.0]])
+        >>> round(float(paddle_ext.nn.functional.js_div_with_logits(student, teacher)), 5)
+        0.69315
+    """
+    return _from_logits(*_pair(input, label, label_grad), mask, reduction, temperature, checked_beta(beta))
 
 
 class KLDivLoss(paddle.nn.Layer):

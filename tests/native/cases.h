@@ -87,6 +87,33 @@ class Cases : public Machine {
     record("row_conv out", forward.out, out, activation == 0);
     record("row_conv x_grad", backward.x_grad, in);
     record("row_conv weight_grad", backward.weight_grad, taps * channels);
+    if (!streaming) with_past_and_bias(p, backward.out_grad);
+  }
+
+  // And as a push, with the sequences for chunks. Its inputs leave the other cases' numbers alone.
+  template <class S>
+  void with_past_and_bias(row_conv::Problem<S> p, const S* out_grad) {
+    using namespace row_conv;
+    const Random before = random;
+    const int64_t size = p.count * p.frames.time * p.channels, held = p.count * (p.taps - 1) * p.channels;
+    p.bias = draw<S>(p.channels);
+    p.past = p.taps * 2 / 3;
+    const Forward<S> forward{p, blank<S>(size)};
+    const Backward<S> backward{p, out_grad, blank<S>(size), blank<S>(p.taps * p.channels),
+                               blank<S>(p.channels)};
+    const Streams<S> streams{p.count,          p.taps - 1,    p.frames.time,      p.channels,
+                             p.frames.lengths, draw<S>(held), const_cast<S*>(p.x)};
+    const Push<S> push{streams, true, p.activation, p.weight, p.bias, blank<S>(size), blank<S>(held)};
+    this->launch(forward);
+    this->launch(backward);
+    this->launch(push);
+    for (const S* out : {forward.out, push.out})
+      record("row_conv past out", out, size, p.activation == Activation::kNone);
+    record("row_conv past history", push.next_history, held, kExact);
+    record("row_conv past x_grad", backward.x_grad, size);
+    record("row_conv past weight_grad", backward.weight_grad, p.taps * p.channels);
+    record("row_conv past bias_grad", backward.bias_grad, p.channels);
+    random = before;
   }
 
   template <class X, class Y>
@@ -141,6 +168,14 @@ class Cases : public Machine {
     this->launch(logits);
     this->launch(logits_backward);
     record_all("kl_div_with_logits", logits, logits_backward, rows);
+
+    LogitsForward<X, Y> mixed = logits;
+    LogitsBackward<X, Y> mixed_backward = logits_backward;
+    mixed.problem.beta = mixed_backward.problem.beta = reduced ? 1 : 0.3;
+    mixed_backward.mixtures = mixed.mixtures = this->put(std::vector<MixtureSums<Wide<X>>>(rows));
+    this->launch(mixed);
+    this->launch(mixed_backward);
+    record_all("js_div_with_logits", mixed, mixed_backward, rows);
   }
 
   // Returns the upstream gradient's description.

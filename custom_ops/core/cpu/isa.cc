@@ -33,6 +33,15 @@ Isa best() {
 
 std::atomic<Isa> active{best()};
 
+bool is_standard() {
+#if defined(__x86_64__)
+  constexpr unsigned kControlBits = 0xffc0, kAllMaskedAndNearest = 0x1f80;
+  return (__builtin_ia32_stmxcsr() & kControlBits) == kAllMaskedAndNearest;
+#else
+  return false;
+#endif
+}
+
 }  // namespace
 
 Isa active_isa() { return active; }
@@ -49,11 +58,15 @@ bool select_isa(const char* name) {
   return false;
 }
 
-StandardFloatingPoint::StandardFloatingPoint() {
+// Saving and setting the whole environment is slow, and seldom needed.
+StandardFloatingPoint::StandardFloatingPoint() : changes_(!is_standard()) {
+  if (!changes_) return;
   std::fegetenv(&saved_);
   std::fesetenv(FE_DFL_ENV);
 }
 
-StandardFloatingPoint::~StandardFloatingPoint() { std::fesetenv(&saved_); }
+StandardFloatingPoint::~StandardFloatingPoint() {
+  if (changes_) std::fesetenv(&saved_);
+}
 
 }  // namespace paddle_ext

@@ -29,6 +29,7 @@ class StandardFloatingPoint {
 
  private:
   std::fenv_t saved_;
+  const bool changes_;
 };
 
 template <class Target, class Args>

@@ -161,6 +161,12 @@ PADDLE_EXT_INLINE void store_pack(T* to, P pack, int count) {
   // clang-format on
 #else
   if (count * sizeof(T) == sizeof pack) return store_pack(to, pack, Full{});
+#if defined(PADDLE_EXT_AVX2)
+  if constexpr (sizeof(P) == 32) {
+    const auto words = Vec<int32_t>{0, 1, 2, 3, 4, 5, 6, 7} < count * int(sizeof(T) / 4);
+    return _mm256_maskstore_ps(reinterpret_cast<float*>(to), __m256i(words), __m256(pack));
+  }
+#endif
   memcpy(to, &pack, count * sizeof(T));
 #endif
 }
@@ -258,8 +264,6 @@ class Writer {
 #endif
   }
 
-  bool streams() const { return streaming_; }
-
   template <class S, class Count = Full>
   PADDLE_EXT_INLINE void operator()(S* to, Vec<Wide<S>> value, Count count = {}) const {
 #if defined(PADDLE_EXT_AVX512) || defined(PADDLE_EXT_AVX2)
@@ -277,7 +281,7 @@ class Writer {
   }
 
  private:
-  const bool streaming_;
+  [[maybe_unused]] const bool streaming_;
 };
 
 // table[places[i]] in each lane.

@@ -11,6 +11,7 @@ from ... import _paddle
 from .. import kernels
 from . import kernel, twin
 from .bags import MODES, Bags, FusedStep, Layout, RowGradient, TableLookup, TableStep, Use, check_bags
+from .kernel import try_plain_lookup
 from .optimizers import OPTIMIZERS
 
 __all__ = [
@@ -34,6 +35,7 @@ __all__ = [
     "quantized_embedding_bag",
     "selected_rows",
     "sum_rows",
+    "try_plain_lookup",
 ]
 
 

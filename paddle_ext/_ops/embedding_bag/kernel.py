@@ -69,6 +69,21 @@ def embedding_bag(table: Tensor, bags: Bags) -> Tensor:
     return out
 
 
+_PLAIN_OPTIONS = {"padding_idx": _NO_PADDING, "scale_grad_by_freq": False, "needs_grad": 0}
+_PLAIN = {
+    (mode, last): dict(_PLAIN_OPTIONS, mode=mode, include_last_offset=last, max_norm=real(math.inf), norm_type=real(2))
+    for mode in MODES
+    for last in (False, True)
+}
+
+
+def try_plain_lookup(table: Any, ids: Any, offsets: Any, mode: str, include_last_offset: bool) -> Tensor | None:
+    """A short cut, for arguments that have not been checked."""
+    attributes = _PLAIN.get((mode, include_last_offset))
+    outputs = attributes and kernels.try_unchecked("embedding_bag", (table, None, ids, offsets), attributes)
+    return outputs[0] if outputs else None
+
+
 def collection(tables: list[Tensor], bags: Bags) -> Tensor:
     may_thaw = not (paddle.in_dynamic_mode() or _paddle.in_to_static_mode())
     frozen = [int(table.stop_gradient and not may_thaw) for table in tables]

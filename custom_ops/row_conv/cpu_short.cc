@@ -1,0 +1,161 @@
+// For short filters and short chunks: frames are read where they lie, along the channels.
+#include "row_conv/cpu_short.h"
+
+#include <algorithm>
+
+#include "core/cpu/math.h"
+
+namespace paddle_ext::PADDLE_EXT_TARGET {
+namespace {
+
+using namespace row_conv;
+
+constexpr int kOutputsAtOnce = 4;
+
+template <class S>
+struct Filter {
+  const S *weight, *bias;
+  int64_t channels;
+  Activation activation;
+};
+
+// Out of line, since it would otherwise be copied for each sum.
+template <class V>
+[[gnu::noinline]] V activated(Activation activation, V z) {
+  return activate<Math>(activation, z);
+}
+
+// Writes kOutputs frames. Output r meets frames[r + k] under each tap k below `taps`.
+template <int kOutputs, class S>
+[[gnu::noinline]] void write_frames(const Filter<S> filter, int64_t taps, const S* const* frames,
+                                    const Writer& writer, S* out) {
+  using T = Wide<S>;
+  constexpr int kVectors = kOutputs == 1 ? 4 : 2;  // Enough sums to hide an FMA's latency.
+  const auto write = [&](int64_t first, auto vectors, auto n) PADDLE_EXT_LAMBDA {
+    constexpr int kSums = kOutputs * vectors;
+    Vec<T> sums[kSums] = {};
+    for (int64_t k = 0; k < taps; ++k) {
+      PADDLE_EXT_UNROLL
+      for (int i = 0; i < kSums; ++i) {
+        const int64_t at = first + i % vectors * kLanes<T>;
+        sums[i] = fma(load(filter.weight + k * filter.channels + at, n),
+                      load(frames[i / vectors + k] + at, n), sums[i]);
+      }
+    }
+    PADDLE_EXT_UNROLL
+    for (int i = 0; i < kSums; ++i) {
+      const int64_t at = first + i % vectors * kLanes<T>;
+      if (filter.bias) sums[i] += load(filter.bias + at, n);
+      S* to = out + i / vectors * filter.channels + at;
+      writer(to, filter.activation == Activation::kNone ? sums[i] : activated(filter.activation, sums[i]), n);
+    }
+  };
+  int64_t first = 0;
+  for (; first + kVectors * kLanes<T> <= filter.channels; first += kVectors * kLanes<T>)
+    write(first, std::integral_constant<int, kVectors>{}, Full{});
+  for (; first < filter.channels; first += kLanes<T>)
+    write(first, std::integral_constant<int, 1>{}, int(lesser(kLanes<T>, filter.channels - first)));
+}
+
+// Writes the outputs [begin, end) of a sequence of `length` frames, where frame(t) is the address of one.
+template <class S, class Frame>
+void convolve(const Filter<S>& filter, int64_t taps, int64_t past, int64_t length, const Frame& frame,
+              int64_t begin, int64_t end, const Writer& writer, S* out) {
+  const Buffer<const S*> frames(taps + kOutputsAtOnce);
+  for (int64_t t = begin, outputs; t < end; t += outputs) {
+    const int64_t first = greater(0, t - past), skipped = first - (t - past);
+    const bool whole =
+        skipped == 0 && t + kOutputsAtOnce <= end && first + taps + kOutputsAtOnce - 1 <= length;
+    const int64_t reached = lesser(taps - skipped, length - first);
+    outputs = whole ? kOutputsAtOnce : 1;
+    for (int64_t i = 0; i < reached + outputs - 1; ++i) frames[i] = frame(first + i);
+    Filter<S> rest = filter;
+    rest.weight += skipped * filter.channels;
+    const auto write = whole ? write_frames<kOutputsAtOnce, S> : write_frames<1, S>;
+    write(rest, reached, frames.data(), writer, out + t * filter.channels);
+  }
+}
+
+template <class Args>
+void for_each_element(const Args& args) {
+  const auto& streams = args.streams;
+  const int64_t frames = streams.held + streams.time;
+  parallel_blocks(streams.count * frames, rows_per_task(streams.channels), [&](int64_t begin, int64_t end) {
+    for (int64_t row = begin; row < end; ++row) {
+      const int64_t stream = row / frames, t = row % frames;
+      for (int64_t channel = 0; channel < streams.channels; ++channel) args.apply(stream, t, channel);
+    }
+  });
+}
+
+}  // namespace
+
+template <class S>
+void forward_without_windows(const row_conv::Forward<S>& args) {
+  const Problem<S>& p = args.problem;
+  const Filter<S> filter{p.weight, p.bias, p.channels, p.activation};
+  // A task takes a stretch of all the output's frames, whichever sequences they belong to.
+  const int64_t total =
+      p.count ? p.sequences[p.count - 1].out.first + p.sequences[p.count - 1].out.stored : 0;
+  parallel_blocks(
+      total, round_up(rows_per_task(p.channels), kOutputsAtOnce), [&](int64_t first, int64_t last) {
+        const Writer writer(p.channels * sizeof(S) % kCacheLine ? 0 : total * p.channels * sizeof(S));
+        const auto is_earlier = [&](const Sequence& sequence) {
+          return sequence.out.first + sequence.out.stored <= first;
+        };
+        for (const Sequence* sequence = std::partition_point(p.sequences, p.sequences + p.count, is_earlier);
+             sequence < p.sequences + p.count && sequence->out.first < last; ++sequence) {
+          const Span in = sequence->in, span = sequence->out;
+          const int64_t begin = greater(0, first - span.first), end = lesser(span.stored, last - span.first);
+          const int64_t answered = std::clamp(span.length, begin, end);
+          S* const out = args.out + span.first * p.channels;
+          const auto frame = [&](int64_t t) { return p.x + (in.first + t) * p.channels; };
+          convolve(filter, p.taps, p.past, in.length, frame, begin, answered, writer, out);
+          std::fill(out + answered * p.channels, out + end * p.channels, S{});
+        }
+      });
+}
+
+template void forward_without_windows(const row_conv::Forward<float>&);
+template void forward_without_windows(const row_conv::Forward<double>&);
+template void forward_without_windows(const row_conv::Forward<Float16>&);
+template void forward_without_windows(const row_conv::Forward<BFloat16>&);
+
+template <class S>
+void kernel(Target, const row_conv::Push<S>& args) {
+  const Streams<S>& streams = args.streams;
+  const int64_t channels = streams.channels, held = streams.held, time = streams.time;
+  const Filter<S> filter{args.weight, args.bias, channels, args.activation};
+  const Buffer<S> zeros = streams.history ? Buffer<S>() : Buffer<S>::zeros(channels);
+  parallel_blocks(
+      streams.count, rows_per_task((held + time) * channels / 2), [&](int64_t begin, int64_t end) {
+        for (int64_t stream = begin; stream < end; ++stream) {
+          const auto frame = [&](int64_t t) {
+            return streams.history || t >= held ? streams.frame(stream, t) : zeros.data();
+          };
+          const int64_t taken = streams.taken(stream);
+          // The copy reads the frames in the order in which they lie, and leaves them in the cache.
+          for (int64_t t = 0; t < held; ++t)
+            std::copy_n(frame(taken + t), channels, args.next_history + (stream * held + t) * channels);
+          S* const out = args.out + stream * time * channels;
+          convolve(filter, held + 1, 0, held + taken, frame, 0, taken, Writer(0), out);
+          std::fill(out + taken * channels, out + time * channels, S{});
+        }
+      });
+}
+
+template <class S>
+void kernel(Target, const row_conv::Join<S>& args) {
+  for_each_element(args);
+}
+
+template <class S>
+void kernel(Target, const row_conv::Split<S>& args) {
+  for_each_element(args);
+}
+
+}  // namespace paddle_ext::PADDLE_EXT_TARGET
+
+PADDLE_EXT_EXPORT_FLOATS_AND_HALVES(row_conv::Push);
+PADDLE_EXT_EXPORT_FLOATS_AND_HALVES(row_conv::Join);
+PADDLE_EXT_EXPORT_FLOATS_AND_HALVES(row_conv::Split);
