@@ -38,7 +38,8 @@ def test_beta_0_is_the_kl_divergence_and_1_its_reverse(backend, rng):
 def test_huge_logits(backend, rng, beta, classes, spread):
     input, label = rng.uniform(-spread, spread, (2, 4, classes)).astype("float32")
     out, *grads = with_gradients(js_div_with_logits, input, label, beta=beta, reduction="none")
-    np.testing.assert_allclose(out, oracles.js_div_with_logits(input, label, beta, reduction="none"), rtol=1e-4)
+    expected = oracles.js_div_with_logits(input, label, beta, reduction="none")
+    np.testing.assert_allclose(out, expected, rtol=1e-4, atol=1e-16)  # Below that, the oracle is noise.
     for ours, theirs in zip(grads, torch_gradients(input, label, beta)):
         close(ours, theirs, 5e-3 if beta == 1 else 2e-5)
 

@@ -45,7 +45,7 @@ VALUE_ERRORS = [
     (lambda: bag([[0]], mode="max", per_sample_weights=ones(1, 1)), "per_sample_weights .* 'max'"),
     (lambda: bag([[0]], per_sample_weights=ones(2)), r"per_sample_weights .* got \[2\]"),
     (lambda: nn.EmbeddingBag(0, 3), "EmbeddingBag: num_embeddings .* got 0"),
-    (lambda: nn.EmbeddingBagCollection([(2, 2)], optimizer="adam"), "EmbeddingBagCollection: optimizer .* got 'adam'"),
+    (lambda: nn.EmbeddingBagCollection([(2, 2)], optimizer="lamb"), "EmbeddingBagCollection: optimizer .* got 'lamb'"),
     (
         lambda: nn.EmbeddingBagCollection([(2, 2)] * 2)(tensor([0]), [0, 1]),
         r"offsets must have 2 × batch \+ 1 .* got 2",

@@ -98,12 +98,16 @@ Tensors backward(const Attributes& attributes, const Tensor& chunk, const MaybeT
     const std::vector<Sequence> sequences =
         device.is_cpu() ? list_sequences(frames) : std::vector<Sequence>();
 
+    // Paddle passes no gradient for an output that nothing used.
+    S* upstream = out_grad.defined() ? device.data<S>(out_grad, "the output's gradient", layout.chunk_shape)
+                                     : device.output<S>(scratch, layout.chunk_shape);
+    if (!out_grad.defined()) device.zero(upstream, chunk.numel() * sizeof(S));
     S* chunk_grad = device.output<S>(grads, layout.chunk_shape, attributes.needs_grad[kChunk]);
     S* history_grad = device.output<S>(grads, layout.history_shape, attributes.needs_grad[kHistory]);
     const Backward<S> args{{frames, sequences.data(), int64_t(sequences.size()), given.channels,
                             given.held + 1, activation_named(attributes.act), join.joined,
                             device.data<S>(weight, "weight"), device.data<S>(bias, "bias", {given.channels})},
-                           device.data<S>(out_grad, "the output's gradient", layout.chunk_shape),
+                           upstream,
                            device.output<S>(scratch, joined, chunk_grad || history_grad),
                            device.output<S>(grads, weight.shape(), attributes.needs_grad[kWeight]),
                            device.output<S>(grads, {given.channels}, attributes.needs_grad[kBias])};
