@@ -1,5 +1,6 @@
 """The suite runs twice. With EMULATED_GPU=1, it is the tests that use `backend` or `device`, on the emulated GPU."""
 
+import gc
 import os
 
 import emulated_gpu
@@ -29,6 +30,10 @@ def pytest_collection_modifyitems(config, items):
 
     config.hook.pytest_deselected(items=[item for item in items if not belongs(item)])
     items[:] = filter(belongs, items)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # to_static collects garbage at each trace, and would spend seconds on the imported modules.
 
 
 @pytest.fixture(autouse=True, scope="session")

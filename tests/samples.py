@@ -12,6 +12,7 @@ import paddle
 from helpers import cloud, coo
 
 from paddle_ext import nn, sparse
+from paddle_ext._entry import graph_breaking
 from paddle_ext.nn import functional as F
 from paddle_ext.sparse.nn import functional as SF
 
@@ -46,9 +47,14 @@ def _row_conv(variant, shape, large_shape, taps, lengths=None, act=None, past=0)
     return Sample("row_conv", variant, draw, *calls, ("x", "weight", *["bias"] * bool(past)), captured=True)
 
 
+@graph_breaking("concat")  # On a plug-in device, Paddle cannot differentiate a graph's concat.
+def _joined(out, history):
+    return paddle.concat([out, history], 1)
+
+
 def _call_push(layers, chunk, history, weight, bias, lengths):
     out, history = _holding(layers[weight.shape[1]], weight=weight, bias=bias).push(chunk, history, lengths)
-    return paddle.concat([out, history], 1)
+    return _joined(out, history)
 
 
 def _push():

@@ -137,7 +137,7 @@ def test_with_errors_deferred_only_a_row_sparse_gradient_waits(name, deferred):
     assert waits_of(name) == (0, int(name == "rows"))
 
 
-@pytest.mark.parametrize("optimizer", ["sgd", "adagrad", "rowwise_adagrad"])
+@pytest.mark.parametrize("optimizer", ["sgd", "adagrad", "rowwise_adagrad", "adam"])
 def test_a_fused_steps_launches_do_not_grow_with_its_tables(optimizer, deferred):
     def counts(tables):
         layer = nn.EmbeddingBagCollection([(50, 4 + 4 * (t % 3)) for t in range(tables)], "mean", optimizer=optimizer)
@@ -149,7 +149,7 @@ def test_a_fused_steps_launches_do_not_grow_with_its_tables(optimizer, deferred)
         out.backward(upstream)
         return Counts(*np.add(counts[0], take_counts()))
 
-    assert counts(26) == counts(2) == Counts(launches=15 if optimizer == "rowwise_adagrad" else 14, waits=0)
+    assert counts(26) == counts(2) == Counts(launches=16 if optimizer == "rowwise_adagrad" else 15, waits=0)
 
 
 BAD = {

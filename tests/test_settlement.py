@@ -245,13 +245,21 @@ def test_max_norm_declares_its_write(sparse):
         tied_with_max_norm(weight, v, sparse).backward()
 
 
+def read_on_both_sides_of_max_norm(weight, v):
+    return tied_with_max_norm(weight, v, False) + (10 * weight).sum()
+
+
 @pytest.mark.cpu_only(reason="stock ops on a plug-in device work on copies")
 @pytest.mark.parametrize("full_graph", [False, True])
 def test_a_graph_keeps_the_rows_that_it_read_before_max_norm(full_graph):
-    weight, v = tensor([[3.0, 4.0]], grad=True), tensor([1.0, 1.0], grad=True)
-    loss = paddle.jit.to_static(tied_with_max_norm, full_graph=full_graph)(weight, v, False)
-    loss.backward()
-    close(np.hstack([array(loss), array(v.grad), array(weight)[0]]), [8.4, 3, 4, 0.6, 0.8])
+    """The executor has threads, so one run could be right by chance."""
+    static = paddle.jit.to_static(read_on_both_sides_of_max_norm, full_graph=full_graph)
+    for _ in range(100):
+        weight, v = tensor([[3.0, 4.0]], grad=True), tensor([1.0, 1.0], grad=True)
+        loss = static(weight, v)
+        loss.backward()
+        close(np.hstack([array(loss), array(v.grad), array(weight)[0]]), [22.4, 3, 4, 0.6, 0.8])
+        close(weight.grad, [[12, 12]])
 
 
 @pytest.mark.parametrize("sparse", [False, True])

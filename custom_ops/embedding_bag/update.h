@@ -30,10 +30,10 @@ PADDLE_EXT_FORMULA uint32_t row_hash(int64_t step, int64_t table, int64_t row) {
 template <class S>
 PADDLE_EXT_FORMULA S narrow_stochastically(float x, uint32_t hash) {
   constexpr bool kFloat16 = std::is_same_v<S, Float16>;
-  constexpr float kEpsilon = kFloat16 ? 0x1p-10f : 0x1p-7f, kLeastNormal = kFloat16 ? 0x1p-14f : 0x1p-126f;
+  constexpr float kPrecision = kFloat16 ? 0x1p-10f : 0x1p-7f, kLeastNormal = kFloat16 ? 0x1p-14f : 0x1p-126f;
   const float power = bit_cast<float>(bit_cast<uint32_t>(x) & 0x7f800000u);
   if (power == kInfinity<float>) return narrow<S>(x);
-  const float spacing = (power > kLeastNormal ? power : kLeastNormal) * kEpsilon;
+  const float spacing = (power > kLeastNormal ? power : kLeastNormal) * kPrecision;
   const float steps = x / spacing, below = __builtin_floorf(steps);
   const bool up = steps - below > (hash >> 8) * 0x1p-24f;
   return narrow<S>((below + up) * spacing);

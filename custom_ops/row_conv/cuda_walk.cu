@@ -168,8 +168,9 @@ template <class Tiles, class S>
 PADDLE_EXT_KERNEL_OF(kFewThreads, 1)
 backward(Backward<S> args, Pieces pieces, float* partials) {
   constexpr int kTaps = Tiles::kTaps, kCount = Tiles::kCount;
-  // From sm_120 on, the longest filter leaves registers for only half a run.
-  constexpr int kRun = Tiles::kBackwardRun / (kTaps > 24 && cuda::kArchitecture >= 120 ? 2 : 1);
+  // For half types, and from sm_120 on, the longest filter leaves registers for only half a run.
+  constexpr bool kIsCramped = kTaps > 24 && (sizeof(S) == 2 || cuda::kArchitecture >= 120);
+  constexpr int kRun = Tiles::kBackwardRun / (kIsCramped ? 2 : 1);
   using Values = Packet<float, kCount>;
   const Problem<S>& p = args.problem;
   const Walker<kCount> own(pieces, p.channels);

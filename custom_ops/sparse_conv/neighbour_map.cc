@@ -87,11 +87,11 @@ void Map::check(int64_t count) const {
   const auto listed = Buffer<char>::zeros(targets);
   parallel_blocks(tiles(), 16, [&](int64_t begin, int64_t end) {
     for (int64_t tile = begin; tile < end; ++tile) {
-      const int64_t first = starts[tile * taps], count = starts[(tile + 1) * taps] - first;
+      const int64_t first = starts[tile * taps], length = starts[(tile + 1) * taps] - first;
       const uint32_t slot_limit = slots(tile), last_target = lesser(targets, kMaxItems) - 1;
       uint32_t all = 0;
       run(CheckPairs{
-          pairs + first, count, {int32_t(lesser(sources, kMaxItems) - 1), int32_t(slot_limit - 1)}, all});
+          pairs + first, length, {int32_t(lesser(sources, kMaxItems) - 1), int32_t(slot_limit - 1)}, all});
       for (int64_t slot = 0; slot < slot_limit; ++slot) {
         const uint32_t target = order[tile * kTile + slot];
         all |= target | (last_target - target);

@@ -50,7 +50,7 @@ from .tensors import (
     tensor_from,
     wide_dtype,
 )
-from .tracing import in_graph, in_old_static_mode, in_to_static_mode, keep_for_earlier_uses, traced, untraced
+from .tracing import in_graph, in_old_static_mode, in_to_static_mode, traced, untraced, writing_in_graph
 
 __all__ = [
     "CUSTOM_OPS_TAKE_SPARSE",
@@ -84,7 +84,6 @@ __all__ = [
     "is_eager",
     "is_initialized",
     "is_tensor",
-    "keep_for_earlier_uses",
     "layers_in_order",
     "moved_to",
     "norm_state",
@@ -111,4 +110,5 @@ __all__ = [
     "untraced",
     "wide_dtype",
     "without_auto_cast",
+    "writing_in_graph",
 ]

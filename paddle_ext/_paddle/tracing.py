@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar, cast
 
 import paddle
 from paddle.base import core
 from paddle.base.dygraph.base import _convert_into_variable, in_to_static_mode
 
+from .stock import detach
 from .tensors import is_eager
 
-__all__ = ["in_graph", "in_old_static_mode", "in_to_static_mode", "keep_for_earlier_uses", "traced", "untraced"]
+__all__ = ["in_graph", "in_old_static_mode", "in_to_static_mode", "traced", "untraced", "writing_in_graph"]
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 _MARKER = getattr(paddle.jit, "marker", None)
@@ -24,11 +26,27 @@ def in_old_static_mode() -> bool:
     return not paddle.framework.in_dynamic_or_pir_mode()
 
 
-def keep_for_earlier_uses(value: Any, is_harmless: Callable[[dict[str, Any]], bool]) -> None:
-    """Gives the ops that have read a graph value so far a copy of it, so that their gradients survive a write to it.
+@contextlib.contextmanager
+def writing_in_graph(value: Any, is_harmless: Callable[[dict[str, Any]], bool]) -> Iterator[None]:
+    """Round an op that writes to a graph value without Paddle's knowledge.
 
-    `is_harmless` is asked with each op's attributes.
+    Earlier ops get a copy for their gradients, unless `is_harmless` holds for their attributes.
     """
+    _copy_for_earlier_uses(value, is_harmless)
+    _hold_order(value)
+    yield
+    _hold_order(value)
+
+
+@paddle.no_grad()
+def _hold_order(value: Any) -> None:
+    """The executor runs a value's readers in any order, but moves none across a write. This one copies nothing."""
+    frozen = value.stop_gradient
+    paddle._C_ops.assign_out_(detach(value), value)
+    value.stop_gradient = frozen
+
+
+def _copy_for_earlier_uses(value: Any, is_harmless: Callable[[dict[str, Any]], bool]) -> None:
     for op in value.all_used_ops():
         trains = any(not result.stop_gradient for result in op.results() if result.is_dense_tensor_type())
         if not trains or op.name() == "pd_op.assign" or is_harmless(op.attrs()):

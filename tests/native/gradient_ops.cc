@@ -7,8 +7,10 @@ std::vector<std::string> plain_names(const std::string& stem, const std::vector<
   std::vector<std::string> plain;
   for (const std::string& name : names) {
     const std::string numbered = stem + std::to_string(plain.size());
-    const bool optional = stem == "In" && name.find(paddle::kOptionalSuffix) != std::string::npos;
-    plain.push_back(optional ? paddle::Optional(numbered) : numbered);
+    const auto has = [&](const char* suffix) { return stem == "In" && name.find(suffix) != name.npos; };
+    plain.push_back(has(paddle::kTensorVectorSuffix) ? paddle::Vec(numbered)
+                    : has(paddle::kOptionalSuffix)   ? paddle::Optional(numbered)
+                                                     : numbered);
   }
   return plain;
 }

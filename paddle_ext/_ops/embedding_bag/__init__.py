@@ -41,9 +41,14 @@ __all__ = [
 
 def embedding_bag(table: Tensor, bags: Bags) -> Tensor:
     """The table's gradient is dense."""
-    if bags.max_norm < math.inf and not _paddle.is_eager(table):
-        same = {"max_norm": kernels.real(bags.max_norm), "norm_type": kernels.real(bags.norm_type)}
-        _paddle.keep_for_earlier_uses(table, lambda attributes: all(attributes.get(key) == same[key] for key in same))
+    if bags.max_norm == math.inf or _paddle.is_eager(table):
+        return _embedding_bag(table, bags)
+    same = {"max_norm": kernels.real(bags.max_norm), "norm_type": kernels.real(bags.norm_type)}
+    with _paddle.writing_in_graph(table, lambda attributes: all(attributes.get(key) == same[key] for key in same)):
+        return _embedding_bag(table, bags)
+
+
+def _embedding_bag(table: Tensor, bags: Bags) -> Tensor:
     if kernels.can_run(table):
         return kernel.embedding_bag(table, bags)
     return twin.collection([table], bags)
