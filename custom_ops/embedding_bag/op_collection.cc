@@ -57,8 +57,10 @@ Tensors backward(const Attributes& attributes, const Tensors& operands, const Te
   with_problem(batch, given.tables, [&](auto type, const auto& problem) {
     using S = decltype(type);
     std::vector<S*> table_grads;
-    for (size_t t = 0; t < given.tables.size(); ++t)
-      table_grads.push_back(batch.device.output<S>(grads, given.tables[t].shape(), !attributes.frozen[t]));
+    for (size_t t = 0; t < given.tables.size(); ++t) {
+      const bool wanted = attributes.needs_grad[kTable] && !attributes.frozen[t];
+      table_grads.push_back(batch.device.output<S>(grads, given.tables[t].shape(), wanted));
+    }
     if (attributes.needs_grad[kTable])
       run(batch.device,
           DenseBackward<S>{batch.upstream(problem, out_grad, winners, /*scale=*/1), table_grads});
