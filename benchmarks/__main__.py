@@ -8,6 +8,7 @@ The prefix `scaling` chooses the checks of growth, memory and the machine's ceil
 from __future__ import annotations
 
 import argparse
+import contextlib
 import multiprocessing
 import os
 import re
@@ -27,34 +28,43 @@ import sparse_conv
 from case import Case, Step, median_seconds
 
 CASES = {case.name: case for family in (embedding_bag, row_conv, kl_div, sparse_conv) for case in family.CASES}
-MODULES = {"ours": "paddle_ext", "paddle": "paddle", "torch": "torch", "spconv": "spconv", "fbgemm": "fbgemm_gpu"}
+ON_PADDLE = ("ours", "twin", "paddle")
+ON_TORCH = {"torch": "torch", "spconv": "spconv", "fbgemm": "fbgemm_gpu"}  # With their modules.
 DOCS = Path(__file__).resolve().parent.parent / "docs"
 THREADS = len(os.sched_getaffinity(0))
 ROUNDS = 3
 
 _step: Step | None = None
+_contexts = contextlib.ExitStack()
 
 
 def load(name: str, contender: str) -> list[np.ndarray]:
     """Runs in a worker. Returns column sums of cubes, which follow every value but not the order of the rows."""
     global _step
     warnings.simplefilter("ignore")
-    if contender in ("ours", "paddle"):
+    _contexts.close()
+    if contender == "twin":
+        _contexts.enter_context(__import__("paddle_ext").stock_ops())
+    if contender in ON_PADDLE:
         __import__("paddle").base.core.set_num_threads(THREADS)
     else:
         __import__("torch").set_num_threads(1)  # spconv's results are right on one thread only.
     _step = None
     _step = CASES[name].contenders[contender]()
     arrays = [np.atleast_2d(out.detach().numpy()) for out in _step()]
-    if contender not in ("ours", "paddle"):
-        __import__("torch").set_num_threads(THREADS)
     arrays = [(a.astype(np.uint32) << 16).view(np.float32) if a.dtype == np.uint16 else a for a in arrays]  # bfloat16
     return [(a.astype(np.float64) ** 3).reshape(-1, a.shape[-1]).sum(0) for a in arrays]
 
 
-def time_loaded() -> float:
+def time_loaded(contender: str) -> float:
     assert _step
-    return median_seconds(_step)
+    if contender in ON_PADDLE:
+        return median_seconds(_step)
+    times = []
+    for threads in (1, THREADS) if contender == "spconv" else (THREADS,):
+        __import__("torch").set_num_threads(threads)
+        times.append(median_seconds(_step))
+    return min(times)
 
 
 def measure(case: Case, workers: dict[str, ProcessPoolExecutor]) -> dict[str, float]:
@@ -67,12 +77,12 @@ def measure(case: Case, workers: dict[str, ProcessPoolExecutor]) -> dict[str, fl
     times: dict[str, list[float]] = {name: [] for name in present}
     for name in present * ROUNDS:
         time.sleep(0.21)  # Intel's OpenMP threads spin for 200 ms after their work.
-        times[name].append(workers[name].submit(time_loaded).result())
+        times[name].append(workers[name].submit(time_loaded, name).result())
     return {name: statistics.median(rounds) for name, rounds in times.items()}
 
 
 def speedup(seconds: dict[str, float]) -> float | None:
-    peers = [value for name, value in seconds.items() if name != "ours"]
+    peers = [value for name, value in seconds.items() if name not in ("ours", "twin")]
     return min(peers) / seconds["ours"] if peers else None
 
 
@@ -86,7 +96,7 @@ def table_row(case: Case, seconds: dict[str, float]) -> str:
         )
 
     ratio = speedup(seconds)
-    cells = [f"`{case.name}`", case.shape, cell(["ours"]), cell(["paddle"]), cell(["torch", "spconv", "fbgemm"])]
+    cells = [f"`{case.name}`", case.shape, *(cell([name]) for name in ON_PADDLE), cell(list(ON_TORCH))]
     return f"| {' | '.join(cells)} | {f'{ratio:.1f}×' if ratio else '–'} |".replace("e+03", " k")
 
 
@@ -126,9 +136,10 @@ def main() -> None:
     parser.add_argument("--docs", action="store_true", help="rewrite the tables and the chart in docs/")
     options = parser.parse_args()
     # A process for each framework: importing paddle_ext patches Paddle, and OpenMP runtimes clash.
-    pools = {name: ProcessPoolExecutor(1, multiprocessing.get_context("fork")) for name in ("ours", "paddle", "torch")}
-    workers = {name: pools.get(name, pools["torch"]) for name, module in MODULES.items() if find_spec(module)}
-    lines = ["| Case | Shape | Ours, ms | Stock Paddle, ms | Peer, ms | Speed-up |", "|---|---|--:|--:|--:|--:|"]
+    pools = {name: ProcessPoolExecutor(1, multiprocessing.get_context("fork")) for name in (*ON_PADDLE, "torch")}
+    workers = {name: pools[name] for name in ON_PADDLE}
+    workers |= {name: pools["torch"] for name, module in ON_TORCH.items() if find_spec(module)}
+    lines = ["| Case | Shape | Ours, ms | Twin, ms | Stock Paddle, ms | Peer, ms | Speed-up |", "|---|---|--:|--:|--:|--:|--:|"]
     print(*lines, sep="\n")
     results = {}
     for name, case in CASES.items():

@@ -22,8 +22,9 @@ class Case(NamedTuple):
 
 
 def case(name: str, shape: str, set_up: Callable[..., Step], peers: Sequence[str], *arguments: Any) -> Case:
-    """`set_up(contender, *arguments)` builds each contender's step."""
-    return Case(name, shape, {contender: partial(set_up, contender, *arguments) for contender in ("ours", *peers)})
+    """`set_up(contender, *arguments)` builds each contender's step. The twin's is ours, run inside `stock_ops`."""
+    contenders = {"ours": "ours", "twin": "ours"} | {peer: peer for peer in peers}
+    return Case(name, shape, {label: partial(set_up, contender, *arguments) for label, contender in contenders.items()})
 
 
 def median_seconds(step: Callable[[], Any], duration: float = 0.25) -> float:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -35,26 +35,68 @@ class Bags(NamedTuple):
         )
 
 
+def _bag_of(offsets: np.ndarray) -> np.ndarray:
+    return np.repeat(np.arange(len(offsets) - 1), np.diff(offsets))
+
+
+def _stock_bag(paddle: Any, ids: Any, bag_of: Any, weight: Any, mode: str, sparse: bool) -> Any:
+    rows = paddle.nn.functional.embedding(ids, weight, sparse=sparse)
+    return getattr(paddle.geometric, f"segment_{mode}")(rows, bag_of)
+
+
 def single(contender: str, bags: Bags, mode: str, task: str) -> Step:
     framework, (ids, offsets) = Framework(contender), bags.draw()
     F, table, sparse = framework.functional, noise(bags.rows, bags.dim), task == "sgd"
     weight, upstream = framework.tensor(table, grad=task != "lookup"), framework.tensor(table[: bags.batch])
-    x, starts, bag_of = map(framework.tensor, (ids, offsets[:-1], np.repeat(np.arange(bags.batch), np.diff(offsets))))
+    x, starts, bag_of = map(framework.tensor, (ids, offsets[:-1], _bag_of(offsets)))
 
     def look_up() -> Any:
         if contender == "paddle":
-            return getattr(framework.module.geometric, f"segment_{mode}")(F.embedding(x, weight, sparse=sparse), bag_of)
+            return _stock_bag(framework.module, x, bag_of, weight, mode, sparse)
         return F.embedding_bag(x, weight, starts, mode=mode, sparse=sparse)
 
     if task == "lookup":
         return lambda: [look_up()]
     if task == "grad":
         return lambda: framework.gradients(framework.loss(look_up(), upstream), [weight])
+    return _sgd_step(framework, weight, lambda: framework.loss(look_up(), upstream))
+
+
+def padded(contender: str, bags: Bags) -> Step:
+    """Bags as the rows of a matrix, filled up with a padding id. Stock Paddle is given them without it."""
+    if contender == "paddle":
+        return single(contender, bags, "mean", "lookup")
+    framework, (ids, offsets) = Framework(contender), bags.draw()
+    lengths = np.diff(offsets)
+    matrix = np.full((bags.batch, lengths.max()), bags.rows)
+    matrix[np.arange(lengths.max()) < lengths[:, None]] = ids
+    x, weight = framework.tensor(matrix), framework.tensor(np.pad(noise(bags.rows, bags.dim), ((0, 1), (0, 0))))
+    return lambda: [framework.functional.embedding_bag(x, weight, mode="mean", padding_idx=bags.rows)]
+
+
+def slots(contender: str, count: int, bags: Bags) -> Step:
+    """One table looked up once for each slot, as PaddleRec's models do."""
+    framework = Framework(contender)
+    weight = framework.tensor(noise(bags.rows, bags.dim), grad=True)
+    inputs = [
+        (framework.tensor(ids), framework.tensor(_bag_of(offsets) if contender == "paddle" else offsets[:-1]))
+        for ids, offsets in map(bags.draw, range(count))
+    ]
+
+    def look_up(ids: Any, bounds: Any) -> Any:
+        if contender == "paddle":
+            return _stock_bag(framework.module, ids, bounds, weight, "sum", sparse=True)
+        return framework.functional.embedding_bag(ids, weight, bounds, mode="sum", sparse=True)
+
+    return _sgd_step(framework, weight, lambda: sum(look_up(*pair) for pair in inputs).sum())
+
+
+def _sgd_step(framework: Framework, weight: Any, loss: Callable[[], Any]) -> Step:
     module = framework.module
     optimizer = module.optimizer.SGD(RATE, [weight]) if framework.is_paddle else module.optim.SGD([weight], RATE)
 
     def train() -> list[Any]:
-        framework.loss(look_up(), upstream).backward()
+        loss().backward()
         optimizer.step()
         optimizer.clear_grad(False) if framework.is_paddle else optimizer.zero_grad()
         return [weight]
@@ -103,6 +145,8 @@ def many_tables(contender: str, tables: list[Bags]) -> Step:
             [bags[:2] for bags in tables], optimizer="rowwise_adagrad", learning_rate=RATE
         )
         weights = layer.weights
+    elif contender == "paddle":
+        return _stock_tables(framework, tables, upstream)
     else:
         from fbgemm_gpu import split_table_batched_embeddings_ops_training as fbgemm
 
@@ -117,6 +161,23 @@ def many_tables(contender: str, tables: list[Bags]) -> Step:
     def train() -> list[Any]:
         out = layer(ids, offsets)
         framework.loss(out, upstream).backward()
+        return [out, weights[0]]
+
+    return train
+
+
+def _stock_tables(framework: Framework, tables: list[Bags], upstream: Any) -> Step:
+    """Paddle has no row-wise Adagrad, so this is its element-wise one."""
+    paddle, drawn = framework.module, (bags.draw(seed) for seed, bags in enumerate(tables))
+    inputs = [(framework.tensor(ids), framework.tensor(_bag_of(offsets))) for ids, offsets in drawn]
+    weights = [framework.tensor(noise(bags.rows, bags.dim), grad=True) for bags in tables]
+    optimizer = paddle.optimizer.Adagrad(RATE, parameters=weights)
+
+    def train() -> list[Any]:
+        out = paddle.concat([_stock_bag(paddle, *pair, w, "sum", sparse=True) for pair, w in zip(inputs, weights)], 1)
+        framework.loss(out, upstream).backward()
+        optimizer.step()
+        optimizer.clear_grad(False)
         return [out, weights[0]]
 
     return train
@@ -188,6 +249,7 @@ def _predict(predictor: Any, arrays: Sequence[np.ndarray]) -> np.ndarray:
 
 SINGLE = {
     "sum": (Bags(), "sum", "lookup"),
+    "mean": (Bags(skew=1), "mean", "lookup"),
     "sum.16": (Bags(dim=16), "sum", "lookup"),
     "sum.100": (Bags(dim=100), "sum", "lookup"),
     "mean.300": (Bags(200_000, 300, skew=1), "mean", "lookup"),
@@ -198,9 +260,11 @@ SINGLE = {
     "train.sgd": (Bags(skew=1), "sum", "sgd"),
     "train.sgd.skewed": (Bags(dim=100, skew=4), "sum", "sgd"),
 }
-LARGE = Bags(4_000_000)
+LARGE, SLOT = Bags(4_000_000), Bags(dim=16, length=20, batch=512)
 CASES = [
     *(case(f"embedding_bag.{name}", str(task[0]), single, ("paddle", "torch"), *task) for name, task in SINGLE.items()),
+    case("embedding_bag.padded", str(Bags(skew=1)), padded, ("paddle", "torch"), Bags(skew=1)),
+    case("embedding_bag.train.slots", f"26 lookups of {SLOT}", slots, ("paddle", "torch"), 26, SLOT),
     *(
         case(
             f"embedding_bag.cold.{storage}",
@@ -216,7 +280,7 @@ CASES = [
         "embedding_bag.collection",
         "26 tables of 200,000 × 64, 2,048 bags each, row-wise Adagrad",
         many_tables,
-        ["fbgemm"],
+        ["paddle", "fbgemm"],
         [Bags(200_000, 64, (1, 4, 20)[table % 3], 1, 2048) for table in range(26)],
     ),
     case(

@@ -9,12 +9,14 @@ import numpy as np
 from case import Framework, Step, case, noise
 
 
-def loss_step(contender: str, shape: tuple[int, int], from_logits: bool, beta: float = 0) -> Step:
-    framework = Framework(contender)
+def loss_step(contender: str, shape: tuple[int, int], target: str, beta: float = 0) -> Step:
+    """The target is given as "logits", "log" probabilities or "probabilities"."""
+    framework, from_logits = Framework(contender), target == "logits"
     F, arrays = framework.functional, [2 * noise(*shape, seed=seed) for seed in (0, 1)]
     if not from_logits:
         arrays = [logits - np.log(np.exp(logits).sum(1, keepdims=True)) for logits in arrays]
-    student, teacher = framework.tensor(arrays[0], grad=True), framework.tensor(arrays[1])
+    student = framework.tensor(arrays[0], grad=True)
+    teacher = framework.tensor(np.exp(arrays[1]) if target == "probabilities" else arrays[1])
 
     def loss(input: Any, label: Any) -> Any:
         if from_logits and contender == "ours":
@@ -27,7 +29,7 @@ def loss_step(contender: str, shape: tuple[int, int], from_logits: bool, beta: f
             p, q = label.exp(), input.exp()
             log_m = (beta * p + (1 - beta) * q).log()
             return (beta * p * (label - log_m) + (1 - beta) * q * (input - log_m)).sum() / shape[0]
-        return F.kl_div(input, label, reduction="batchmean", log_target=True)
+        return F.kl_div(input, label, reduction="batchmean", log_target=target != "probabilities")
 
     compiled = loss if framework.is_paddle else framework.module.compile(loss, dynamic=False)
 
@@ -56,10 +58,11 @@ def linear_step(fused: bool, rows: int = 4096, classes: int = 128_000, hidden: i
 
 PEERS = ("paddle", "torch")
 CASES = [
-    case("kl_div.log_target", "[512, 32000]", loss_step, PEERS, (512, 32000), False),
+    case("kl_div.probabilities", "[512, 32000]", loss_step, PEERS, (512, 32000), "probabilities"),
+    case("kl_div.log_target", "[512, 32000]", loss_step, PEERS, (512, 32000), "log"),
     *(
-        case(f"kl_div.logits.{shape[1]}", str(list(shape)), loss_step, PEERS, shape, True)
+        case(f"kl_div.logits.{shape[1]}", str(list(shape)), loss_step, PEERS, shape, "logits")
         for shape in ((512, 32000), (8192, 1000), (4, 150_000))
     ),
-    case("kl_div.js", "[512, 32000]", loss_step, PEERS, (512, 32000), True, 0.3),
+    case("kl_div.js", "[512, 32000]", loss_step, PEERS, (512, 32000), "logits", 0.3),
 ]

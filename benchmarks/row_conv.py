@@ -59,6 +59,7 @@ CASES = [
         for task in ("forward", "train")
         for shape, taps in (((16, 300, 1024), 20), ((32, 500, 161), 41), ((16, 300, 800), 3), ((32, 500, 165), 4))
     ),
+    case("row_conv.small", "[1, 32, 1024], 20 taps", offline, PEERS, (1, 32, 1024), 20, False),
     case("row_conv.push.frame", "one frame of 1024, 20 taps", push, PEERS, 1, 1, 1024, 20),
     case("row_conv.push.streams", "128 streams of 4 such frames", push, PEERS, 128, 4, 1024, 20),
 ]

@@ -58,7 +58,7 @@ def _frames(factor: int) -> Step:
 
 
 def _logits(factor: int) -> Step:
-    return kl_div.loss_step("ours", (512 * factor, 32000), True)
+    return kl_div.loss_step("ours", (512 * factor, 32000), "logits")
 
 
 def _points(spec: sparse_conv.Spec, factor: int) -> Step:

@@ -111,11 +111,15 @@ def birds_eye(contender: str) -> Step:
         indices = framework.tensor(sites.astype(np.int32))
         x = importlib.import_module("spconv.pytorch").SparseConvTensor(features, indices, grid[1:], 1)
         return lambda: [x.dense()]
+    if contender == "paddle":
+        x = framework.module.sparse.sparse_coo_tensor(sites.T, features, [*grid, 128])
+        return lambda: [x.to_dense().transpose([0, 4, 1, 2, 3]).contiguous()]
     sparse = importlib.import_module("paddle_ext.sparse")
     x = sparse.sparse_coo_tensor(sites.T, features, [*grid, 128])
     return lambda: [sparse.to_dense(x, channels_first=True)]
 
 
+THIN_STREET = partial(street, 150)
 CASES = [
     *(
         case(f"batch_norm.{task}{suffix}", shape, network, ("paddle", "spconv"), cloud, [(width,)], task == "train")
@@ -125,16 +129,17 @@ CASES = [
         )
         for task in ("eval", "train")
     ),
-    case("sparse_tensor.to_dense", "street from above, 128", birds_eye, ["spconv"]),
+    case("sparse_tensor.to_dense", "street from above, 128", birds_eye, ("paddle", "spconv")),
     # Stock Paddle's convolution is quadratic in the points, so it runs only on the small scan.
-    case(
-        "sparse_conv.small",
-        "thin street, 32 → 32",
-        network,
-        ("paddle", "spconv"),
-        partial(street, 150),
-        [(32, 32, 1)],
-        False,
+    *(
+        case(f"sparse_conv.small{name}", f"thin street, {shape}", network, ("paddle", "spconv"), THIN_STREET, *task)
+        for name, shape, *task in (
+            ("", "32 → 32", [(32, 32, 1)], False),
+            (".strided", "32 → 64, stride 2", [(32, 64, 2)], False),
+            (".train", "64 → 64", [(64, 64, 1)], True),
+            (".backbone", "8 convolutions", BACKBONE, False),
+            (".backbone.train", "8 convolutions", BACKBONE, True),
+        )
     ),
     *(
         case(

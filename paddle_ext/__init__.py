@@ -2,7 +2,7 @@
 
 from . import nn, sparse, testing
 from ._patch import patch, unpatch
-from ._runtime import defer_errors, empty_cache, get_num_threads, info, set_num_threads
+from ._runtime import defer_errors, empty_cache, get_num_threads, info, set_num_threads, stock_ops
 from ._version import __version__
 
 __all__ = [
@@ -15,6 +15,7 @@ __all__ = [
     "patch",
     "set_num_threads",
     "sparse",
+    "stock_ops",
     "testing",
     "unpatch",
 ]

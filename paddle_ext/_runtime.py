@@ -1,15 +1,17 @@
-"""Threads, the instruction set and the memory cache."""
+"""Settings: threads, the back end, the instruction set and the memory cache."""
 
 from __future__ import annotations
 
+import contextlib
 import math
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import paddle
 
-from . import _checks
+from . import _checks, _paddle
 from ._entry import named
 from ._errors import ArgumentValueError
 from ._ops import devices, kernels
@@ -93,6 +95,29 @@ def defer_errors(enabled: bool = True) -> None:
         >>> paddle_ext.defer_errors(False)
     """
     kernels.defer_errors(_checks.flag("enabled", enabled))
+
+
+@contextlib.contextmanager
+def stock_ops() -> Iterator[None]:
+    """A context in which each of our ops is its twin: the same maths, composed of Paddle's own ops.
+
+    A model exported in it loads without this package, on any device, and can be converted to ONNX. It holds for the
+    calling thread. `to_static` functions are traced again, so that no graph crosses into or out of it.
+
+    Examples:
+        >>> import tempfile
+        >>> layer, specs = paddle_ext.nn.RowConv(8, 2), [paddle.static.InputSpec([None, None, 8])]
+        >>> with tempfile.TemporaryDirectory() as directory, paddle_ext.stock_ops():
+        ...     paddle.jit.save(layer, f"{directory}/model", specs)
+    """
+    _paddle.keep_full_graphs_apart(kernels.stock_only.get)
+    _paddle.forget_partial_graphs()
+    before = kernels.stock_only.set(True)
+    try:
+        yield
+    finally:
+        kernels.stock_only.reset(before)
+        _paddle.forget_partial_graphs()
 
 
 def info() -> dict[str, Any]:

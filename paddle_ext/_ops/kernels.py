@@ -9,6 +9,7 @@ import re
 import struct
 import warnings
 from collections.abc import Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import paddle
@@ -23,6 +24,7 @@ _requested = os.environ.get("PADDLE_EXT_BACKEND") or "native"
 library = load() if _checks.choice("PADDLE_EXT_BACKEND", _requested, ("native", "composed")) == "native" else None
 
 deferring = False
+stock_only = ContextVar("stock_only", default=False)  # Whether this thread is inside `stock_ops`.
 
 # Paddle wraps a kernel's message as "(InvalidArgument) op: message (at file:line)".
 _KERNEL_MESSAGE = re.compile(r"\(\w+\) [\w ]+: (.*?) \(at custom_ops/", re.DOTALL)
@@ -36,7 +38,7 @@ _REFUSALS = {
 
 def can_run(tensor: Tensor, *, quiet: bool = False) -> bool:
     """Whether the ops have kernels for this tensor's device. Unless `quiet`, warns if a GPU could have had one."""
-    if library is None:
+    if library is None or stock_only.get():
         return False
     device = _paddle.device_of(tensor)
     if device == "cpu":
@@ -91,7 +93,7 @@ def call(op: str, *inputs: Tensor | Sequence[Tensor] | None, **attributes: Any) 
 
 def try_unchecked(op: str, inputs: tuple[Any, ...], attributes: dict[str, Any]) -> list[Tensor] | None:
     """For a short cut. None unless the inputs are CPU tensors that need no gradient, and the binding accepts them."""
-    if library is None or library.call_directly is None:
+    if library is None or library.call_directly is None or stock_only.get():
         return None
     return library.call_directly(op, inputs, attributes, paddle.is_grad_enabled(), True)
 

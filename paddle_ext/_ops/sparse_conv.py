@@ -129,7 +129,7 @@ class _TwinMap:
     coarse_rows: Any
 
     def can_run(self) -> bool:
-        return True
+        return not kernels.can_run(self.pairs_by_tap[0][0])
 
     def convolve(self, x: Tensor, weight: Tensor, bias: Tensor | None, kind: Kind, groups: int) -> Tensor:
         transposed = kind == "transposed"

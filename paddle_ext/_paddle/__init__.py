@@ -50,7 +50,7 @@ from .tensors import (
     tensor_from,
     wide_dtype,
 )
-from .tracing import in_graph, in_old_static_mode, in_to_static_mode, traced, untraced, writing_in_graph
+from .tracing import forget_partial_graphs, keep_full_graphs_apart, in_graph, in_old_static_mode, in_to_static_mode, traced, untraced, writing_in_graph
 
 __all__ = [
     "CUSTOM_OPS_TAKE_SPARSE",
@@ -69,6 +69,7 @@ __all__ = [
     "device_type",
     "dtype_of",
     "eagerly_on",
+    "forget_partial_graphs",
     "gradient_of",
     "half_dtype",
     "has_hooks",
@@ -84,6 +85,7 @@ __all__ = [
     "is_eager",
     "is_initialized",
     "is_tensor",
+    "keep_full_graphs_apart",
     "layers_in_order",
     "moved_to",
     "norm_state",

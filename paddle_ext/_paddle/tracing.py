@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar, cast
 
@@ -15,7 +16,16 @@ from paddle.base.dygraph.base import _convert_into_variable, in_to_static_mode
 from .stock import detach
 from .tensors import is_eager
 
-__all__ = ["in_graph", "in_old_static_mode", "in_to_static_mode", "traced", "untraced", "writing_in_graph"]
+__all__ = [
+    "forget_partial_graphs",
+    "in_graph",
+    "in_old_static_mode",
+    "in_to_static_mode",
+    "keep_full_graphs_apart",
+    "traced",
+    "untraced",
+    "writing_in_graph",
+]
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 _MARKER = getattr(paddle.jit, "marker", None)
@@ -24,6 +34,20 @@ _MARKER = getattr(paddle.jit, "marker", None)
 def in_old_static_mode() -> bool:
     """Whether a program of the kind before PIR is being built."""
     return not paddle.framework.in_dynamic_or_pir_mode()
+
+
+@functools.cache
+def keep_full_graphs_apart(mode: Callable[[], bool]) -> None:
+    """From now on, `to_static` and `jit.save` reuse a full graph only where `mode` answers as it did at its tracing."""
+    key = paddle.jit.dy2static.program_translator.CacheKey
+    stock_hash = key.__hash__
+    key.__hash__ = lambda self: hash((stock_hash(self), True)) if mode() else stock_hash(self)
+
+
+def forget_partial_graphs() -> None:
+    """Those of default `to_static`, whose cache takes no key of ours."""
+    if module := sys.modules.get("paddle.jit.sot.opcode_translator.executor.executor_cache"):
+        module.OpcodeExecutorCache().clear()
 
 
 @contextlib.contextmanager
