@@ -139,7 +139,10 @@ def main() -> None:
     pools = {name: ProcessPoolExecutor(1, multiprocessing.get_context("fork")) for name in (*ON_PADDLE, "torch")}
     workers = {name: pools[name] for name in ON_PADDLE}
     workers |= {name: pools["torch"] for name, module in ON_TORCH.items() if find_spec(module)}
-    lines = ["| Case | Shape | Ours, ms | Twin, ms | Stock Paddle, ms | Peer, ms | Speed-up |", "|---|---|--:|--:|--:|--:|--:|"]
+    lines = [
+        "| Case | Shape | Ours, ms | Twin, ms | Stock Paddle, ms | Peer, ms | Speed-up |",
+        "|---|---|--:|--:|--:|--:|--:|",
+    ]
     print(*lines, sep="\n")
     results = {}
     for name, case in CASES.items():

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import operator
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -88,7 +89,7 @@ def slots(contender: str, count: int, bags: Bags) -> Step:
             return _stock_bag(framework.module, ids, bounds, weight, "sum", sparse=True)
         return framework.functional.embedding_bag(ids, weight, bounds, mode="sum", sparse=True)
 
-    return _sgd_step(framework, weight, lambda: sum(look_up(*pair) for pair in inputs).sum())
+    return _sgd_step(framework, weight, lambda: reduce(operator.add, (look_up(*pair) for pair in inputs)).sum())
 
 
 def _sgd_step(framework: Framework, weight: Any, loss: Callable[[], Any]) -> Step:

@@ -15,7 +15,7 @@ from paddle import Tensor
 from .._errors import ArgumentValueError
 from .._paddle import as_dtype, device_type, dtype_of, in_old_static_mode, is_eager, stock
 from .._paddle.stock import keep, scalar, size, widen
-from . import kernels
+from . import kernels, kl_div_moderate
 
 
 def kl_div(input: Tensor, label: Tensor, reduction: str, log_target: bool) -> Tensor:
@@ -75,6 +75,8 @@ def _plus_infinity(condition: Tensor, loss: Tensor) -> Tensor:
 def _constant_label_twin(input: Tensor, label: Tensor, reduction: str, log_target: bool) -> Tensor:
     """As cheap as stock Paddle, whose kernel is right for probabilities."""
     log_q, target = widen(input), widen(label)
+    if log_target and reduction != "none" and (total := kl_div_moderate.total_from_logs(log_q, target)) is not None:
+        return total / {"sum": 1, "mean": math.prod(input.shape), "batchmean": input.shape[0]}[reduction]
     p = target.exp() if log_target else target
     if log_target and device_type(input) == "cpu":  # Elsewhere it is not worth four more kernels.
         p = p + target.isfinite().astype(p.dtype) * float(np.finfo("float32").tiny)  # An underflow is not a 0.
@@ -139,9 +141,11 @@ def _logits_twin(
 ) -> Tensor:
     student, teacher = widen(input), widen(label)
     if mask is not None:
-        student, teacher = keep(mask.unsqueeze(-1), student), keep(mask.unsqueeze(-1), teacher, -math.inf)
+        student, teacher = keep(mask.unsqueeze(-1), student), keep(mask.unsqueeze(-1), teacher)
     if input.shape[-1] == 0:
         loss = student.sum(-1) + teacher.sum(-1)
+    elif (moderate := kl_div_moderate.by_row_from_logits(student, teacher, temperature, beta)) is not None:
+        loss = moderate
     else:
         q, p = _softmax(student, temperature), _softmax(teacher, temperature)
         if beta in (0, 1):

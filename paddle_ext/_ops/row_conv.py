@@ -11,7 +11,7 @@ from paddle import Tensor
 
 from .._errors import ArgumentValueError
 from .._paddle import as_dtype, dtype_of, is_eager
-from .._paddle.stock import append, concat, keep, positions, size, sum_by, widen
+from .._paddle.stock import append, concat, count_up_to, keep, positions, size, sum_by, widen
 from . import kernels
 
 _ALL_FRAMES = 2**62
@@ -89,7 +89,7 @@ def _correlate(frames: Tensor, weight: Tensor, past: int) -> Tensor:
 def _correlate_packed(x: Tensor, weight: Tensor, lengths: Tensor, past: int) -> Tensor:
     """Lays the sequences out as one, with enough zeros between them."""
     frames, gap = positions(size(x) + 1), weight.shape[0] - 1
-    places = frames + gap * paddle.searchsorted(append(lengths.astype("int64"), 1).cumsum(), frames, right=True)
+    places = frames + gap * count_up_to(append(lengths.astype("int64"), 1).cumsum(0), size(frames))
     spread = sum_by(places, append(x, 0), size(x) + 1 + gap * size(lengths))
     return paddle.gather(_correlate(spread.unsqueeze(0), weight, past).squeeze(0), places)[:-1]
 
@@ -97,6 +97,13 @@ def _correlate_packed(x: Tensor, weight: Tensor, lengths: Tensor, past: int) -> 
 def _within(lengths: Tensor, frames: Tensor) -> Tensor:
     """[batch, time, 1]."""
     return (positions(size(frames, 1) + 1) < lengths.astype("int64").unsqueeze(1))[:, :-1].unsqueeze(2)
+
+
+def _finish(sums: Tensor, filter: Filter) -> Tensor:
+    out = sums if filter.bias is None else sums + widen(filter.bias)
+    if not filter.act:
+        return out
+    return keep(~(out <= 0), out) if filter.act == "relu" else getattr(F, filter.act)(out)
 
 
 def _row_conv_twin(x: Tensor, filter: Filter, lengths: Tensor | None, past: int, held: int) -> Tensor:
@@ -112,10 +119,7 @@ def _row_conv_twin(x: Tensor, filter: Filter, lengths: Tensor | None, past: int,
         out = _correlate_packed(frames, weight, lengths, past)
     else:
         out = _correlate(frames.unsqueeze(0), weight, past).squeeze(0)
-    if filter.bias is not None:
-        out = out + widen(filter.bias)
-    if filter.act:
-        out = keep(~(out <= 0), out) if filter.act == "relu" else getattr(F, filter.act)(out)
+    out = _finish(out, filter)
     if inside is not None:
         out = keep(inside, out)
     return as_dtype(out[:, :-held] if held else out, dtype_of(x))
@@ -131,7 +135,10 @@ def _push_twin(chunk: Tensor, history: Tensor | None, filter: Filter, lengths: T
     if held:
         before = paddle.zeros([size(chunk), held, channels], frames.dtype) if history is None else widen(history)
         frames = concat([before, frames], 1)
-    out = _row_conv_twin(frames, filter, None, 0, held)
+    if chunk.shape[1] == 1:
+        out = _finish((frames * widen(filter.weight)).sum(1, keepdim=True), filter)
+    else:
+        out = _row_conv_twin(frames, filter, None, 0, held)
     if lengths is None or not held:
         next_history = _recent_frames_twin(None, frames, held)
     else:

@@ -16,7 +16,7 @@ import paddle
 from paddle import Tensor
 
 from .._paddle import as_dtype, dtype_of, is_eager
-from .._paddle.stock import append, distinct, keep, positions, size, stable_order, sum_by, widen
+from .._paddle.stock import append, count_up_to, distinct, keep, positions, search, size, stable_order, sum_by, widen
 from . import kernels
 from .grid import cell_count, column, keys_of, strides_of, with_sentinel
 
@@ -141,14 +141,14 @@ class _TwinMap:
             sources, targets = (coarse, fine) if transposed else (fine, coarse)
             by_group = paddle.gather(padded, sources).reshape([-1, groups, depth]).transpose([1, 0, 2])
             products = paddle.matmul(by_group, matrix).transpose([1, 0, 2]).reshape([-1, channels])
-            out = sum_by(targets, products, rows) if out is None else paddle.index_add(out, targets, 0, products)
+            out = sum_by(targets, products, rows, onto=out)
         assert out is not None
         return as_dtype((out if bias is None else out + widen(bias))[:-1], dtype_of(x))
 
     def windows(self) -> tuple[Tensor, Tensor]:
         sources, targets = (paddle.concat(list(side)) for side in zip(*self.pairs_by_tap))
         order = stable_order(targets)
-        offsets = paddle.searchsorted(paddle.gather(targets, order), positions(self.coarse_rows + 1))
+        offsets = count_up_to(targets + 1, self.coarse_rows + 1)
         return paddle.gather(sources, order)[: -len(self.pairs_by_tap)], offsets
 
 
@@ -178,7 +178,7 @@ def _neighbour_map_twin(fine: Tensor, coarse: Tensor, geometry: Geometry) -> _Tw
     is_sentinel = positions(size(coarse, 1) + 1) == size(coarse, 1)
     taps = []
     for wanted in _keys_by_tap(coarse, geometry, to_fine=True):
-        places = paddle.searchsorted(ordered, wanted)
+        places = search(ordered, wanted)
         found = (paddle.gather(ordered, places) == wanted) & (wanted != outside)
         targets = paddle.nonzero(found | is_sentinel).flatten()
         taps.append((paddle.gather(order, paddle.gather(places, targets)), targets))

@@ -50,7 +50,16 @@ from .tensors import (
     tensor_from,
     wide_dtype,
 )
-from .tracing import forget_partial_graphs, keep_full_graphs_apart, in_graph, in_old_static_mode, in_to_static_mode, traced, untraced, writing_in_graph
+from .tracing import (
+    forget_partial_graphs,
+    in_graph,
+    in_old_static_mode,
+    in_to_static_mode,
+    keep_full_graphs_apart,
+    traced,
+    untraced,
+    writing_in_graph,
+)
 
 __all__ = [
     "CUSTOM_OPS_TAKE_SPARSE",

@@ -1,12 +1,13 @@
 """Stock ops, wrapped so that they work eagerly and in a graph, and scale: `paddle.unique` is quadratic on the CPU.
 
 Many stock ops fail on empty tensors. Callers therefore append a sentinel item, and slice it off at the end.
+Graphs get only ops that paddle2onnx converts, which rules out searchsorted, index_add and the segment ops.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import paddle
 from paddle import Tensor
@@ -80,10 +81,34 @@ def nonzero(x: Tensor) -> Tensor:
     return ~(x.abs() <= 0)
 
 
+def _placed(places: Tensor, values: Tensor, count: Any) -> Tensor:
+    return paddle.scatter(paddle.zeros([count], values.dtype), places, values)
+
+
+class Ranking(NamedTuple):
+    """Integer keys in ascending order."""
+
+    order: Tensor  # Where each one was.
+    ranks: Tensor  # Its place among the distinct keys.
+    distinct: Tensor
+
+    @classmethod
+    def of(cls, keys: Tensor) -> Ranking:
+        order = paddle.argsort(keys)
+        ordered = paddle.gather(keys, order)
+        previous = paddle.gather(ordered, (positions(size(keys)) - 1).clip(min=0))
+        ranks = (ordered != previous).astype("int64").cumsum(0)
+        return cls(order, ranks, _placed(ranks, ordered, ranks[-1] + 1))
+
+    def as_given(self, values: Tensor) -> Tensor:
+        """Values that follow the sorted keys, in the keys' first order."""
+        return _placed(self.order, values, size(values))
+
+
 def distinct(keys: Tensor) -> tuple[Tensor, Tensor]:
     """The distinct keys in ascending order, and each key's place among them."""
-    ordered = paddle.unique_consecutive(paddle.sort(keys))
-    return ordered, paddle.searchsorted(ordered, keys)
+    ranking = Ranking.of(keys)
+    return ranking.distinct, ranking.as_given(ranking.ranks)
 
 
 def stable_order(ranks: Tensor) -> Tensor:
@@ -91,11 +116,39 @@ def stable_order(ranks: Tensor) -> Tensor:
     return paddle.argsort(ranks * size(ranks) + positions(size(ranks)))
 
 
-def sum_by(places: Tensor, values: Tensor, count: Any) -> Tensor:
-    """out[places[i]] += values[i], into `count` rows of zeros."""
-    zeros = paddle.zeros([count, *values.shape[1:]], values.dtype)
-    zeros.stop_gradient = values.stop_gradient  # Paddle 2.6's backward needs a target with a gradient.
-    return paddle.index_add(zeros, places, 0, values)
+def sum_by(places: Tensor, values: Tensor, count: Any, onto: Tensor | None = None) -> Tensor:
+    """out[places[i]] += values[i], into `count` rows that start as `onto`, or as zeros."""
+    if onto is None:
+        onto = paddle.zeros([count, *values.shape[1:]], values.dtype)
+        onto.stop_gradient = values.stop_gradient  # Paddle 2.6's backward needs a target with a gradient.
+    return paddle.scatter_nd_add(onto, places.unsqueeze(1), values)
+
+
+def max_by(places: Tensor, values: Tensor, count: Any) -> Tensor:
+    """The largest of each place's rows, if none is NaN, or 0 if it has none. `places` ascends to count − 1."""
+    if is_eager(values):
+        return paddle.geometric.segment_max(values, places)
+    start = paddle.scatter(paddle.zeros([count, values.shape[1]], values.dtype), places, values)
+    spread = places.unsqueeze(1).expand([-1, values.shape[1]])
+    return paddle.put_along_axis(start, spread, values, 0, "amax", broadcast=False)
+
+
+def count_of(values: Tensor, count: Any) -> Tensor:
+    """How often each of 0 … count − 1 occurs."""
+    return sum_by(values, paddle.ones_like(values), count)
+
+
+def count_up_to(values: Tensor, count: Any) -> Tensor:
+    """For each i of 0 … count − 1, how many of the values are at most i. None may exceed `count`."""
+    return count_of(values, count + 1).cumsum(0)[:-1]
+
+
+def search(ordered: Tensor, keys: Tensor) -> Tensor:
+    """For each key, how many of `ordered` are less."""
+    if is_eager(keys):
+        return paddle.searchsorted(ordered, keys)
+    values, places = distinct(paddle.concat([ordered, keys]))
+    return paddle.gather(count_up_to(places[: size(ordered)] + 1, size(values)), places[size(ordered) :])
 
 
 def take_rows(table: Tensor, rows: Tensor) -> Tensor:

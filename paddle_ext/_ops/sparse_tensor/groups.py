@@ -11,7 +11,7 @@ from paddle import Tensor
 
 from ..._errors import ArgumentIndexError
 from ..._paddle import is_eager
-from ..._paddle.stock import append, distinct, keep, positions, scalar, size, stable_order
+from ..._paddle.stock import append, count_of, count_up_to, distinct, keep, positions, scalar, size, stable_order
 from .. import kernels
 from ..grid import keys_of, with_sentinel
 
@@ -62,15 +62,13 @@ def _group_sites_twin(indices: Tensor, grid: Sequence[int], order: Order, drop_o
     sites = with_sentinel(indices)
     given = keys = keys_of(sites, grid)
     if order == "intersection":
-        ordered = paddle.sort(keys)
-        shared = paddle.searchsorted(ordered, keys, right=True) - paddle.searchsorted(ordered, keys) > 1
-        keys = paddle.where(shared, keys, keys[-1])
+        _, places = distinct(keys)
+        keys = paddle.where(paddle.gather(count_of(places, size(keys)), places) > 1, keys, keys[-1])
     group_keys, group_of = distinct(keys)
     count = size(group_keys)  # The last group is the sentinel's, with every row that is dropped.
 
     def list_members() -> tuple[Tensor, Tensor]:
-        members = stable_order(group_of)
-        return members, paddle.searchsorted(paddle.gather(group_of, members), positions(count))
+        return stable_order(group_of), count_up_to(group_of + 1, count)
 
     members, offsets = list_members()
     if order != "sorted":
@@ -91,5 +89,4 @@ def _has_identical_halves(keys: Tensor) -> Tensor:
 
 def _group_samples_twin(indices: Tensor, batch: int) -> tuple[Tensor, Tensor]:
     samples = append(indices[0].astype("int64"), batch)
-    members = stable_order(samples)
-    return members[:-1], paddle.searchsorted(paddle.gather(samples, members), positions(batch + 1))
+    return stable_order(samples)[:-1], count_up_to(samples + 1, batch + 1)
