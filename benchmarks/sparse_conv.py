@@ -130,15 +130,14 @@ CASES = [
         for task in ("eval", "train")
     ),
     case("sparse_tensor.to_dense", "street from above, 128", birds_eye, ("paddle", "spconv")),
-    # Stock Paddle's convolution is quadratic in the points, so it runs only on the small scan.
+    # Stock Paddle's convolution is quadratic in the points, so it runs only on the small scan. A backbone takes it
+    # half a minute even there, and crashes in the backward pass.
     *(
         case(f"sparse_conv.small{name}", f"thin street, {shape}", network, ("paddle", "spconv"), THIN_STREET, *task)
         for name, shape, *task in (
             ("", "32 → 32", [(32, 32, 1)], False),
             (".strided", "32 → 64, stride 2", [(32, 64, 2)], False),
             (".train", "64 → 64", [(64, 64, 1)], True),
-            (".backbone", "8 convolutions", BACKBONE, False),
-            (".backbone.train", "8 convolutions", BACKBONE, True),
         )
     ),
     *(

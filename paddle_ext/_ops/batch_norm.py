@@ -5,11 +5,16 @@ from __future__ import annotations
 from typing import NamedTuple
 
 import paddle
+import paddle.nn.functional as F
 from paddle import Tensor
 
-from .._paddle import as_dtype, dtype_of, wide_dtype
+from .._paddle import as_dtype, device_type, dtype_of, is_eager, wide_dtype
 from .._paddle.stock import scalar, size
 from . import kernels
+
+# What Paddle's dense kernel is given: the largest epsilon, rows that a CPU sums one by one, and mean over deviation.
+_STOCK_EPSILON, _STOCK_ROWS, _STOCK_OFFSET = 1e-3, 2**18, 4
+_unbiased: dict[str, bool] = {}
 
 
 class Normalised(NamedTuple):
@@ -37,7 +42,8 @@ def batch_norm(
 ) -> Normalised:
     """`mean` and `variance` are the running statistics, which this leaves as they are. Only x may be of a half type."""
     if not kernels.can_run(mean):
-        return _batch_norm_twin(x, weight, bias, mean, variance, epsilon, momentum, batch_statistics)
+        arguments = x, weight, bias, mean, variance, epsilon, momentum, batch_statistics
+        return _try_stock_kernel(*arguments) or _batch_norm_twin(*arguments)
     out, *statistics = kernels.call(
         "batch_norm",
         x,
@@ -58,6 +64,44 @@ def _moments_twin(x: Tensor) -> tuple[Tensor, Tensor]:
     wide, rows = as_dtype(x, "float64"), scalar(size(x), "float64").clip(min=1)
     mean = wide.sum(0) / rows
     return mean, (wide - mean).square().sum(0) / rows
+
+
+def _stock_variance_is_unbiased(like: Tensor) -> bool:
+    """Which variance Paddle's kernel records differs from device to device."""
+    if (device := str(like.place)) not in _unbiased:
+        x, mean, variance = (paddle.to_tensor(each, place=like.place) for each in ([[0.0], [2.0]], [0.0], [0.0]))
+        F.batch_norm(x, mean, variance, paddle.ones_like(mean), paddle.zeros_like(mean), training=True, momentum=0.0)
+        _unbiased[device] = variance.item() > 1.5
+    return _unbiased[device]
+
+
+def _try_stock_kernel(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    mean: Tensor,
+    variance: Tensor,
+    epsilon: float,
+    momentum: float,
+    batch_statistics: bool,
+) -> Normalised | None:
+    """The twin's short cut. None where Paddle's dense kernel would refuse, or where its rounding would show."""
+    if not is_eager(x) or weight is None or bias is None or not 0 < epsilon <= _STOCK_EPSILON or 0 in x.shape:
+        return None
+    rows = x.shape[0]
+    if rows < 2 or x.dtype != mean.dtype or (batch_statistics and rows > _STOCK_ROWS and device_type(x) == "cpu"):
+        return None
+    used = (paddle.zeros_like(mean), paddle.zeros_like(variance)) if batch_statistics else (mean, variance)
+    options = {"training": True, "momentum": 0.0, "epsilon": epsilon, "use_global_stats": not batch_statistics}
+    copies = used if batch_statistics else [each.detach().clone() for each in used]  # Backward reads them later.
+    out = F.batch_norm(x, *copies, weight, bias, **options)
+    if not (used[0].numpy() ** 2 <= _STOCK_OFFSET**2 * used[1].numpy()).all():
+        return None
+    if not batch_statistics:
+        return Normalised(out, mean, variance)
+    correction = (rows - 1) / rows if _stock_variance_is_unbiased(x) else 1
+    share = scalar(1 - momentum, mean.dtype)
+    return Normalised(out, mean.lerp(used[0], share), variance.lerp(used[1] * correction, share))
 
 
 def _batch_norm_twin(

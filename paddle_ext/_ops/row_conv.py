@@ -15,6 +15,7 @@ from .._paddle.stock import append, concat, count_up_to, keep, positions, size, 
 from . import kernels
 
 _ALL_FRAMES = 2**62
+_FEW_FRAMES = 16  # Up to this many, a product and a sum for each frame beat the twin's convolution.
 
 
 class Filter(NamedTuple):
@@ -77,6 +78,9 @@ def _correlate(frames: Tensor, weight: Tensor, past: int) -> Tensor:
         taps = min(taps, frames.shape[1] + past)
     # Gathering makes the weight's gradient contiguous. DataParallel's reducer misreads a transposed one.
     filters = paddle.gather(weight, positions(taps)).T.reshape([channels, 1, 1, taps])
+    if is_eager(frames):  # The CPU predictor would misread channels that come last.
+        padding = [0, 0, past, taps - 1 - past]
+        return F.conv2d(frames.unsqueeze(1), filters, padding=padding, groups=channels, data_format="NHWC").squeeze(1)
     images = frames.transpose([0, 2, 1]).unsqueeze(2)
     if frames.shape[1] > 0:
         out = F.conv2d(images, filters, padding=[0, 0, past, taps - 1 - past], groups=channels)
@@ -135,8 +139,9 @@ def _push_twin(chunk: Tensor, history: Tensor | None, filter: Filter, lengths: T
     if held:
         before = paddle.zeros([size(chunk), held, channels], frames.dtype) if history is None else widen(history)
         frames = concat([before, frames], 1)
-    if chunk.shape[1] == 1:
-        out = _finish((frames * widen(filter.weight)).sum(1, keepdim=True), filter)
+    if 0 < chunk.shape[1] <= _FEW_FRAMES:
+        windows = [frames[:, t : t + held + 1] for t in range(chunk.shape[1])] if chunk.shape[1] > 1 else [frames]
+        out = _finish(concat([(window * widen(filter.weight)).sum(1, keepdim=True) for window in windows], 1), filter)
     else:
         out = _row_conv_twin(frames, filter, None, 0, held)
     if lengths is None or not held:

@@ -152,10 +152,10 @@ def search(ordered: Tensor, keys: Tensor) -> Tensor:
 
 
 def take_rows(table: Tensor, rows: Tensor) -> Tensor:
-    """On the CPU, gather has no float16 kernel, and embedding none for bytes."""
+    """On the CPU, embedding is the faster, but has no kernel for bytes."""
     if is_eager(table):
         rows = moved_to(rows, table.place)
-    return paddle.nn.functional.embedding(rows, table) if dtype_of(table) == "float16" else paddle.gather(table, rows)
+    return paddle.gather(table, rows) if dtype_of(table) == "uint8" else paddle.nn.functional.embedding(rows, table)
 
 
 @paddle.no_grad()

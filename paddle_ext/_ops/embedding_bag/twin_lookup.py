@@ -55,7 +55,7 @@ class RowUses:
     def spread(self, by_row: Tensor) -> Tensor:
         """A gather whose gradient is `sum`."""
         for places, _ in reversed(self._steps):
-            by_row = paddle.gather(by_row, places)
+            by_row = take_rows(by_row, places)
         return by_row
 
 
@@ -74,12 +74,15 @@ class Lookup:
             self.shape = [size(starts) - 1]
         self.count, self.ids = size(starts), append(ids, 0)
         self.weights = None if bags.weights is None else append(bags.weights.reshape([size(ids)]), 0).unsqueeze(1)
-        self.bag_of = count_up_to(starts, size(self.ids)) - 1
-        if bags.padding_idx is not None:
+        ends = append(starts, size(self.ids))[1:]
+        self.bag_of = count_up_to(ends, size(self.ids))
+        if bags.padding_idx is None:
+            self.lengths = ends - starts
+        else:
             places = paddle.nonzero(append(ids, bags.padding_idx + 1) != bags.padding_idx).flatten()
             self.ids, self.bag_of = paddle.gather(self.ids, places), paddle.gather(self.bag_of, places)
             self.weights = None if self.weights is None else paddle.gather(self.weights, places)
-        self.lengths = count_of(self.bag_of, self.count)
+            self.lengths = count_of(self.bag_of, self.count)
         self._steps = [(self.bag_of, self.count)] if _is_one_run(self.lengths) else self._through_runs()
 
     def _through_runs(self) -> list[tuple[Tensor, int]]:
@@ -121,8 +124,8 @@ class Lookup:
     def _scaled_by_frequency(self, values: Tensor) -> Tensor:
         """The same values, with the slope of `scaled`. An infinity is the same when scaled, and its difference NaN."""
         uses = RowUses(self.ids)
-        counts = uses.spread(uses.sum((self.bag_of < self.count - 1).astype("int64")))
-        scaled = values / counts.clip(min=1).astype(values.dtype).unsqueeze(1)
+        counts = uses.spread(uses.sum((self.bag_of < self.count - 1).astype(values.dtype).unsqueeze(1)))
+        scaled = values / counts.clip(min=1)
         return paddle.where(values.isfinite(), values.detach() + (scaled - scaled.detach()), scaled)
 
     def _sum_by_bag(self, values: Tensor) -> Tensor:
