@@ -15,6 +15,7 @@ from . import _checks, _paddle
 from ._entry import named
 from ._errors import ArgumentValueError
 from ._ops import devices, kernels
+from ._paddle.stock import stock_only
 from ._version import __version__
 
 _MAX_THREADS = 1024
@@ -110,13 +111,13 @@ def stock_ops() -> Iterator[None]:
         >>> with tempfile.TemporaryDirectory() as directory, paddle_ext.stock_ops():
         ...     paddle.jit.save(layer, f"{directory}/model", specs)
     """
-    _paddle.keep_full_graphs_apart(kernels.stock_only.get)
+    _paddle.keep_full_graphs_apart(stock_only.get)
     _paddle.forget_partial_graphs()
-    before = kernels.stock_only.set(True)
+    before = stock_only.set(True)
     try:
         yield
     finally:
-        kernels.stock_only.reset(before)
+        stock_only.reset(before)
         _paddle.forget_partial_graphs()
 
 

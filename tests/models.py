@@ -94,7 +94,45 @@ class Recommender(paddle.nn.Layer):
         return [rng.integers(0, 9, offsets[-1]), offsets, rng.uniform(0.5, 1, offsets[-1]).astype(np.float32)]
 
 
-MODELS = {"unet": UNet, "pillars": Pillars, "stream": Stream, "recommender": Recommender}
+class Server(paddle.nn.Layer):
+    specs = (InputSpec([None, None, 5], "float32"), InputSpec([None, 4, 5], "float32"), InputSpec([None], "int64"))
+
+    def __init__(self):
+        super().__init__()
+        self.filter = nn.RowConv(5, 3, "relu", bias_attr=paddle.nn.initializer.Uniform(), past_context_size=1)
+
+    def forward(self, chunk, history, lengths):
+        return (
+            *self.filter.push(chunk, history),
+            *self.filter.push(chunk, history, lengths),
+            self.filter(chunk, lengths),
+        )
+
+    @staticmethod
+    def inputs(rng, size):
+        return [*(rng.standard_normal((3, t, 5), np.float32) for t in (size, 4)), rng.integers(0, size + 1, 3)]
+
+
+class Ranker(paddle.nn.Layer):
+    specs = Recommender.specs[:2]
+
+    def __init__(self):
+        super().__init__()
+        options = {"mode": ["sum", "max", "sqrtn"], "padding_idx": [None, 2], "features": [0, 1, 0]}
+        self.tables = nn.EmbeddingBagCollection([(9, 3), (11, 5)], optimizer="adam", **options)
+        self.served = nn.QuantizedEmbeddingBagCollection.from_float(self.tables, 4)
+
+    def forward(self, ids, offsets):
+        exact, served = self.tables(ids, offsets), self.served(ids, offsets)
+        return exact, served, nn.functional.js_div_with_logits(exact, -served, 0.3, 0.1, "none")
+
+    @staticmethod
+    def inputs(rng, size):
+        offsets = np.concatenate([[0], rng.integers(0, 5, 3 * size).cumsum()]).astype(np.int64)
+        return [rng.integers(0, 9, offsets[-1]), offsets]
+
+
+MODELS = {build.__name__.lower(): build for build in (UNet, Pillars, Stream, Recommender, Server, Ranker)}
 SIZES = (4, 1, 0, 9)
 
 

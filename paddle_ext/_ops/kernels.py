@@ -9,7 +9,6 @@ import re
 import struct
 import warnings
 from collections.abc import Sequence
-from contextvars import ContextVar
 from typing import Any
 
 import paddle
@@ -18,13 +17,13 @@ from paddle import Tensor
 from .. import _checks, _paddle
 from .._build.library import load
 from .._errors import ArgumentIndexError, ArgumentTypeError, ArgumentValueError, OutOfMemoryError
+from .._paddle.stock import stock_only
 from . import devices
 
 _requested = os.environ.get("PADDLE_EXT_BACKEND") or "native"
 library = load() if _checks.choice("PADDLE_EXT_BACKEND", _requested, ("native", "composed")) == "native" else None
 
 deferring = False
-stock_only = ContextVar("stock_only", default=False)  # Whether this thread is inside `stock_ops`.
 
 # Paddle wraps a kernel's message as "(InvalidArgument) op: message (at file:line)".
 _KERNEL_MESSAGE = re.compile(r"\(\w+\) [\w ]+: (.*?) \(at custom_ops/", re.DOTALL)

@@ -14,7 +14,7 @@ from paddle import Tensor
 
 from .._errors import ArgumentValueError
 from .._paddle import as_dtype, device_type, dtype_of, in_old_static_mode, is_eager, stock
-from .._paddle.stock import keep, scalar, size, widen
+from .._paddle.stock import expm1, keep, scalar, size, widen
 from . import kernels, kl_div_moderate
 
 
@@ -122,7 +122,7 @@ def _kl_by_row(first: _Distribution, second: _Distribution) -> Tensor:
     (in_p, p, log_p), (in_q, q, log_q) = first, second
     d = log_q - log_p
     near = in_p & in_q & (d.abs() < 1)
-    terms = paddle.where(near, p * (keep(near, d).expm1() - d), q - p - p * d)
+    terms = paddle.where(near, p * (expm1(keep(near, d)) - d), q - p - p * d)
     return _plus_infinity((in_p & ~in_q).any(-1), terms.sum(-1))
 
 
@@ -131,7 +131,7 @@ def _js_by_row(a: _Distribution, b: _Distribution, share: float) -> Tensor:
     farthest, c = 80.0 if dtype_of(a.log) == "float32" else 700.0, scalar(share, a.log.dtype)
     d = keep(b.present, keep(a.present, b.log - a.log, farthest), -farthest)
     near = keep(~(d > farthest), d, farthest)
-    log_m_over_a = (c * near.expm1()).log1p()
+    log_m_over_a = (c * expm1(near)).log1p()
     of_a, of_b = a.probability * (near - d - log_m_over_a), b.probability * (near - log_m_over_a)
     return ((1 - c) * of_a + c * of_b).sum(-1)
 

@@ -11,7 +11,20 @@ from paddle import Tensor
 
 from .._errors import ArgumentValueError
 from .._paddle import as_dtype, dtype_of, is_eager
-from .._paddle.stock import append, concat, count_up_to, keep, positions, size, sum_by, widen
+from .._paddle.stock import (
+    append,
+    concat,
+    count_up_to,
+    keep,
+    positions,
+    rearranged,
+    size,
+    span,
+    sum_by,
+    take_rows,
+    widen,
+    without_last,
+)
 from . import kernels
 
 _ALL_FRAMES = 2**62
@@ -78,29 +91,23 @@ def _correlate(frames: Tensor, weight: Tensor, past: int) -> Tensor:
         taps = min(taps, frames.shape[1] + past)
     # Gathering makes the weight's gradient contiguous. DataParallel's reducer misreads a transposed one.
     filters = paddle.gather(weight, positions(taps)).T.reshape([channels, 1, 1, taps])
+    options = {"padding": [0, 0, past, taps - 1 - past], "groups": channels}
     if is_eager(frames):  # The CPU predictor would misread channels that come last.
-        padding = [0, 0, past, taps - 1 - past]
-        return F.conv2d(frames.unsqueeze(1), filters, padding=padding, groups=channels, data_format="NHWC").squeeze(1)
-    images = frames.transpose([0, 2, 1]).unsqueeze(2)
-    if frames.shape[1] > 0:
-        out = F.conv2d(images, filters, padding=[0, 0, past, taps - 1 - past], groups=channels)
-    else:  # One more frame, since there may turn out to be none.
-        zeros = paddle.zeros([size(frames), channels, 1, taps - past], frames.dtype)
-        out = F.conv2d(concat([images, zeros], 3), filters, padding=[0, 0, past, 0], groups=channels)[:, :, :, :-1]
-    return out.squeeze(2).transpose([0, 2, 1])
+        return F.conv2d(frames.unsqueeze(1), filters, **options, data_format="NHWC").squeeze(1)
+    return F.conv2d(frames.transpose([0, 2, 1]).unsqueeze(2), filters, **options).squeeze(2).transpose([0, 2, 1])
 
 
 def _correlate_packed(x: Tensor, weight: Tensor, lengths: Tensor, past: int) -> Tensor:
-    """Lays the sequences out as one, with enough zeros between them."""
-    frames, gap = positions(size(x) + 1), weight.shape[0] - 1
+    """Lays the sequences out as one, with enough zeros between them. The last row of x is a sentinel."""
+    frames, gap = positions(size(x)), weight.shape[0] - 1
     places = frames + gap * count_up_to(append(lengths.astype("int64"), 1).cumsum(0), size(frames))
-    spread = sum_by(places, append(x, 0), size(x) + 1 + gap * size(lengths))
-    return paddle.gather(_correlate(spread.unsqueeze(0), weight, past).squeeze(0), places)[:-1]
+    spread = sum_by(places, x, size(x) + gap * size(lengths))
+    return paddle.gather(_correlate(spread.unsqueeze(0), weight, past).squeeze(0), places)
 
 
 def _within(lengths: Tensor, frames: Tensor) -> Tensor:
     """[batch, time, 1]."""
-    return (positions(size(frames, 1) + 1) < lengths.astype("int64").unsqueeze(1))[:, :-1].unsqueeze(2)
+    return (positions(size(frames, 1) + 1) < lengths.unsqueeze(1))[:, :-1].unsqueeze(2)
 
 
 def _finish(sums: Tensor, filter: Filter) -> Tensor:
@@ -110,51 +117,64 @@ def _finish(sums: Tensor, filter: Filter) -> Tensor:
     return keep(~(out <= 0), out) if filter.act == "relu" else getattr(F, filter.act)(out)
 
 
+def _sequence_twin(x: Tensor, filter: Filter, lengths: Tensor | None, past: int) -> Tensor:
+    """For a matrix, which is one sequence or several packed."""
+    frames, weight = append(widen(x), 0), widen(filter.weight)
+    if lengths is None:
+        return without_last(_finish(_correlate(frames.unsqueeze(0), weight, past).squeeze(0), filter))
+    return without_last(_finish(_correlate_packed(frames, weight, lengths, past), filter))
+
+
+def _batch_twin(x: Tensor, filter: Filter, lengths: Tensor | None, past: int, held: int) -> Tensor:
+    """`lengths` counts the frames that are answered."""
+    frames, weight = widen(x), widen(filter.weight)
+    # Where a graph's size may turn out to be 0, it gets one more sequence, or frame.
+    more_sequences, more_frames = x.shape[0] < 0, x.shape[1] < 0
+    frames = append(frames, 0, axis=1) if more_frames else frames
+    frames = append(frames, 0) if more_sequences else frames
+    if lengths is not None:
+        lengths = append(lengths.astype("int64"), 0) if more_sequences else lengths.astype("int64")
+        frames = keep(_within(lengths + held, frames), frames)
+    unanswered = held + more_frames
+    if held == weight.shape[0] - 1 and not past and 0 < x.shape[1] - held <= _FEW_FRAMES:
+        windows = (frames[:, t : t + held + 1] for t in range(x.shape[1] - held))
+        out, unanswered = paddle.stack([(window * weight).sum(1) for window in windows], 1), 0
+    else:
+        out = _correlate(frames, weight, past)
+    out = _finish(out, filter)
+    out = out if lengths is None else keep(_within(lengths, out), out)
+    if unanswered or more_sequences:
+        return rearranged(lambda each: each[: -1 if more_sequences else None, : -unanswered or None], out)
+    return out
+
+
 def _row_conv_twin(x: Tensor, filter: Filter, lengths: Tensor | None, past: int, held: int) -> Tensor:
     if lengths is not None and is_eager(lengths):
         _check_lengths(lengths.numpy(), x.shape[-2], x.ndim == 2)
-    frames, weight, inside = widen(x), widen(filter.weight), None
-    if x.ndim == 3 and lengths is not None:
-        inside = _within(lengths, x)
-        out = _correlate(keep(inside, frames), weight, past)
-    elif x.ndim == 3:
-        out = _correlate(frames, weight, past)
-    elif lengths is not None:
-        out = _correlate_packed(frames, weight, lengths, past)
-    else:
-        out = _correlate(frames.unsqueeze(0), weight, past).squeeze(0)
-    out = _finish(out, filter)
-    if inside is not None:
-        out = keep(inside, out)
-    return as_dtype(out[:, :-held] if held else out, dtype_of(x))
+    out = _batch_twin(x, filter, lengths, past, held) if x.ndim == 3 else _sequence_twin(x, filter, lengths, past)
+    return as_dtype(out, dtype_of(x))
 
 
 def _push_twin(chunk: Tensor, history: Tensor | None, filter: Filter, lengths: Tensor | None) -> tuple[Tensor, Tensor]:
     held, channels = filter.weight.shape[0] - 1, filter.weight.shape[1]
     frames = widen(chunk)
-    if lengths is not None:
-        if is_eager(lengths):
-            _check_lengths(lengths.numpy(), chunk.shape[1], packed=False)
-        frames = keep(_within(lengths, chunk), frames)
+    if lengths is not None and is_eager(lengths):
+        _check_lengths(lengths.numpy(), chunk.shape[1], packed=False)
     if held:
         before = paddle.zeros([size(chunk), held, channels], frames.dtype) if history is None else widen(history)
         frames = concat([before, frames], 1)
-    if 0 < chunk.shape[1] <= _FEW_FRAMES:
-        windows = [frames[:, t : t + held + 1] for t in range(chunk.shape[1])] if chunk.shape[1] > 1 else [frames]
-        out = _finish(concat([(window * widen(filter.weight)).sum(1, keepdim=True) for window in windows], 1), filter)
-    else:
-        out = _row_conv_twin(frames, filter, None, 0, held)
     if lengths is None or not held:
         next_history = _recent_frames_twin(None, frames, held)
     else:
-        first_rows = positions(size(chunk)) * size(frames, 1) + lengths.astype("int64")
-        rows = (first_rows.unsqueeze(1) + positions(held)).flatten()
-        next_history = paddle.gather(frames.reshape([-1, channels]), rows).reshape([-1, held, channels])
-    if lengths is not None:
-        out = keep(_within(lengths, chunk), out)
+        first_rows = append(positions(size(chunk)) * size(frames, 1) + lengths.astype("int64"), 0)
+        rows = append(frames, 0).reshape([-1, channels])
+        next_history = without_last(take_rows(rows, first_rows.unsqueeze(1) + positions(held)))
+    out = _batch_twin(frames, filter, lengths, 0, held)
     return as_dtype(out, dtype_of(chunk)), as_dtype(next_history, dtype_of(chunk))
 
 
 def _recent_frames_twin(state: Tensor | None, chunk: Tensor, most: int | None) -> Tensor:
     frames = chunk if state is None else concat([state, chunk], 1)
-    return frames if most is None else paddle.assign(frames[:, -most:] if most else frames[:, :0])
+    if most is None:
+        return frames
+    return paddle.assign(span(frames, -most, None, 1) if most else span(frames, 0, 0, 1))

@@ -16,7 +16,19 @@ import paddle
 from paddle import Tensor
 
 from .._paddle import as_dtype, dtype_of, is_eager
-from .._paddle.stock import append, count_up_to, distinct, keep, positions, search, size, stable_order, sum_by, widen
+from .._paddle.stock import (
+    Ranking,
+    append,
+    count_up_to,
+    keep,
+    positions,
+    search,
+    size,
+    stable_order,
+    sum_by,
+    widen,
+    without_last,
+)
 from . import kernels
 from .grid import cell_count, column, keys_of, strides_of, with_sentinel
 
@@ -143,7 +155,7 @@ class _TwinMap:
             products = paddle.matmul(by_group, matrix).transpose([1, 0, 2]).reshape([-1, channels])
             out = sum_by(targets, products, rows, onto=out)
         assert out is not None
-        return as_dtype((out if bias is None else out + widen(bias))[:-1], dtype_of(x))
+        return as_dtype(without_last(out if bias is None else out + widen(bias)), dtype_of(x))
 
     def windows(self) -> tuple[Tensor, Tensor]:
         sources, targets = (paddle.concat(list(side)) for side in zip(*self.pairs_by_tap))
@@ -166,7 +178,8 @@ def _keys_by_tap(indices: Tensor, geometry: Geometry, to_fine: bool) -> Iterator
 
 def _reach_twin(indices: Tensor, geometry: Geometry, transposed: bool) -> Tensor:
     grid = geometry.fine if transposed else geometry.coarse
-    keys, _ = distinct(paddle.concat([distinct(keys)[0] for keys in _keys_by_tap(indices, geometry, transposed)]))
+    keys, outside = paddle.concat(list(_keys_by_tap(indices, geometry, transposed))), column([cell_count(grid)])[0]
+    keys = Ranking.of(paddle.concat([paddle.masked_select(keys, keys != outside), outside])).distinct
     sites = keys.unsqueeze(0) // column(strides_of(grid)) % column([max(1, extent) for extent in grid])
     return sites[:, :-1].astype(indices.dtype)
 
@@ -176,10 +189,11 @@ def _neighbour_map_twin(fine: Tensor, coarse: Tensor, geometry: Geometry) -> _Tw
     order = paddle.argsort(keys)
     ordered, outside = paddle.gather(keys, order), column([cell_count(geometry.fine)])[0]
     is_sentinel = positions(size(coarse, 1) + 1) == size(coarse, 1)
-    taps = []
-    for wanted in _keys_by_tap(coarse, geometry, to_fine=True):
-        places = search(ordered, wanted)
-        found = (paddle.gather(ordered, places) == wanted) & (wanted != outside)
-        targets = paddle.nonzero(found | is_sentinel).flatten()
-        taps.append((paddle.gather(order, paddle.gather(places, targets)), targets))
+    wanted = paddle.stack(list(_keys_by_tap(coarse, geometry, to_fine=True)))
+    by_tap, places = [wanted.shape[0], -1], search(ordered, wanted.flatten())
+    found = (paddle.gather(ordered, places).reshape(by_tap) == wanted) & (wanted != outside)
+    sources, pairs, taps = paddle.gather(order, places).reshape(by_tap), (found | is_sentinel).astype("int32"), []
+    for tap in range(wanted.shape[0]):
+        targets = paddle.nonzero(pairs[tap]).flatten()
+        taps.append((paddle.gather(sources[tap], targets), targets))
     return _TwinMap(taps, size(fine, 1), size(coarse, 1))

@@ -1,12 +1,13 @@
 """Stock ops, wrapped so that they work eagerly and in a graph, and scale: `paddle.unique` is quadratic on the CPU.
 
 Many stock ops fail on empty tensors. Callers therefore append a sentinel item, and slice it off at the end.
-Graphs get only ops that paddle2onnx converts, which rules out searchsorted, index_add and the segment ops.
+Graphs get only ops that paddle2onnx converts, which rules out searchsorted, index_add, expm1 and the segment ops.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import paddle
@@ -22,6 +23,8 @@ from .version import PADDLE_VERSION
 sparse_relu, stock_kl_div = relu, kl_div
 SPARSE_ARITHMETIC = {"add": add, "subtract": subtract, "multiply": multiply}
 KL_DIV_HAS_LOG_TARGET = PADDLE_VERSION >= (3, 0)
+
+stock_only = ContextVar("stock_only", default=False)  # Whether this thread is inside `stock_ops`.
 
 
 def kldiv_loss(input: Tensor, label: Tensor, reduction: str) -> Tensor:
@@ -57,18 +60,50 @@ def positions(count: Any) -> Tensor:
     return paddle.arange(0, count, dtype="int64")
 
 
+def _may_meet_onednn(x: Tensor) -> bool:
+    if is_eager(x) or dtype_of(x) not in ("float32", "bfloat16"):
+        return False
+    return paddle.get_device() == "cpu" or stock_only.get()
+
+
+def rearranged(move: Callable[..., Tensor], *parts: Tensor) -> Tensor:
+    """`move(*parts)`, for a concat, slice, reshape or transpose of tensors that may be empty.
+
+    The CPU predictor gives narrow floats to oneDNN, whose kernels for those then crash. float64 avoids it.
+    """
+    if not _may_meet_onednn(parts[0]):
+        return move(*parts)
+    return move(*(part.astype("float64") for part in parts)).astype(parts[0].dtype)
+
+
 def concat(parts: Sequence[Tensor], axis: int = 0) -> Tensor:
-    """The CPU predictor gives narrow floats to oneDNN, whose concat crashes on an empty part. float64 avoids it."""
-    dtype = dtype_of(parts[0])
-    if len(parts) == 1:
-        return parts[0]
-    if is_eager(parts[0]) or dtype not in ("float32", "bfloat16") or paddle.get_device() != "cpu":
-        return paddle.concat(list(parts), axis)
-    return paddle.concat([part.astype("float64") for part in parts], axis).astype(dtype)
+    return parts[0] if len(parts) == 1 else rearranged(lambda *each: paddle.concat(list(each), axis), *parts)
 
 
-def append(x: Tensor, value: Any, count: int = 1) -> Tensor:
-    return concat([x, scalar(value, x.dtype).expand([count, *x.shape[1:]])])
+def span(x: Tensor, start: Any, stop: Any, axis: int = 0) -> Tensor:
+    """x[start:stop] along an axis."""
+    return rearranged(lambda each: each[(slice(None),) * axis + (slice(start, stop),)], x)
+
+
+def reshape(x: Tensor, shape: Sequence[Any]) -> Tensor:
+    return rearranged(lambda each: each.reshape(list(shape)), x)
+
+
+def append(x: Tensor, value: Any, axis: int = 0) -> Tensor:
+    shape = [1 if each == axis else size(x, each) for each in range(x.ndim)]
+    return concat([x, rearranged(lambda item: item.expand(shape), scalar(value, x.dtype))], axis)
+
+
+def without_last(x: Tensor) -> Tensor:
+    return paddle.gather(x, positions(size(x) - 1)) if _may_meet_onednn(x) else x[:-1]
+
+
+def expm1(x: Tensor) -> Tensor:
+    if is_eager(x):
+        return x.expm1()
+    near = x.abs() < 1
+    half = (keep(near, x) * 0.5).tanh()
+    return paddle.where(near, 2 * half / (1 - half), x.exp() - 1)
 
 
 def keep(condition: Tensor, x: Tensor, otherwise: float = 0) -> Tensor:
@@ -94,7 +129,8 @@ class Ranking(NamedTuple):
 
     @classmethod
     def of(cls, keys: Tensor) -> Ranking:
-        order = paddle.argsort(keys)
+        on_host = is_eager(keys) and keys.place.is_cpu_place()  # NumPy sorts three times as fast.
+        order = paddle.to_tensor(keys.numpy().argsort(), place=keys.place) if on_host else paddle.argsort(keys)
         ordered = paddle.gather(keys, order)
         previous = paddle.gather(ordered, (positions(size(keys)) - 1).clip(min=0))
         ranks = (ordered != previous).astype("int64").cumsum(0)
@@ -116,8 +152,18 @@ def stable_order(ranks: Tensor) -> Tensor:
     return paddle.argsort(ranks * size(ranks) + positions(size(ranks)))
 
 
+def _can_sum_as_embedding_grad(values: Tensor) -> bool:
+    """That kernel adds whole rows, several times as fast as a scatter, but has no gradient of its own."""
+    if not (is_eager(values) and values.stop_gradient and hasattr(paddle._C_ops, "embedding_grad")):
+        return False
+    return values.ndim == 2 and 0 not in values.shape and dtype_of(values) in ("float32", "float64")
+
+
 def sum_by(places: Tensor, values: Tensor, count: Any, onto: Tensor | None = None) -> Tensor:
     """out[places[i]] += values[i], into `count` rows that start as `onto`, or as zeros."""
+    if onto is None and _can_sum_as_embedding_grad(values):
+        like = paddle.empty([int(count), values.shape[1]], values.dtype)
+        return paddle._C_ops.embedding_grad(places, like, values, -1, False)
     if onto is None:
         onto = paddle.zeros([count, *values.shape[1:]], values.dtype)
         onto.stop_gradient = values.stop_gradient  # Paddle 2.6's backward needs a target with a gradient.
@@ -155,7 +201,9 @@ def take_rows(table: Tensor, rows: Tensor) -> Tensor:
     """On the CPU, embedding is the faster, but has no kernel for bytes."""
     if is_eager(table):
         rows = moved_to(rows, table.place)
-    return paddle.gather(table, rows) if dtype_of(table) == "uint8" else paddle.nn.functional.embedding(rows, table)
+    if dtype_of(table) == "uint8":
+        return paddle.gather(table, rows)
+    return paddle._C_ops.embedding(rows, table, -1, False)  # The public function refuses a height that is unknown.
 
 
 @paddle.no_grad()

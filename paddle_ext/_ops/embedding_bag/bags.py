@@ -9,7 +9,7 @@ import numpy as np
 from paddle import Tensor
 
 from ..._errors import ArgumentIndexError, ArgumentValueError
-from ..._paddle.stock import scalar, size
+from ..._paddle.stock import scalar, size, span
 
 MODES = ("sum", "mean", "sqrtn", "max", "min")  # Exported models hold a mode's place in this list.
 
@@ -122,7 +122,9 @@ def check_bags(bags: Bags, table_rows: list[int]) -> None:
             bounds = offsets[np.arange(len(layout.tables) + 1) * (offsets.size // len(layout.tables))].tolist()
     for table, begin, end in zip(layout.tables, bounds, bounds[1:]):
         own, rows = ids[begin:end], table_rows[table]
-        bad = ((own < 0) | (own >= rows)) & (own != layout.paddings[table])
+        bad = (own < 0) | (own >= rows)
+        if layout.paddings[table] is not None:
+            bad &= own != layout.paddings[table]
         if bad.any():
             place = begin + bad.argmax()
             name, which = ("ids", f" of table {table}") if several else ("x", "")
@@ -146,7 +148,7 @@ def split_features(bags: Bags) -> list[tuple[int, Bags]]:
         last = feature == len(parts) - 1
         own = offsets[feature * batch :] if last else offsets[feature * batch : (feature + 1) * batch + 1]
         begin = own[0] if feature else scalar(0)
-        span = slice(begin, None if last else own[-1])
-        weights = None if bags.weights is None else bags.weights[span]
-        parts[feature] = table, part._replace(ids=bags.ids[span], offsets=own - begin, weights=weights)
+        end = size(bags.ids) if last else own[-1]
+        weights = None if bags.weights is None else span(bags.weights, begin, end)
+        parts[feature] = table, part._replace(ids=span(bags.ids, begin, end), offsets=own - begin, weights=weights)
     return parts

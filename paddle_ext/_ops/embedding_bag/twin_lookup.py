@@ -14,49 +14,47 @@ from ..._paddle.stock import (
     append,
     count_of,
     count_up_to,
+    distinct,
     keep,
     max_by,
     nonzero,
     positions,
+    reshape,
     size,
+    stock_only,
     sum_by,
     take_rows,
     widen,
+    without_last,
 )
-from .. import kernels
 from .bags import Bags
 
 # As in the kernels, long sums go in runs of this many ids, so that rounding does not grow with the count.
 _RUN = 1024
 
 
-def _is_one_run(counts: Tensor) -> bool:
-    return is_eager(counts) and int(counts.max()) <= _RUN
-
-
 class RowUses:
-    """The distinct rows of some ids, and the steps from the ids to them: through runs, unless no row needs two."""
+    """The distinct rows of some ids. A row's first run has the row's rank, and all further runs follow those."""
 
     def __init__(self, ids: Tensor) -> None:
-        ranking = Ranking.of(ids)
+        ranking, places = Ranking.of(ids), positions(size(ids))
         self.rows, ranks = ranking.distinct, ranking.ranks
-        if _is_one_run(count_of(ranks, size(self.rows))):
-            self._steps = [(ranking.as_given(ranks), size(self.rows))]
-            return
-        runs, count = ranks + positions(size(ids)) // _RUN, size(self.rows) + size(ids) // _RUN
-        row_of_run = paddle.scatter(paddle.zeros([count], "int64"), runs, ranks)
-        self._steps = [(ranking.as_given(runs), count), (row_of_run, size(self.rows))]
+        is_further = (paddle.gather(ranks, (places - _RUN).clip(min=0)) == ranks) & (places >= _RUN)
+        runs = paddle.where(is_further, places // _RUN + size(self.rows), ranks)
+        self.run_of = ranking.as_given(runs)
+        self.rank_of_run = paddle.scatter(paddle.zeros([size(self.rows) + size(ids) // _RUN + 1], "int64"), runs, ranks)
 
     def sum(self, by_id: Tensor) -> Tensor:
-        for places, count in self._steps:
-            by_id = sum_by(places, by_id, count)
-        return by_id
+        by_run, rows = sum_by(self.run_of, by_id, size(self.rank_of_run)), size(self.rows)
+        return sum_by(self.rank_of_run[rows:], by_run[rows:], rows, onto=by_run[:rows])
 
-    def spread(self, by_row: Tensor) -> Tensor:
-        """A gather whose gradient is `sum`."""
-        for places, _ in reversed(self._steps):
-            by_row = take_rows(by_row, places)
-        return by_row
+    def gather_wide(self, table: Tensor) -> Tensor:
+        """Each id's row, such that the gradient is summed by run, and in the wide type."""
+        if dtype_of(table) == wide_dtype(table):
+            by_run = take_rows(table, paddle.gather(self.rows, self.rank_of_run))
+        else:
+            by_run = take_rows(widen(take_rows(table, self.rows)), self.rank_of_run)
+        return take_rows(by_run, self.run_of)
 
 
 class Lookup:
@@ -73,7 +71,7 @@ class Lookup:
             starts = starts if bags.include_last_offset else append(starts, size(ids))
             self.shape = [size(starts) - 1]
         self.count, self.ids = size(starts), append(ids, 0)
-        self.weights = None if bags.weights is None else append(bags.weights.reshape([size(ids)]), 0).unsqueeze(1)
+        self.weights = None if bags.weights is None else append(reshape(bags.weights, [size(ids), 1]), 0)
         ends = append(starts, size(self.ids))[1:]
         self.bag_of = count_up_to(ends, size(self.ids))
         if bags.padding_idx is None:
@@ -83,7 +81,8 @@ class Lookup:
             self.ids, self.bag_of = paddle.gather(self.ids, places), paddle.gather(self.bag_of, places)
             self.weights = None if self.weights is None else paddle.gather(self.weights, places)
             self.lengths = count_of(self.bag_of, self.count)
-        self._steps = [(self.bag_of, self.count)] if _is_one_run(self.lengths) else self._through_runs()
+        all_short = is_eager(ids) and int(self.lengths.max()) <= _RUN
+        self._steps = [(self.bag_of, self.count)] if all_short else self._through_runs()
 
     def _through_runs(self) -> list[tuple[Tensor, int]]:
         """Runs are counted from their bag's start, so its sum does not depend on the other bags."""
@@ -100,8 +99,7 @@ class Lookup:
     def gather_wide(self, table: Tensor) -> Tensor:
         if not self._needs_runs_for_gradient(table):
             return widen(self.gather(table))
-        uses = RowUses(self.ids)
-        return uses.spread(widen(take_rows(_with_a_row(table), uses.rows)))
+        return RowUses(self.ids).gather_wide(_with_a_row(table))
 
     def _needs_runs_for_gradient(self, table: Tensor) -> bool:
         if table.stop_gradient or (is_eager(table) and not paddle.is_grad_enabled()):
@@ -110,7 +108,7 @@ class Lookup:
             return True
         if is_eager(table):
             return bool(np.bincount(self.ids.numpy()).max() > _RUN)
-        return not kernels.stock_only.get()  # Such a graph is for serving, where a sort would be waste.
+        return not stock_only.get()  # Such a graph is for serving, where a sort would be waste.
 
     def reduce(self, values: Tensor) -> Tensor:
         if self.bags.scale_grad_by_freq and not values.stop_gradient:
@@ -119,13 +117,14 @@ class Lookup:
             out = keep((self.lengths > 0).unsqueeze(1), self._winners(values))
         else:
             out = self._divide(self._sum_by_bag(values if self.weights is None else values * self.weights))
-        return out[:-1].reshape([*self.shape, values.shape[1]]) if len(self.shape) > 1 else out[:-1]
+        out = without_last(out)
+        return reshape(out, [*self.shape, values.shape[1]]) if len(self.shape) > 1 else out
 
     def _scaled_by_frequency(self, values: Tensor) -> Tensor:
         """The same values, with the slope of `scaled`. An infinity is the same when scaled, and its difference NaN."""
-        uses = RowUses(self.ids)
-        counts = uses.spread(uses.sum((self.bag_of < self.count - 1).astype(values.dtype).unsqueeze(1)))
-        scaled = values / counts.clip(min=1)
+        rows, places = distinct(self.ids)
+        counts = paddle.gather(sum_by(places, (self.bag_of < self.count - 1).astype("int64"), size(rows)), places)
+        scaled = values / counts.clip(min=1).astype(values.dtype).unsqueeze(1)
         return paddle.where(values.isfinite(), values.detach() + (scaled - scaled.detach()), scaled)
 
     def _sum_by_bag(self, values: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from paddle import Tensor
 
 from ... import _paddle
 from ..._paddle import as_dtype, dtype_of, refuse_second_backward, refuse_second_derivative
-from ..._paddle.stock import append, keep, sum_by, widen
+from ..._paddle.stock import append, keep, sum_by, widen, without_last
 from .. import kernels
 from ..grid import cell_count, keys_of, with_sentinel
 
@@ -67,7 +67,7 @@ def _link_twin(sparse: Tensor, values: Tensor, align: Callable[[Tensor], Tensor]
 
 def _prune_twin(values: Tensor, indices: Tensor, kept: Tensor) -> tuple[Tensor, Tensor]:
     rows = paddle.nonzero(append(kept.astype("int64"), 1)).flatten()
-    out = as_dtype(paddle.gather(append(widen(values), 0), rows)[:-1], dtype_of(values))
+    out = as_dtype(without_last(paddle.gather(append(widen(values), 0), rows)), dtype_of(values))
     return out, paddle.gather(with_sentinel(indices), rows, 1)[:, :-1].astype(indices.dtype)
 
 

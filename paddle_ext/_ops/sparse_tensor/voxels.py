@@ -9,7 +9,7 @@ import paddle
 from paddle import Tensor
 
 from ..._paddle import as_dtype, dtype_of
-from ..._paddle.stock import append, keep, positions, scalar, size, widen
+from ..._paddle.stock import append, keep, positions, rearranged, scalar, size, widen, without_last
 from .. import kernels
 from ..grid import column
 from .groups import Groups
@@ -51,7 +51,7 @@ def _sample_and_zyx(sample: int, xyz: Tensor) -> Tensor:
 
 
 def _cells_twin(points: Tensor, sample: int, voxel_size: Sequence[float], point_range: Sequence[float]) -> Tensor:
-    position = points.detach()[:, :3].astype("float64").transpose([1, 0])
+    position = points.detach().astype("float64")[:, :3].transpose([1, 0])
     cell = (position - column(point_range[:3], "float64")) / column(voxel_size, "float64")
     # As the points' own type holds them.
     bounds = column(point_range, "float64").astype(points.dtype).astype("float64")
@@ -63,7 +63,7 @@ def _hard_cells_twin(points: Tensor, voxel_size: Sequence[float], point_range: S
     def rounded(value: Tensor) -> Tensor:
         return widen(as_dtype(value, dtype_of(points)))
 
-    position = widen(points.detach())[:, :3].transpose([1, 0])
+    position = rearranged(lambda each: each[:, :3].transpose([1, 0]), widen(points.detach()))
     low, sizes = rounded(column(point_range[:3], "float64")), rounded(column(voxel_size, "float64"))
     steps = rounded(rounded(position - low) / sizes)
     return _sample_and_zyx(0, keep((steps >= 0) & (steps < 2.0**62), steps, -1).astype("int64"))
@@ -81,4 +81,4 @@ def _fill_voxels_twin(
     rows = paddle.gather(append(groups.members, size(points)), places.flatten())
     voxels = paddle.gather(append(widen(points), 0), rows).reshape([-1, max_points, points.shape[1]])
     zyx = groups.sites.transpose([1, 0])[:max_voxels, 1:]
-    return as_dtype(voxels[:-1], dtype_of(points)), zyx.astype("int32"), counts[:-1].astype("int32")
+    return as_dtype(without_last(voxels), dtype_of(points)), zyx.astype("int32"), counts[:-1].astype("int32")

@@ -1,0 +1,177 @@
+"""`stock_ops`, and where its exports go: a process without us, ONNX Runtime, and another device."""
+
+import json
+import re
+import threading
+
+import models
+import numpy as np
+import onnxruntime
+import paddle
+import pytest
+from helpers import close, on_cpu, recording, run_python, tensor
+
+import paddle_ext
+from paddle_ext import nn
+from paddle_ext._ops import kernels
+
+SIZES = (*models.SIZES, 1500)  # The last is large enough for runs of ids, and for ONNX Runtime's threads.
+
+
+@pytest.fixture(scope="module")
+def exported(tmp_path_factory):
+    """The folder of each model's export, and by name and size its inputs and the kernels' outputs."""
+    directory, rng, records = tmp_path_factory.mktemp("stock"), np.random.default_rng(0), {}
+    for name, build in models.MODELS.items():
+        model = build()
+        model.eval()
+        for size in SIZES:
+            inputs = build.inputs(rng, size)
+            records[name, size] = inputs, models.run(model, inputs)
+            np.savez(directory / f"{name}.{size}.npz", *inputs)
+        with paddle_ext.stock_ops():
+            paddle.jit.save(model, str(directory / name), list(build.specs))
+    return directory, records
+
+
+def assert_same(outputs, expected):
+    assert [(a.shape, a.dtype) for a in outputs] == [(a.shape, a.dtype) for a in expected]
+    for ours, theirs in zip(outputs, expected):
+        close(ours, theirs, 2e-5)
+
+
+@pytest.mark.xdist_group("serving")
+@pytest.mark.parametrize("name", models.MODELS)
+def test_the_default_predictor_runs_an_export_without_us(exported, name):
+    directory, records = exported
+    code = f"""
+        import sys, numpy as np, paddle
+        engine = paddle.inference.create_predictor(paddle.inference.Config("{name}.json", "{name}.pdiparams"))
+        loaded = paddle.jit.load("{name}")
+        for size in {SIZES}:
+            inputs = list(np.load(f"{name}.{{size}}.npz").values())
+            for key, value in zip(engine.get_input_names(), inputs):
+                engine.get_input_handle(key).copy_from_cpu(value)
+            engine.run()
+            outputs = [engine.get_output_handle(key).copy_to_cpu() for key in engine.get_output_names()]
+            np.savez(f"{name}.{{size}}.predictor", *outputs)
+            np.savez(f"{name}.{{size}}.loaded", *(out.numpy() for out in loaded(*map(paddle.to_tensor, inputs))))
+        assert "paddle_ext" not in sys.modules
+    """
+    run_python(code=code, cwd=directory)
+    for size in SIZES:
+        for route in ("predictor", "loaded"):
+            assert_same(list(np.load(directory / f"{name}.{size}.{route}.npz").values()), records[name, size][1])
+
+
+@pytest.mark.xdist_group("serving")
+@pytest.mark.parametrize("name", models.MODELS)
+def test_onnx_runtime_gives_the_kernels_results(exported, name):
+    directory, records = exported
+    code = f"""
+        import paddle2onnx
+        paddle2onnx.export("{name}.json", "{name}.pdiparams", "{name}.onnx", opset_version=18, optimize_tool=None)
+    """
+    run_python(code=code, cwd=directory)
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 4
+    session = onnxruntime.InferenceSession(directory / f"{name}.onnx", options)
+    for size in SIZES:
+        inputs, expected = records[name, size]
+        assert_same(session.run(None, {each.name: a for each, a in zip(session.get_inputs(), inputs)}), expected)
+
+
+def our_ops(prefix):
+    return set(re.findall(r"paddle_ext_\w+", json.dumps(json.loads(prefix.with_suffix(".json").read_text()))))
+
+
+@pytest.mark.parametrize("decorated", [False, True])
+def test_one_model_exports_both_ways_in_any_order(tmp_path, decorated):
+    specs = [paddle.static.InputSpec([None, None, 4])]
+    layer = paddle.jit.to_static(nn.RowConv(4, 2), specs, full_graph=True) if decorated else nn.RowConv(4, 2)
+
+    def export(name):
+        paddle.jit.save(layer, str(tmp_path / name), None if decorated else specs)
+        return our_ops(tmp_path / name)
+
+    assert export("before")
+    with paddle_ext.stock_ops():
+        assert not export("inside")
+    assert export("after")
+
+
+@pytest.mark.parametrize("full_graph", [False, True])
+def test_no_graph_crosses_into_or_out_of_it(full_graph):
+    """The kernel names a bad id, and Paddle's embedding does not."""
+    layer = paddle.jit.to_static(nn.EmbeddingBag(3, 2), full_graph=full_graph)
+
+    def runs_our_kernel():
+        layer(tensor([[1]]))
+        with pytest.raises((IndexError, ValueError)) as caught:
+            layer(tensor([[7]]))
+        return "the id 7" in str(caught.value)
+
+    assert runs_our_kernel()
+    with paddle_ext.stock_ops():
+        assert not runs_our_kernel()
+    assert runs_our_kernel()
+
+
+def test_it_nests_ends_on_an_error_and_holds_for_one_thread(device):
+    x, elsewhere = paddle.ones([1]), []
+    with pytest.raises(ZeroDivisionError), paddle_ext.stock_ops():
+        with paddle_ext.stock_ops():
+            assert not kernels.can_run(x)
+        assert not kernels.can_run(x)
+        thread = threading.Thread(target=lambda: elsewhere.append(kernels.can_run(x)))
+        thread.start()
+        thread.join()
+        raise ZeroDivisionError
+    assert elsewhere == [True] and kernels.can_run(x)
+
+
+@pytest.mark.parametrize("name", models.MODELS)
+@pytest.mark.parametrize("inside", ["forward", "backward"])
+def test_a_step_may_straddle_it(device, name, inside, rng):
+    inputs, results = [tensor(a) for a in models.MODELS[name].inputs(rng, 6)], []
+    for straddles in (False, True):
+        paddle.seed(0)
+        model = models.MODELS[name]()
+
+        def run(stage, function, straddles=straddles):
+            if not (straddles and stage == inside):
+                return function()
+            with paddle_ext.stock_ops(), recording(kernels, "call") as calls:
+                result = function()
+            assert stage == "backward" or not calls
+            return result
+
+        loss = run("forward", lambda model=model: sum(out.square().sum() for out in model(*inputs)))
+        run("backward", loss.backward)
+        results.append([loss, *(each for p in model.parameters() for each in (p, p.grad) if each is not None)])
+    assert len(results[0]) == len(results[1])
+    for plain, straddled in zip(*results):
+        close(straddled, plain, 1e-4)
+
+
+@pytest.mark.gpu_only
+@pytest.mark.parametrize("name", models.MODELS)
+@pytest.mark.parametrize("exports_on_cpu", [False, True])
+def test_an_export_runs_on_the_other_device(tmp_path, name, exports_on_cpu, rng):
+    batches = [models.MODELS[name].inputs(rng, size) for size in (4, 9)]
+
+    def export():
+        model = models.MODELS[name]()
+        model.eval()
+        paddle.jit.save(model, str(tmp_path / name), list(model.specs))
+        return [models.run(model, inputs) for inputs in batches]
+
+    def load():
+        loaded = paddle.jit.load(str(tmp_path / name))
+        assert loaded(*map(paddle.to_tensor, batches[0]))[0].place.is_cpu_place() != exports_on_cpu
+        return [models.run(loaded, inputs) for inputs in batches]
+
+    expected = on_cpu()(export)() if exports_on_cpu else export()
+    assert our_ops(tmp_path / name)
+    for outputs, wanted in zip(load() if exports_on_cpu else on_cpu()(load)(), expected):
+        assert_same(outputs, wanted)
