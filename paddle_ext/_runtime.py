@@ -15,7 +15,7 @@ from . import _checks, _paddle
 from ._entry import named
 from ._errors import ArgumentValueError
 from ._ops import devices, kernels
-from ._paddle.stock import stock_only
+from ._paddle.serving import stock_only
 from ._version import __version__
 
 _MAX_THREADS = 1024

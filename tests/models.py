@@ -124,7 +124,7 @@ class Ranker(paddle.nn.Layer):
 
     def forward(self, ids, offsets):
         exact, served = self.tables(ids, offsets), self.served(ids, offsets)
-        return exact, served, nn.functional.js_div_with_logits(exact, -served, 0.3, 0.1, "none")
+        return exact, served, nn.functional.js_div_with_logits(exact, served.tanh(), 0.3, 0.1, "none")
 
     @staticmethod
     def inputs(rng, size):

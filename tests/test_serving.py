@@ -10,27 +10,71 @@ import onnxruntime
 import paddle
 import pytest
 from helpers import close, on_cpu, recording, run_python, tensor
+from paddle.static import InputSpec
 
 import paddle_ext
-from paddle_ext import nn
+from paddle_ext import nn, sparse
 from paddle_ext._ops import kernels
 
 SIZES = (*models.SIZES, 1500)  # The last is large enough for runs of ids, and for ONNX Runtime's threads.
 
 
-@pytest.fixture(scope="module")
-def exported(tmp_path_factory):
-    """The folder of each model's export, and by name and size its inputs and the kernels' outputs."""
+class Backbone(paddle.nn.Layer):
+    """On KITTI's grid, whose cells a float32 cannot count."""
+
+    specs = (InputSpec([4, None], "int32"), InputSpec([None, 2]))
+
+    def __init__(self):
+        super().__init__()
+        S = sparse.nn
+        self.layers = S.Sequential(S.SubmConv3D(2, 3, (1, 3, 3)), S.BatchNorm(3), S.ReLU(), S.Conv3D(3, 2, 2, 2))
+
+    def forward(self, cells, features):
+        out = self.layers(sparse.sparse_coo_tensor(cells, features, [2, 41, 1600, 1408, 2]))
+        return out.indices(), out.values()
+
+    @staticmethod
+    def inputs(rng, size):
+        cells = np.array([[1], [39], [1599], [1407]]) - rng.integers(0, [[2], [2], [20], [20]], (4, 10 * size))
+        return [cells.astype(np.int32), rng.standard_normal((10 * size, 2), np.float32)]
+
+
+class Bags(paddle.nn.Layer):
+    """Every mode on a matrix of ids, long bags in float64, and RowConv on packed sequences."""
+
+    specs = (InputSpec([None, None], "int32"), InputSpec([None, None]), InputSpec([None], "int64"))
+
+    def __init__(self):
+        super().__init__()
+        self.table, self.filter = self.create_parameter([7, 3]), nn.RowConv(3, 2)
+
+    def forward(self, ids, weights, lengths):
+        bag = nn.functional.embedding_bag
+        outs = [bag(ids, self.table, None, weights, mode, padding_idx=2) for mode in ("sum", "mean", "sqrtn")]
+        outs += [bag(ids, self.table, mode=mode) for mode in ("mean", "max", "min")]
+        return *outs, self.filter(outs[0], lengths), bag(ids, self.table.astype("float64"), mode="sqrtn")
+
+    @staticmethod
+    def inputs(rng, size):
+        shape = (min(size, 3), size)
+        return [rng.integers(0, 7, shape, np.int32), rng.random(shape, np.float32), np.array([0, shape[0]])]
+
+
+MODELS = models.MODELS | {"backbone": Backbone, "bags": Bags}
+
+
+@pytest.fixture(scope="module", params=MODELS)
+def exported(request, tmp_path_factory):
+    """The folder of a model's export, and by size its inputs and the kernels' outputs."""
     directory, rng, records = tmp_path_factory.mktemp("stock"), np.random.default_rng(0), {}
-    for name, build in models.MODELS.items():
-        model = build()
-        model.eval()
-        for size in SIZES:
-            inputs = build.inputs(rng, size)
-            records[name, size] = inputs, models.run(model, inputs)
-            np.savez(directory / f"{name}.{size}.npz", *inputs)
-        with paddle_ext.stock_ops():
-            paddle.jit.save(model, str(directory / name), list(build.specs))
+    model = MODELS[request.param]()
+    model.eval()
+    for size in SIZES:
+        inputs = model.inputs(rng, size)
+        records[size] = inputs, models.run(model, inputs)
+        np.savez(directory / f"{size}.npz", *inputs)
+    with paddle_ext.stock_ops():
+        paddle.jit.save(model, str(directory / "model"), list(model.specs))
     return directory, records
 
 
@@ -41,43 +85,41 @@ def assert_same(outputs, expected):
 
 
 @pytest.mark.xdist_group("serving")
-@pytest.mark.parametrize("name", models.MODELS)
-def test_the_default_predictor_runs_an_export_without_us(exported, name):
+def test_the_default_predictor_runs_an_export_without_us(exported):
     directory, records = exported
     code = f"""
         import sys, numpy as np, paddle
-        engine = paddle.inference.create_predictor(paddle.inference.Config("{name}.json", "{name}.pdiparams"))
-        loaded = paddle.jit.load("{name}")
+        engine = paddle.inference.create_predictor(paddle.inference.Config("model.json", "model.pdiparams"))
+        loaded = paddle.jit.load("model")
         for size in {SIZES}:
-            inputs = list(np.load(f"{name}.{{size}}.npz").values())
+            inputs = list(np.load(f"{{size}}.npz").values())
             for key, value in zip(engine.get_input_names(), inputs):
                 engine.get_input_handle(key).copy_from_cpu(value)
             engine.run()
             outputs = [engine.get_output_handle(key).copy_to_cpu() for key in engine.get_output_names()]
-            np.savez(f"{name}.{{size}}.predictor", *outputs)
-            np.savez(f"{name}.{{size}}.loaded", *(out.numpy() for out in loaded(*map(paddle.to_tensor, inputs))))
+            np.savez(f"{{size}}.predictor", *outputs)
+            np.savez(f"{{size}}.loaded", *(out.numpy() for out in loaded(*map(paddle.to_tensor, inputs))))
         assert "paddle_ext" not in sys.modules
     """
     run_python(code=code, cwd=directory)
     for size in SIZES:
         for route in ("predictor", "loaded"):
-            assert_same(list(np.load(directory / f"{name}.{size}.{route}.npz").values()), records[name, size][1])
+            assert_same(list(np.load(directory / f"{size}.{route}.npz").values()), records[size][1])
 
 
 @pytest.mark.xdist_group("serving")
-@pytest.mark.parametrize("name", models.MODELS)
-def test_onnx_runtime_gives_the_kernels_results(exported, name):
+def test_onnx_runtime_gives_the_kernels_results(exported):
     directory, records = exported
-    code = f"""
+    code = """
         import paddle2onnx
-        paddle2onnx.export("{name}.json", "{name}.pdiparams", "{name}.onnx", opset_version=18, optimize_tool=None)
+        paddle2onnx.export("model.json", "model.pdiparams", "model.onnx", opset_version=18, optimize_tool=None)
     """
     run_python(code=code, cwd=directory)
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 4
-    session = onnxruntime.InferenceSession(directory / f"{name}.onnx", options)
+    session = onnxruntime.InferenceSession(directory / "model.onnx", options)
     for size in SIZES:
-        inputs, expected = records[name, size]
+        inputs, expected = records[size]
         assert_same(session.run(None, {each.name: a for each, a in zip(session.get_inputs(), inputs)}), expected)
 
 
@@ -87,7 +129,7 @@ def our_ops(prefix):
 
 @pytest.mark.parametrize("decorated", [False, True])
 def test_one_model_exports_both_ways_in_any_order(tmp_path, decorated):
-    specs = [paddle.static.InputSpec([None, None, 4])]
+    specs = [InputSpec([None, None, 4])]
     layer = paddle.jit.to_static(nn.RowConv(4, 2), specs, full_graph=True) if decorated else nn.RowConv(4, 2)
 
     def export(name):

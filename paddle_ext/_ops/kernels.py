@@ -17,7 +17,7 @@ from paddle import Tensor
 from .. import _checks, _paddle
 from .._build.library import load
 from .._errors import ArgumentIndexError, ArgumentTypeError, ArgumentValueError, OutOfMemoryError
-from .._paddle.stock import stock_only
+from .._paddle.serving import stock_only
 from . import devices
 
 _requested = os.environ.get("PADDLE_EXT_BACKEND") or "native"

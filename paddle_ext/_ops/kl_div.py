@@ -14,7 +14,8 @@ from paddle import Tensor
 
 from .._errors import ArgumentValueError
 from .._paddle import as_dtype, device_type, dtype_of, in_old_static_mode, is_eager, stock
-from .._paddle.stock import expm1, keep, scalar, size, widen
+from .._paddle.serving import may_meet_onednn
+from .._paddle.stock import append, expm1, keep, reshape, scalar, size, widen, without_last
 from . import kernels, kl_div_moderate
 
 
@@ -142,6 +143,10 @@ def _logits_twin(
     student, teacher = widen(input), widen(label)
     if mask is not None:
         student, teacher = keep(mask.unsqueeze(-1), student), keep(mask.unsqueeze(-1), teacher)
+    shape = [size(input, axis) for axis in range(input.ndim)]
+    has_sentinel = -1 in input.shape[:-1] and may_meet_onednn(student)
+    if has_sentinel:
+        student, teacher = (append(reshape(x, [math.prod(shape[:-1]), shape[-1]]), 0) for x in (student, teacher))
     if input.shape[-1] == 0:
         loss = student.sum(-1) + teacher.sum(-1)
     elif (moderate := kl_div_moderate.by_row_from_logits(student, teacher, temperature, beta)) is not None:
@@ -154,8 +159,8 @@ def _logits_twin(
             loss = _js_by_row(q, p, beta) if beta < 0.5 else _js_by_row(p, q, 1 - beta)
         loss = keep(p.present.any(-1), loss)
     if reduction == "none":
-        return as_dtype(loss, dtype_of(input))
+        return as_dtype(reshape(without_last(loss), shape[:-1]) if has_sentinel else loss, dtype_of(input))
     if reduction == "sum":
         return loss.sum()
-    kept = paddle.ones_like(loss) if mask is None else mask.astype(loss.dtype)
-    return loss.sum() / kept.detach().sum().clip(min=1)
+    kept = scalar(math.prod(shape[:-1])) if mask is None else mask.astype("int64").sum()
+    return loss.sum() / kept.clip(min=1).astype(loss.dtype)

@@ -11,13 +11,13 @@ from paddle import Tensor
 
 from .._errors import ArgumentValueError
 from .._paddle import as_dtype, dtype_of, is_eager
+from .._paddle.serving import rearranged
 from .._paddle.stock import (
     append,
     concat,
     count_up_to,
     keep,
     positions,
-    rearranged,
     size,
     span,
     sum_by,

@@ -6,8 +6,7 @@ Graphs get only ops that paddle2onnx converts, which rules out searchsorted, ind
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from contextvars import ContextVar
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import paddle
@@ -16,6 +15,7 @@ from paddle.nn.functional.loss import kl_div
 from paddle.sparse.binary import add, multiply, subtract
 from paddle.sparse.nn.functional.activation import relu
 
+from .serving import may_meet_onednn, rearranged
 from .tensors import as_dtype, dtype_of, is_eager, moved_to, wide_dtype
 from .version import PADDLE_VERSION
 
@@ -23,8 +23,6 @@ from .version import PADDLE_VERSION
 sparse_relu, stock_kl_div = relu, kl_div
 SPARSE_ARITHMETIC = {"add": add, "subtract": subtract, "multiply": multiply}
 KL_DIV_HAS_LOG_TARGET = PADDLE_VERSION >= (3, 0)
-
-stock_only = ContextVar("stock_only", default=False)  # Whether this thread is inside `stock_ops`.
 
 
 def kldiv_loss(input: Tensor, label: Tensor, reduction: str) -> Tensor:
@@ -60,22 +58,6 @@ def positions(count: Any) -> Tensor:
     return paddle.arange(0, count, dtype="int64")
 
 
-def _may_meet_onednn(x: Tensor) -> bool:
-    if is_eager(x) or dtype_of(x) not in ("float32", "bfloat16"):
-        return False
-    return paddle.get_device() == "cpu" or stock_only.get()
-
-
-def rearranged(move: Callable[..., Tensor], *parts: Tensor) -> Tensor:
-    """`move(*parts)`, for a concat, slice, reshape or transpose of tensors that may be empty.
-
-    The CPU predictor gives narrow floats to oneDNN, whose kernels for those then crash. float64 avoids it.
-    """
-    if not _may_meet_onednn(parts[0]):
-        return move(*parts)
-    return move(*(part.astype("float64") for part in parts)).astype(parts[0].dtype)
-
-
 def concat(parts: Sequence[Tensor], axis: int = 0) -> Tensor:
     return parts[0] if len(parts) == 1 else rearranged(lambda *each: paddle.concat(list(each), axis), *parts)
 
@@ -95,7 +77,8 @@ def append(x: Tensor, value: Any, axis: int = 0) -> Tensor:
 
 
 def without_last(x: Tensor) -> Tensor:
-    return paddle.gather(x, positions(size(x) - 1)) if _may_meet_onednn(x) else x[:-1]
+    """ONNX Runtime fails on a gather whose index is directly a range."""
+    return paddle.gather(x, positions(size(x))[:-1]) if may_meet_onednn(x) else x[:-1]
 
 
 def expm1(x: Tensor) -> Tensor:

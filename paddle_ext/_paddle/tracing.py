@@ -13,6 +13,7 @@ import paddle
 from paddle.base import core
 from paddle.base.dygraph.base import _convert_into_variable, in_to_static_mode
 
+from .serving import replace_operands, unfused
 from .stock import detach
 from .tensors import is_eager
 
@@ -79,9 +80,7 @@ def _copy_for_earlier_uses(value: Any, is_harmless: Callable[[dict[str, Any]], b
         paddle.pir.set_insertion_point(op)
         copy = paddle.assign(value)
         paddle.pir.set_insertion_point(here)
-        for operand in op.operands():
-            if operand.source().is_same(value):
-                operand.set_source(copy)
+        replace_operands([op], value, copy)
 
 
 def in_graph(value: Any) -> Any:
@@ -114,7 +113,9 @@ def untraced(function: _F, *, captured: bool, short_cut: Callable[..., Any] | No
         try:
             if not paddle.in_dynamic_mode():
                 args, kwargs = in_graph(args), {name: in_graph(value) for name, value in kwargs.items()}
-            elif short_cut and (result := short_cut(*args, **kwargs)) is not None:
+                with contextlib.nullcontext() if in_old_static_mode() else unfused():
+                    return function(*args, **kwargs)
+            if short_cut and (result := short_cut(*args, **kwargs)) is not None:
                 return result
             return function(*args, **kwargs)
         finally:

@@ -24,6 +24,7 @@ from .._ops.sparse_conv import Geometry, NeighbourMap
 from .._ops.sparse_tensor import Groups
 from .._paddle import coo
 from .._paddle.notes import Notes
+from .._paddle.serving import stock_only
 from .._paddle.stock import append, size, sum_by
 
 LAYOUTS = ("NDHWC", "NHWC")
@@ -114,6 +115,8 @@ class Sites:
 
 def _indices_for_the_user(x: Tensor) -> Tensor:
     """`x.indices()`."""
+    if packed := _in_stock_graph(x):
+        return packed[0].own
     indices = coo.indices_of(x)
     if not _paddle.is_eager(x):
         return indices
@@ -139,7 +142,15 @@ def _half_values(x: Tensor) -> Tensor | None:
     return held[1] if held and held[1] is not None and _is_half(held[1]) else None
 
 
+def _in_stock_graph(x: Tensor) -> tuple[Sites, Tensor | None] | None:
+    """What was packed into `x`. Reading that leaves no sparse op in the graph, and paddle2onnx converts none."""
+    held = _held.get(x) if stock_only.get() and not _paddle.is_eager(x) else None
+    return held if held and held[1] is not None else None
+
+
 def _values(x: Tensor) -> Tensor | None:
+    if packed := _in_stock_graph(x):
+        return packed[1]
     held = _half_values(x)
     return coo.shared_values(x) if held is None else held
 
@@ -147,7 +158,8 @@ def _values(x: Tensor) -> Tensor | None:
 def _to_dense(x: Tensor) -> Tensor | None:
     """Paddle's has no kernel for bfloat16, on the CPU no gradient for float16, and does not read shared values."""
     dtype = _paddle.dtype_of(x)
-    ours = dtype == "float16" or (dtype in _checks.FLOATS_AND_HALVES and coo.shared_values(x) is not None)
+    is_held = coo.shared_values(x) is not None or _in_stock_graph(x)
+    ours = dtype == "float16" or (dtype in _checks.FLOATS_AND_HALVES and is_held)
     return densify(x, channels_first=False) if dtype == "bfloat16" or (ours and _held.get(x)) else None
 
 

@@ -9,6 +9,7 @@ import paddle
 from paddle import Tensor
 
 from ..._paddle import dtype_of, is_eager, wide_dtype
+from ..._paddle.serving import stock_only
 from ..._paddle.stock import (
     Ranking,
     append,
@@ -21,7 +22,6 @@ from ..._paddle.stock import (
     positions,
     reshape,
     size,
-    stock_only,
     sum_by,
     take_rows,
     widen,
