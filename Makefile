@@ -7,9 +7,9 @@ PYTEST := $(BIN)/python -m pytest -q -rs -n 2 --dist loadgroup
 APT := $(if $(filter 0,$(shell id -u)),,sudo) apt-get
 apt_install = dpkg -s $(1) >/dev/null 2>&1 || { $(APT) update -qq && $(APT) install -y -qq $(1); }
 
-.PHONY: test lint format demo bench example-data package-check portability sanitize math-error cuda-check
+.PHONY: test lint docs format demo bench example-data package-check portability sanitize math-error cuda-check
 
-test: lint build/emulated_gpu/ops.so
+test: lint docs build/emulated_gpu/ops.so
 	$(PYTEST)
 	EMULATED_GPU=1 $(PYTEST)
 
@@ -21,6 +21,9 @@ lint: .venv/dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	@$(BIN)/clang-format --dry-run --Werror $(CXX_SOURCES)
+
+docs: .venv/dev
+	$(BIN)/mkdocs build
 
 format: .venv/dev
 	$(BIN)/ruff check --fix-only .

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import importlib.metadata
 import os
+import platform
 import shutil
 import subprocess
 import sys
@@ -88,9 +89,12 @@ class BuildPython(build_py):
 name = PADDLE.metadata["Name"] if PADDLE else "paddlepaddle"
 # Paddle's development builds call themselves 0.0.0.
 requirement = name if PADDLE and PADDLE.version.startswith("0.0.0") else f"{name}>=2.6"
+has_kernels = platform.system() == "Linux"
+if not has_kernels:
+    print("paddle_ext: the kernels need Linux, so this install has only their slower twins", file=sys.stderr)
 setup(
-    ext_modules=[Extension("paddle_ext._build.ops", sources=[])],
+    ext_modules=[Extension("paddle_ext._build.ops", sources=[])] if has_kernels else [],
     cmdclass={"build_ext": BuildOps, "build_py": BuildPython},
-    setup_requires=[] if PADDLE else [requirement],
+    setup_requires=[requirement] if has_kernels and not PADDLE else [],
     install_requires=[requirement, "numpy", "setuptools"],
 )

@@ -23,7 +23,7 @@ PUBLIC |= {
     for method in vars(owner)
     if method[0] != "_" and method not in ("forward", "extra_repr", "attrs")
 }
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
 
 
 @pytest.mark.parametrize("name", PUBLIC)
@@ -43,11 +43,11 @@ def test_nothing_else_is_public(module):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_snippets_run_and_links_lead_somewhere(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    text = page.read_text()
+    text = page.read_text("utf-8")
     script = tmp_path / "snippets.py"  # A file, because to_static reads the source.
-    script.write_text("\n".join(re.findall(r"^```python\n(.*?)^```", text, re.DOTALL | re.MULTILINE)))
+    script.write_text("\n".join(re.findall(r"^```python\n(.*?)^```", text, re.DOTALL | re.MULTILINE)), "utf-8")
     try:
-        exec(compile(script.read_text(), script, "exec"), {"__name__": "snippets"})
+        exec(compile(script.read_bytes(), script, "exec"), {"__name__": "snippets"})
     finally:
         paddle_ext.unpatch()
         paddle_ext.patch()

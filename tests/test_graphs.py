@@ -10,7 +10,7 @@ from helpers import close, tensor, twins
 from paddle.static import InputSpec
 from samples import SAMPLES
 
-from paddle_ext import nn, sparse
+from paddle_ext import nn, sparse, stock_ops
 from paddle_ext._paddle import is_coo
 from paddle_ext.nn import functional as F
 
@@ -45,6 +45,9 @@ OPS = {
     "step": lambda self, x: self.lookahead.step(x)[0],
     "kl_div": lambda self, x: F.kl_div(x, self.before(x), "none"),
     "kl_div_with_logits": lambda self, x: F.kl_div_with_logits(x, self.before(x), reduction="none"),
+    "log_target": lambda self, x: F.kl_div(self.before(x), x, "none", True, label_grad=True),
+    "js_div_with_logits": lambda self, x: F.js_div_with_logits(x, self.before(x), 0.3, reduction="none"),
+    "max": lambda self, x: F.embedding_bag(ids(), x[0], mode="max"),
     "table": lambda self, x: F.embedding_bag(ids(), x[0]),
     "sample_weights": lambda self, x: F.embedding_bag(ids(), self.lookahead.weight.tile([3, 1]), None, x, "sum"),
     "quantized": lambda self, x: self.quantized(ids(), None, x),
@@ -74,6 +77,24 @@ def test_after_a_stock_layer_in_the_default_predictor(op, before, rng, tmp_path)
     model.eval()
     expected = model(tensor(x))
     close(exported(model, [InputSpec([1, WIDTH, WIDTH])], tmp_path)([x])[0], expected, 1e-4)
+
+
+class Reusing(After):
+    def forward(self, x):
+        x = self.before(x)
+        out = self.op(self, x)
+        return self.head(out), x * x + out.sum()
+
+
+@pytest.mark.parametrize("op", OPS)
+def test_a_twin_in_the_default_predictor_leaves_its_input_alone(op, rng, tmp_path):
+    model, x = Reusing(BEFORE["NCL"]()[0], OPS[op]), rng.standard_normal((1, WIDTH, WIDTH), np.float32)
+    model.eval()
+    expected = model(tensor(x))
+    with stock_ops():
+        predict = exported(model, [InputSpec([1, WIDTH, WIDTH])], tmp_path)
+    for ours, theirs in zip(predict([x]), expected):
+        close(ours, theirs, 1e-4)
 
 
 class Exported(paddle.nn.Layer):

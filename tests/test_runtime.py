@@ -205,9 +205,24 @@ def test_a_damaged_library_is_rebuilt(other_paddle, monkeypatch, damage):
 
 def test_without_a_compiler_there_is_one_warning(other_paddle, monkeypatch):
     monkeypatch.setenv("CXX", "no-such-compiler")
-    with pytest.warns(UserWarning, match=r"composed path .* Install a C\+\+17 compiler") as caught:
+    with pytest.warns(UserWarning, match=r"slower twin. Install a C\+\+17 compiler") as caught:
         assert library.load() is None
     assert len(caught) == 1
+
+
+@pytest.mark.parametrize("system", ["Darwin", "Windows"])
+def test_another_system_installs_with_no_compiler_and_runs_the_twins(system, tmp_path):
+    source = tmp_path / "source"
+    shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "build", "tests", "*.so", "*.egg-info"))
+    pretend = f"import platform; platform.system = lambda: {system!r}"
+    build = f"from setuptools import build_meta; {pretend}; build_meta.build_wheel('..')"
+    assert "need Linux" in run_python(code=build, cwd=source, CXX="no-such-compiler").stderr
+    (wheel,) = tmp_path.glob("*-py3-none-any.whl")
+    shutil.unpack_archive(wheel, tmp_path, "zip")
+    check = f"import paddle, runpy; {pretend}; runpy.run_module('paddle_ext', run_name='__main__')"
+    done = run_python(code=check, cwd=tmp_path)
+    assert done.stderr.count("UserWarning: paddle_ext: the kernels need Linux") == 1
+    assert " composed\n" in done.stdout and done.stdout.count(" ok\n") == 6
 
 
 @pytest.fixture

@@ -123,6 +123,15 @@ def test_onnx_runtime_gives_the_kernels_results(exported):
         assert_same(session.run(None, {each.name: a for each, a in zip(session.get_inputs(), inputs)}), expected)
 
 
+@pytest.mark.xdist_group("serving")
+def test_an_export_has_no_integer_op_that_onnx_would_round(exported):
+    """Inputs large enough to show each rounding would be slow."""
+    program = paddle.jit.load(str(exported[0] / "model")).program()  # It owns the ops.
+    ops = program.global_block().ops
+    rounding = [op for op in ops if op.name() in ("pd_op.scale", "pd_op.clip", "pd_op.floor_divide")]
+    assert ops and not [op.name() for op in rounding if "INT" in op.result(0).dtype.name]
+
+
 def our_ops(prefix):
     return set(re.findall(r"paddle_ext_\w+", json.dumps(json.loads(prefix.with_suffix(".json").read_text()))))
 

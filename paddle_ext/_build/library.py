@@ -121,6 +121,13 @@ def load() -> Library | None:
             "Uninstall both, install the one you want, then install paddle_ext again.",
             stacklevel=2,
         )
+    if platform.system() != "Linux":
+        warnings.warn(
+            "paddle_ext: the kernels need Linux (WSL2 will do), so every op runs as its slower twin, made of Paddle's "
+            "own ops. Set PADDLE_EXT_BACKEND=composed to accept that without this warning.",
+            stacklevel=2,
+        )
+        return None
     if library := _try_loading(*(_HERE / file_name(cuda) for cuda in (True, False))):
         return library
     try:
@@ -137,9 +144,9 @@ def load() -> Library | None:
             return _cached_or_rebuilt(cuda=False)
     except (toolchain.BuildError, OSError, ImportError) as error:
         warnings.warn(
-            f"paddle_ext: there are no kernels for Paddle {paddle.__version__} and building them failed, so the slower "
-            "composed path is in use. Install a C++17 compiler (g++, or set CXX) and import paddle_ext again, or set "
-            f"PADDLE_EXT_BACKEND=composed to keep this path. The cause: {str(error)[-600:]}",
+            f"paddle_ext: there are no kernels for Paddle {paddle.__version__} and building them failed, so every op "
+            "runs as its slower twin. Install a C++17 compiler (g++, or set CXX) and import paddle_ext again, or set "
+            f"PADDLE_EXT_BACKEND=composed to keep the twins. The cause: {str(error)[-600:]}",
             stacklevel=2,
         )
         return None

@@ -41,7 +41,7 @@ def _try(device: str) -> Verdict:
 def verdict_for(library: Library | None, device: str, tries: bool = True) -> Verdict:
     """`device` is a name such as "gpu:1"."""
     if library is None:
-        return Verdict("composed", "PADDLE_EXT_BACKEND asks for it, or no library could be built")
+        return Verdict("composed", "PADDLE_EXT_BACKEND asks for it, or the kernels could not be built here")
     if device == "cpu":
         return Verdict("native", "it has its own kernels")
     kind = device.partition(":")[0]

@@ -94,7 +94,8 @@ def _correlate(frames: Tensor, weight: Tensor, past: int) -> Tensor:
     options = {"padding": [0, 0, past, taps - 1 - past], "groups": channels}
     if is_eager(frames):  # The CPU predictor would misread channels that come last.
         return F.conv2d(frames.unsqueeze(1), filters, **options, data_format="NHWC").squeeze(1)
-    return F.conv2d(frames.transpose([0, 2, 1]).unsqueeze(2), filters, **options).squeeze(2).transpose([0, 2, 1])
+    out = F.conv2d(frames.transpose([0, 2, 1]).unsqueeze(2), filters, **options)
+    return out.transpose([0, 2, 3, 1]).squeeze(1)  # It would fuse the other order, and then break a Linear after it.
 
 
 def _correlate_packed(x: Tensor, weight: Tensor, lengths: Tensor, past: int) -> Tensor:

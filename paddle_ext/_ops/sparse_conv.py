@@ -180,7 +180,8 @@ def _reach_twin(indices: Tensor, geometry: Geometry, transposed: bool) -> Tensor
     grid = geometry.fine if transposed else geometry.coarse
     keys, outside = paddle.concat(list(_keys_by_tap(indices, geometry, transposed))), column([cell_count(grid)])[0]
     keys = Ranking.of(paddle.concat([paddle.masked_select(keys, keys != outside), outside])).distinct
-    sites = keys.unsqueeze(0) // column(strides_of(grid)) % column([max(1, extent) for extent in grid])
+    strides = strides_of(grid)
+    sites = keys.unsqueeze(0) % column([cell_count(grid), *strides[:-1]]) // column(strides)
     return sites[:, :-1].astype(indices.dtype)
 
 

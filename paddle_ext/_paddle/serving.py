@@ -1,4 +1,4 @@
-"""What a graph of stock ops must avoid, since the default CPU predictor hands it to oneDNN."""
+"""What a graph of stock ops must avoid, for the default CPU predictor, which hands it to oneDNN, and for ONNX."""
 
 from __future__ import annotations
 
@@ -13,7 +13,15 @@ from .tensors import dtype_of, is_eager
 
 stock_only = ContextVar("stock_only", default=False)  # Whether this thread is inside `stock_ops`.
 
-_FUSING = {f"pd_op.{name}" for name in ("add", "subtract", "multiply", "divide", "matmul", "transpose", "squeeze")}
+
+def _ops(names: str) -> set[str]:
+    return {f"pd_op.{name}" for name in names.split()}
+
+
+_ROUNDING = _ops("scale clip floor_divide")
+_FUSING = _ops("add subtract multiply divide matmul transpose squeeze")
+_OVERWRITING = _ops("where log log1p pow elementwise_pow cumsum scatter put_along_axis silu")
+_COPYING = _ops("full_like gather embedding tile")
 
 
 def may_meet_onednn(x: Tensor) -> bool:
@@ -30,25 +38,66 @@ def rearranged(move: Callable[..., Tensor], *parts: Tensor) -> Tensor:
 
 
 @contextlib.contextmanager
-def unfused() -> Iterator[None]:
-    """Puts a copy after each op that is built within, and that the predictor would fuse wrongly.
-
-    It fuses a scale, clip, abs, sqrt or unsqueeze into the op before it. For a type that oneDNN lacks, it then runs
-    only that first op, so `(a + b) * 3` silently gives `a + b`.
-    """
+def safe_to_serve() -> Iterator[None]:
+    """Rewrites the ops that are built within, where the predictor or paddle2onnx would get them wrong."""
     block = paddle.pir.get_current_insertion_point().block()
     earlier = len(block)
     yield
     here = paddle.pir.get_current_insertion_point()
-    for op in block.ops[earlier:]:
-        if op.name() not in _FUSING or dtype_of(value := op.result(0)) == "float32":
-            continue
-        if readers := [reader for reader in value.all_used_ops() if reader.name() != "pd_op.assign"]:
-            paddle.pir.set_insertion_point_after(op)
-            copy = paddle.assign(value)
-            copy.stop_gradient = value.stop_gradient
-            replace_operands(readers, value, copy)
+    for rewrite in (_keep_exact, _keep_unfused, _keep_operand):
+        for op in block.ops[earlier:]:
+            rewrite(op)
     paddle.pir.set_insertion_point(here)
+
+
+def _keep_exact(op: paddle.pir.Operation) -> None:
+    """paddle2onnx takes three integer ops through float32, which rounds ids and sites' keys above 2²⁴."""
+    if op.name() not in _ROUNDING or not stock_only.get() or dtype_of(op.result(0)) not in ("int32", "int64"):
+        return
+    paddle.pir.set_insertion_point_after(op)
+    x, *arguments = op.operands_source()
+
+    def constant(number: float) -> Tensor:
+        return paddle.full([], int(max(-(2**62), min(number, 2**62))), "int64")
+
+    if op.name() == "pd_op.floor_divide":  # Exact for a quotient below 2⁵⁰.
+        exact = ((x - x % arguments[0]).astype("float64") / arguments[0].astype("float64")).round()
+    else:
+        numbers = [constant(argument.get_defining_op().attrs()["value"]) for argument in arguments]
+        if op.name() == "pd_op.scale":
+            exact = x.astype("int64") * numbers[0] + constant(op.attrs()["bias"])
+        else:
+            exact = x.astype("int64").maximum(numbers[0]).minimum(numbers[1])
+    op.result(0).replace_all_uses_with(exact.astype(x.dtype))
+
+
+def _keep_unfused(op: paddle.pir.Operation) -> None:
+    """Puts a copy after an op into which the predictor would fuse a scale, clip, abs, sqrt or unsqueeze.
+
+    For a type that oneDNN lacks, it then runs only that first op, so `(a + b) * 3` silently gives `a + b`.
+    """
+    if op.name() not in _FUSING or dtype_of(value := op.result(0)) == "float32":
+        return
+    if readers := [reader for reader in value.all_used_ops() if reader.name() != "pd_op.assign"]:
+        paddle.pir.set_insertion_point_after(op)
+        copy = paddle.assign(value)
+        copy.stop_gradient = value.stop_gradient
+        replace_operands(readers, value, copy)
+
+
+def _keep_operand(op: paddle.pir.Operation) -> None:
+    """Gives its own copy to an op that oneDNN lacks, and that the predictor may run in place.
+
+    The predictor takes the hand-over from oneDNN for a copy, which it is not. So in `x.log() - x`, x is overwritten.
+    """
+    if op.name() not in _OVERWRITING:
+        return
+    operand = op.operand(1 if op.name() == "pd_op.where" else 0)
+    value = operand.source()
+    source = value.get_defining_op()
+    if may_meet_onednn(value) and not (source and source.name() in _OVERWRITING | _COPYING):
+        paddle.pir.set_insertion_point(op)
+        operand.set_source(value.tile([1] * value.ndim))  # An assign would be run in place too.
 
 
 def replace_operands(ops: list[paddle.pir.Operation], old: Tensor, new: Tensor) -> None:

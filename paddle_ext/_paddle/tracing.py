@@ -13,7 +13,7 @@ import paddle
 from paddle.base import core
 from paddle.base.dygraph.base import _convert_into_variable, in_to_static_mode
 
-from .serving import replace_operands, unfused
+from .serving import replace_operands, safe_to_serve
 from .stock import detach
 from .tensors import is_eager
 
@@ -113,7 +113,7 @@ def untraced(function: _F, *, captured: bool, short_cut: Callable[..., Any] | No
         try:
             if not paddle.in_dynamic_mode():
                 args, kwargs = in_graph(args), {name: in_graph(value) for name, value in kwargs.items()}
-                with contextlib.nullcontext() if in_old_static_mode() else unfused():
+                with contextlib.nullcontext() if in_old_static_mode() else safe_to_serve():
                     return function(*args, **kwargs)
             if short_cut and (result := short_cut(*args, **kwargs)) is not None:
                 return result

@@ -10,6 +10,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import math
+import os
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -31,7 +32,7 @@ LAYOUTS = ("NDHWC", "NHWC")
 # Those for which Paddle can make a sparse tensor.
 DTYPES = (*_checks.FLOATS_AND_HALVES, *_checks.INDICES, "uint8", "int16", "complex64", "complex128")
 
-_memcmp = ctypes.CDLL(None).memcmp
+_memcmp = ctypes.CDLL("msvcrt" if os.name == "nt" else None).memcmp
 _memcmp.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t]
 
 # Keyed by the indices' buffer, which stock ops pass on: the Sites that own it, or that it held when last seen.
