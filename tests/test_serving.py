@@ -4,6 +4,7 @@ import json
 import re
 import threading
 
+import emulated_gpu
 import models
 import numpy as np
 import onnxruntime
@@ -219,8 +220,11 @@ def test_an_export_runs_on_the_other_device(tmp_path, name, exports_on_cpu, rng)
 
     def load():
         loaded = paddle.jit.load(str(tmp_path / name))
-        assert loaded(*map(paddle.to_tensor, batches[0]))[0].place.is_cpu_place() != exports_on_cpu
-        return [models.run(loaded, inputs) for inputs in batches]
+        emulated_gpu.take_counts()
+        outputs = [models.run(loaded, inputs) for inputs in batches]
+        # An output's place would not tell, as the emulated device leaves stock ops to the CPU.
+        assert (emulated_gpu.take_counts().launches > 0) == exports_on_cpu
+        return outputs
 
     expected = on_cpu()(export)() if exports_on_cpu else export()
     assert our_ops(tmp_path / name)

@@ -188,11 +188,12 @@ def test_layers_share_maps_even_across_stock_ops(rng, maps):
     assert len(maps) == 2
 
 
-def test_a_map_is_read_by_the_back_end_that_made_it(maps):
+def test_a_map_is_read_only_by_the_back_end_that_made_it(backend, maps):
     x = line([(1, 1), (2, 2)])[0]
     with twins():
         first = points(F.subm_conv3d(x, kernel()))
-    assert points(F.subm_conv3d(x, kernel())) == first and len(maps) == 1
+    assert points(F.subm_conv3d(x, kernel())) == first
+    assert len(maps) == (1 if backend == "composed" else 2)
 
 
 def test_a_full_map_is_small(backend, maps):

@@ -61,7 +61,7 @@ def test_private_paddle_names_and_version_branches_stay_in_one_package():
 def test_only_an_op_knows_its_back_ends():
     for name, tree in MODULES.items():
         if not name.startswith("_ops/"):
-            assert not re.search(r"kernels\.(call|can_run)\b|\btwin\b\.|_twin\(", ast.unparse(tree)), name
+            assert not re.search(r"kernels\.(call|can_run)\b|\btwin\.\w|_twin\(", ast.unparse(tree)), name
             assert not [module for module, item in imports(tree) if "twin" in module + item], name
 
 
