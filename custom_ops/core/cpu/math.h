@@ -43,39 +43,66 @@ PADDLE_EXT_INLINE V abs(V x) {
 
 // e^x = 2^n e^r, with n = round(x / ln 2).
 template <class V>
+struct ExpFactors {
+  using T = Lane<V>;
+  static constexpr T kRounder = sizeof(T) == 4 ? 0x1.8p23 : 0x1.8p52;
+
+  PADDLE_EXT_INLINE explicit ExpFactors(V x)
+      : n_in_low_bits(fma(x, splat<T>(1.4426950408889634), splat(kRounder))), n(n_in_low_bits - kRounder) {
+    const V r = fma(n, splat(-kLn2Low<T>), fma(n, splat(-kLn2High<T>), x));
+    exp_r = fma(fma(exp_series<Math>(r), r, splat<T>(1)), r, splat<T>(1));
+  }
+
+  V n_in_low_bits, n, exp_r;
+};
+
+template <class V>
 PADDLE_EXT_INLINE V Math::exp(V x) {
   using T = Lane<V>;
   constexpr T kUnderflow = sizeof(T) == 4 ? -104 : -746, kOverflow = sizeof(T) == 4 ? 89 : 710;
-  constexpr T kRounder = sizeof(T) == 4 ? 0x1.8p23 : 0x1.8p52;
+  constexpr T kNormal = sizeof(T) == 4 ? 86 : 700;
+  if (__builtin_expect(surely_all(abs(x) < kNormal), 1)) {  // Then n can be added to the exponent's bits.
+    const ExpFactors<V> factors(x);
+    constexpr int kDigits = std::numeric_limits<T>::digits - 1;
+    return V(BitsOf<T>(factors.exp_r) + (BitsOf<T>(factors.n_in_low_bits) << kDigits));
+  }
   // Lanes that vanish are kept out of the arithmetic, where an underflow would be slow on some processors.
   const auto vanishes = x < kUnderflow;
-  x = vanishes ? V{} : min(splat(kOverflow), x);
-  const V n = fma(x, splat<T>(1.4426950408889634), splat(kRounder)) - kRounder;
-  const V r = fma(n, splat(-kLn2Low<T>), fma(n, splat(-kLn2High<T>), x));
-  return vanishes ? V{}
-                  : times_power_of_two(fma(fma(exp_series<Math>(r), r, splat<T>(1)), r, splat<T>(1)), n);
+  const ExpFactors<V> factors(vanishes ? V{} : min(splat(kOverflow), x));
+  return vanishes ? V{} : times_power_of_two(factors.exp_r, factors.n);
 }
 
-// log x = n ln 2 + 2 atanh(s), with x = 2^n (1 + f), 1 + f in [sqrt(1/2), sqrt(2)) and s = f / (2 + f).
+// log(x / 2^shift) for a normal x > 0. It is n ln 2 + 2 atanh(s), with x / 2^shift = 2^n (1 + f), 1 + f in
+// [sqrt(1/2), sqrt(2)) and s = f / (2 + f).
 template <class V>
-PADDLE_EXT_INLINE V Math::log(V x) {
+PADDLE_EXT_INLINE V log_of_normal(V x, V shift) {
   using T = Lane<V>;
   using Limits = std::numeric_limits<T>;
-  using Bits = Vec<std::make_unsigned_t<Lane<Mask<T>>>>;
+  using Bits = BitsOf<T>;
   constexpr int kDigits = Limits::digits - 1, kTerms = sizeof(T) == 4 ? 4 : 10;
   constexpr T kUnit = int64_t{1} << kDigits;
-  const auto subnormal = x < Limits::min();
   const Bits root_half = Bits(splat<T>(0.7071067811865476));
-  const Bits bits = Bits(subnormal ? x * kUnit : x) + (Bits(splat<T>(1)) - root_half);
-  const V n = V(bits >> kDigits | Bits(splat(kUnit))) - (kUnit + (Limits::max_exponent - 1)) -
-              (subnormal ? splat<T>(kDigits) : V{});
+  const Bits bits = Bits(x) + (Bits(splat<T>(1)) - root_half);
+  const V n = V(bits >> kDigits | Bits(splat(kUnit))) - (kUnit + (Limits::max_exponent - 1)) - shift;
   const V f = V((bits & ((Lane<Bits>{1} << kDigits) - 1)) + root_half) - 1;
   const V s = f / (2 + f), square = s * s;
   V series = splat<T>(2.0 / (2 * kTerms + 1));
   PADDLE_EXT_UNROLL
   for (int k = kTerms - 1; k >= 1; --k) series = fma(series, square, splat<T>(2.0 / (2 * k + 1)));
   const V small = fma(s, fma(series, square, -f), n * kLn2Low<T>);
-  const V finite = fma(n, splat(kLn2High<T>), small + f);
+  return fma(n, splat(kLn2High<T>), small + f);
+}
+
+template <class V>
+PADDLE_EXT_INLINE V Math::log(V x) {
+  using T = Lane<V>;
+  using Limits = std::numeric_limits<T>;
+  if (__builtin_expect(surely_all((x >= Limits::min()) & (x < kInfinity<T>)), 1))
+    return log_of_normal(x, V{});
+  constexpr int kDigits = Limits::digits - 1;
+  constexpr T kUnit = int64_t{1} << kDigits;
+  const auto subnormal = x < Limits::min();
+  const V finite = log_of_normal(subnormal ? x * kUnit : x, subnormal ? splat<T>(kDigits) : V{});
   const V edge = x == 0 ? splat(-kInfinity<T>) : splat(Limits::quiet_NaN());
   return x > 0 ? (x < kInfinity<T> ? finite : x) : edge;
 }

@@ -41,6 +41,8 @@ using Vec = Pack<T, kLanes<T>>;
 // Signed integers as wide as T: what comparing two Vec<T> gives.
 template <class T>
 using Mask = decltype(Vec<T>{} < Vec<T>{});
+template <class T>
+using BitsOf = Vec<std::make_unsigned_t<Lane<Mask<T>>>>;
 
 // In place of a count of lanes: all of them.
 struct Full {};
@@ -64,6 +66,17 @@ PADDLE_EXT_INLINE V fma(V a, V b, V c) {
   return a * b + c;
 #endif
   // clang-format on
+}
+
+// Whether a comparison held in every lane. It guards short cuts that only AVX2 gains from, since its selects
+// are dear and this test is cheap. Elsewhere it is always false.
+template <class M>
+PADDLE_EXT_INLINE bool surely_all([[maybe_unused]] M holds) {
+#if defined(PADDLE_EXT_AVX2) && !defined(PADDLE_EXT_AVX512)
+  return _mm256_movemask_ps(__m256(holds)) == 0xff;
+#else
+  return false;
+#endif
 }
 
 // Both give `b` if either is NaN.
@@ -100,7 +113,7 @@ PADDLE_EXT_INLINE V times_power_of_two(V x, V n) {
   if constexpr (sizeof(T) == 4) return _mm512_maskz_scalef_ps(-1, x, n); else return _mm512_maskz_scalef_pd(-1, x, n);
   // clang-format on
 #else
-  using Bits = Vec<std::make_unsigned_t<Lane<Mask<T>>>>;
+  using Bits = BitsOf<T>;
   constexpr int kDigits = std::numeric_limits<T>::digits - 1,
                 kBias = std::numeric_limits<T>::max_exponent - 1;
   // The sum's low bits hold n + 2 * bias, which splits into two biased exponents.
