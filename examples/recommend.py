@@ -74,7 +74,7 @@ class Recommender(nn.Layer):
             [(int(ids.max()) + 1, WIDTH) for ids in ratings.ids[:4]],
             "mean",
             optimizer="adam",
-            learning_rate=0.01,
+            learning_rate=0.001,  # Faster, and the tables learn the training ratings by heart.
             shard=shard,
             weight_attr=nn.initializer.Normal(0, 0.02),
             features=FEATURES,
@@ -133,7 +133,7 @@ def serve(name: str, model: Recommender, ratings: Ratings, folder: Path) -> None
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--epochs", type=int, default=3)
+    parser.add_argument("--epochs", type=int, default=1)
     parser.add_argument("--output", type=Path, default=Path("output"), help="the folder for the exported models")
     options, ratings = parser.parse_args(), movielens()
     if dist.ParallelEnv().world_size > 1:

@@ -231,7 +231,7 @@ def test_detect_cars(tmp_path):
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_recommend(ranks, tmp_path):
     launch = ("-m", "paddle.distributed.launch", "--nproc_per_node", ranks) if ranks > 1 else ()
-    done = run_python(*launch, ROOT / "examples" / "recommend.py", "--epochs", 1, cwd=tmp_path, timeout=200, **LOOPBACK)
+    done = run_python(*launch, ROOT / "examples" / "recommend.py", cwd=tmp_path, timeout=200, **LOOPBACK)
     log = (tmp_path / "log" / "workerlog.0").read_text() if launch else done.stdout
     alone, *served = scores(log)
     assert ("tables [1]" if launch else "tables [0, 1, 2, 3]") in log
