@@ -9,6 +9,7 @@ from __future__ import annotations
 import argparse
 import collections
 import re
+import unicodedata
 from pathlib import Path
 
 import common
@@ -40,7 +41,7 @@ def read_text(path: Path | None, encoding: str) -> str:
 
 def as_passages(text: str) -> np.ndarray:
     """Shuffled runs of word numbers, `[passages, LENGTH + 1]`. All rarer words share the number 0."""
-    words = re.findall(rf"{common.WORD.pattern}|[^\w ]", text.casefold())
+    words = re.findall(rf"{common.WORD.pattern}|[^\w ]", unicodedata.normalize("NFKC", text).casefold())
     if len(words) < 40 * LENGTH:
         raise InputError(f"the text has {len(words)} words, and training needs {40 * LENGTH}")
     numbers = {word: n for n, (word, _) in enumerate(collections.Counter(words).most_common(VOCABULARY - 1), 1)}
