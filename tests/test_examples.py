@@ -5,6 +5,7 @@ import pydoc_data.topics
 import re
 
 import audio
+import distil
 import numpy as np
 import pytest
 import soundfile
@@ -200,6 +201,12 @@ def test_distil(tmp_path):
     table = example("distil.py", text, "--steps", 100, cwd=tmp_path).splitlines()[-3:]
     teacher, alone, taught = (float(line.split()[-1]) for line in table)
     assert teacher < taught < alone
+
+
+def test_distil_reads_the_same_words_however_they_are_encoded():
+    plain = " ".join(f"café {n}" for n in range(700))
+    other = plain.replace("é", "e\u0301", 300).replace(" ", "\xa0", 300)
+    np.testing.assert_array_equal(distil.as_passages(other), distil.as_passages(plain))
 
 
 def test_classify_text(tmp_path):
