@@ -2,10 +2,10 @@
 
 #include <algorithm>
 
+#include "bridge/dense.h"
 #include "bridge/gpu.h"
 #include "paddle/phi/api/include/api.h"
 #include "paddle/phi/backends/context_pool.h"
-#include "paddle/phi/core/dense_tensor.h"
 #include "paddle/phi/core/kernel_factory.h"
 
 namespace paddle_ext {
@@ -48,7 +48,7 @@ Tensor in_plain_layout(const Tensor& tensor) {
       "onednn_to_paddle_layout", {phi::Backend::CPU, phi::DataLayout::ALL_LAYOUT, tensor.dtype()});
   require(reorder.IsValid(),
           "an input is in oneDNN's layout, which this Paddle cannot convert: disable oneDNN");
-  const auto plain = std::make_shared<phi::DenseTensor>();
+  const auto plain = make_dense();
   using Reorder = void (*)(const phi::DeviceContext&, const phi::DenseTensor&, int, phi::DenseTensor*);
   reorder.GetVariadicKernelFn<Reorder>()(*phi::DeviceContextPool::Instance().Get(phi::CPUPlace()),
                                          *static_cast<const phi::DenseTensor*>(tensor.impl().get()),
@@ -142,7 +142,7 @@ Tensor Device::empty(const Shape& shape, DType dtype) const {
   if (!is_cpu() || (bytes == 0 && kPlaceholderSize > 0))
     return paddle::experimental::empty(shape, dtype, place_);
   const phi::DenseTensorMeta meta(dtype, common::make_ddim(shape));
-  return Tensor(std::make_shared<phi::DenseTensor>(std::make_shared<RecycledBlock>(bytes), meta));
+  return Tensor(make_dense(std::make_shared<RecycledBlock>(bytes), meta));
 }
 
 Tensor Device::indices(const Tensor& tensor, const char* name) const {

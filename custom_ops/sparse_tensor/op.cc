@@ -1,5 +1,6 @@
 #include "bridge/op.h"
 
+#include "bridge/dense.h"
 #include "bridge/sites.h"
 #include "core/cpu/grid.h"
 #include "paddle/phi/api/include/api.h"
@@ -108,8 +109,7 @@ Tensors pack(const NoAttributes&, const Tensor& values) { return {values}; }
 
 Tensors pack_backward(const NoAttributes&, const Tensor& out_grad) {
   if (!out_grad.is_sparse_coo_tensor()) fail(Error::kType, "the gradient must be a SparseCooTensor");
-  return {Tensor(std::make_shared<phi::DenseTensor>(
-      static_cast<const phi::SparseCooTensor*>(out_grad.impl().get())->values()))};
+  return {Tensor(make_dense(static_cast<const phi::SparseCooTensor*>(out_grad.impl().get())->values()))};
 }
 
 // The kept values, their sites, and the row that each had.
