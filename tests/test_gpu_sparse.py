@@ -94,6 +94,16 @@ def test_the_functions_that_make_sites_wait_once_and_the_way_back_does_not():
     assert [counts_of(call).waits for call in calls] == [1, 1, 1, 1, 1, 1, 0]
 
 
+def test_the_constructor_waits_once_when_memory_is_reused_for_other_sites():
+    live = []
+
+    def waits_for_a_new_cloud(seed):
+        indices, values = map(tensor, cloud(np.random.default_rng(seed), GRID, 40, 4))
+        return counts_of(lambda: live.append(coo(indices, values, GRID))).waits
+
+    assert {waits_for_a_new_cloud(seed) for seed in range(60)} == {1}
+
+
 def test_a_step_of_a_backbone_launches_fewer_than_400_kernels():
     """SECOND's, on its own grid, whose size sets the number of passes in each sort."""
     convs = [nn.SubmConv3D(4, 16, 3), nn.SubmConv3D(16, 16, 3)]

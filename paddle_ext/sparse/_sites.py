@@ -70,7 +70,9 @@ def same_indices(a: Tensor, b: Tensor) -> bool:
 class Sites:
     """Distinct sites inside a grid. Users never get hold of `own`, their indices."""
 
-    def __init__(self, own: Tensor, grid: Sequence[int]) -> None:
+    def __init__(self, own: Tensor, grid: Sequence[int], given: Tensor | None = None) -> None:
+        # What `own` was copied from. Were its memory reused, other indices would be compared with ours in vain.
+        self._given = given
         self.grid, self.eager = tuple(grid), _paddle.is_eager(own)
         self.own = own.contiguous() if self.eager else own
         self._reached: dict[tuple[Geometry, bool], Sites] = {}
@@ -235,7 +237,7 @@ def find_sites(indices: Tensor, grid: tuple[int, ...]) -> tuple[Sites, Callable[
         if groups.sites.shape != indices.shape:
             return Sites(groups.sites, grid), functools.partial(sum_groups, groups=groups)
         own = groups.sites
-    sites = _by_buffer[key] = Sites(own, grid)
+    sites = _by_buffer[key] = Sites(own, grid, indices)
     return sites, _unchanged
 
 
