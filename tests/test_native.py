@@ -78,3 +78,10 @@ def test_cuda_kernels_compile_without_warnings_or_spills(monkeypatch):
     log = compiler_output([*gpu.units, *binding_units(gpu, [gpu.bridge])])
     assert "'sm_90'" in log and "warning" not in log
     assert set(re.findall(r"(\d+) bytes spill", log)) == {"0"}
+
+
+@needs_nvcc
+@pytest.mark.parametrize("name", ["cuda_check", "cuda_speed"])
+def test_the_programs_for_a_real_gpu_build(name, monkeypatch):
+    monkeypatch.setenv("PADDLE_CUDA_ARCH_LIST", "9.0")
+    assert Path(standalone.cuda_program(name)).is_file()

@@ -107,8 +107,8 @@ class Cases : public Machine {
     this->launch(forward);
     this->launch(backward);
     this->launch(push);
-    for (const S* out : {forward.out, push.out})
-      record("row_conv past out", out, size, p.activation == Activation::kNone);
+    record("row_conv past out", forward.out, size, p.activation == Activation::kNone);
+    record("row_conv past out", push.out, size, p.activation == Activation::kNone);
     record("row_conv past history", push.next_history, held, kExact);
     record("row_conv past x_grad", backward.x_grad, size);
     record("row_conv past weight_grad", backward.weight_grad, p.taps * p.channels);
