@@ -47,6 +47,18 @@ def test_nan_and_ties(mode):
     assert run([[3, 3]], mode=mode, table=table) == (table[3], [0, 0, 0, 1])
 
 
+@pytest.mark.parametrize("mode", ["max", "min"])
+def test_the_first_nan_wins_its_column_alone(mode, rng):
+    table, ids = rng.standard_normal((60, 83)), rng.permutation(60).reshape(12, 5)
+    table[rng.integers(0, 40, 90), rng.integers(77, 83, 90)] = np.nan
+    winners = np.take_along_axis(ids, getattr(table[ids], f"arg{mode}")(1), 1)  # NumPy's rule is the same.
+    expected = np.zeros_like(table)
+    expected[winners, np.arange(83)] = 1
+    out, gradient = run(ids, mode=mode, table=table, dtype="float64")
+    np.testing.assert_array_equal(out, table[winners, np.arange(83)].ravel())
+    assert gradient == expected.ravel().tolist()
+
+
 def test_a_nan_padding_row_is_not_read():
     assert run([[0, 1]], table=[[np.nan], [2.0]], padding_idx=0) == ([2], [0, 1])
 

@@ -11,14 +11,17 @@ namespace {
 
 using namespace embedding_bag;
 
-constexpr int kSumVectors = kLanes<float> == 8 ? 13 : 8, kWinnerVectors = 4;
+constexpr int kSumVectors = kLanes<float> == 8 ? 13 : 8, kWinnerVectors = kLanes<float> == 8 ? 8 : 4;
 
 // Reads a table's rows as wide vectors.
 template <class S>
 struct RowReader {
   static constexpr int kBits = 8 * sizeof(S);
 
-  explicit RowReader(const Table<S>& table) : data(table.data), stride(table.dim) {}
+  explicit RowReader(const Table<S>& table)
+      : data(table.data),
+        stride(table.dim),
+        in_one_line(uintptr_t(data) % kCacheLine == 0 && kCacheLine % greater(1, stride * sizeof(S)) == 0) {}
 
   PADDLE_EXT_INLINE auto row(int64_t id) const {
     return [from = data + id * stride](int64_t column, auto n)
@@ -27,12 +30,15 @@ struct RowReader {
 
   template <class Strip>
   PADDLE_EXT_INLINE void prefetch_strip(int64_t id, const Strip& strip) const {
-    prefetch_lines<Strip::kVectors * kLanes<Wide<S>> * sizeof(S)>(
-        uintptr_t(data) + (uintptr_t(id) * stride + strip.first) * sizeof(S), strip.width() * sizeof(S));
+    constexpr int kMostBytes = Strip::kVectors * kLanes<Wide<S>> * sizeof(S);
+    const uintptr_t from = uintptr_t(data) + (uintptr_t(id) * stride + strip.first) * sizeof(S);
+    if (kMostBytes <= kCacheLine && in_one_line) return prefetch_far(from);
+    prefetch_lines<kMostBytes>(from, strip.width() * sizeof(S));
   }
 
   const S* data;
   int64_t stride;
+  bool in_one_line;  // No row crosses a cache line, so one request fetches it.
 };
 
 template <int kCodeBits>
@@ -74,7 +80,7 @@ class BagRun {
         first_bag(index * p.bags.batch + first_sample),
         count(samples),
         first_output(first_sample * p.width + feature.column),
-        ahead(greater(kFewestAhead, kBytesAhead / greater(4 * kCacheLine, reader.stride * sizeof(S)))),
+        ahead(std::clamp(kBytesAhead / greater(1, reader.stride * sizeof(S)), kFewestAhead, kMostAhead)),
         ids(p.bags.ids),
         starts(p.bags.offsets + first_bag) {
     if (feature.padding != kNoPadding) drop_padding();
@@ -90,12 +96,11 @@ class BagRun {
   PADDLE_EXT_INLINE int64_t position(int64_t i) const { return positions ? positions[i] : i; }
 
   PADDLE_EXT_INLINE void prefetch_row(int64_t id) const {
-    const uintptr_t bytes = reader.stride * sizeof(S), first = uintptr_t(reader.data) + id * bytes;
-    for (uintptr_t at = first / kCacheLine * kCacheLine; at < first + bytes; at += kCacheLine)
-      prefetch_far(at);
+    prefetch_far(reader.data, uint64_t(id) * reader.stride, reader.stride);  // The id may not be checked yet.
   }
 
-  static constexpr int64_t kFewestAhead = 4, kBytesAhead = 16384;
+  // Each row may be on another page. Further ahead, short rows were measured to come more slowly.
+  static constexpr int64_t kFewestAhead = 4, kMostAhead = 40, kBytesAhead = 16384;
   const Feature<S> feature;
   const RowReader<S> reader;
   const int64_t first_bag, count, first_output, ahead;
@@ -273,16 +278,28 @@ void pick_winners(const Forward<S>& args, const BagRun<S>& run, const Strip stri
       best[v] = splat<T>(begin < end ? -kInfinity<T> : sign * 0);
       winner[v] = Mask<T>{} + (begin < end ? int32_t(run.position(begin)) : -1);
     });
+    Mask<T> nans{};
     for (int64_t i = begin; i < end; ++i) {
       reader.prefetch_strip(run.ids[lesser(i + run.ahead, last)], strip);
       const auto row = reader.row(run.ids[i]);
-      const Mask<T> position = Mask<T>{} + int32_t(run.position(i));
+      if (args.winners) {
+        const Mask<T> position = Mask<T>{} + int32_t(run.position(i));
+        strip.each([&](int v, int64_t column, auto n) PADDLE_EXT_LAMBDA {
+          winner[v] = row(column, n) * sign > best[v] ? position : winner[v];
+        });
+      }
       strip.each([&](int v, int64_t column, auto n) PADDLE_EXT_LAMBDA {
-        // best == best is false where a NaN has already won.
-        const Vec<T> value = best[v] == best[v] ? row(column, n) * sign : best[v];
-        const Mask<T> challenger = best[v] == best[v] ? position : winner[v];
-        winner[v] = value <= best[v] ? winner[v] : challenger;
-        best[v] = value <= best[v] ? best[v] : value;
+        const Vec<T> value = row(column, n) * sign;
+        best[v] = max(value, best[v]);
+        nans |= value != value;
+      });
+    }
+    for (int64_t i = any(nans) ? end - 1 : -1; i >= begin; --i) {  // Backwards, so that the first NaN stays.
+      const Mask<T> position = Mask<T>{} + int32_t(run.position(i));
+      strip.each([&, row = reader.row(run.ids[i])](int v, int64_t column, auto n) PADDLE_EXT_LAMBDA {
+        const Vec<T> value = row(column, n) * sign;
+        winner[v] = value != value ? position : winner[v];
+        best[v] = value != value ? value : best[v];
       });
     }
     strip.each([&](int v, int64_t column, auto n) PADDLE_EXT_LAMBDA {

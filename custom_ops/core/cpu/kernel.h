@@ -176,6 +176,12 @@ PADDLE_EXT_INLINE void prefetch_far(uintptr_t address) {
   __builtin_prefetch(reinterpret_cast<void*>(address), 0, 2);
 }
 
+template <class S>
+PADDLE_EXT_INLINE void prefetch_far(const S* from, int64_t offset, int64_t count) {
+  const uintptr_t begin = uintptr_t(from) + uintptr_t(offset) * sizeof(S), end = begin + count * sizeof(S);
+  for (uintptr_t at = begin / kCacheLine * kCacheLine; at < end; at += kCacheLine) prefetch_far(at);
+}
+
 // The lines of the first kMostBytes, and that of the last of `bytes`, without a loop.
 template <int kMostBytes>
 PADDLE_EXT_INLINE void prefetch_lines(uintptr_t address, int64_t bytes) {

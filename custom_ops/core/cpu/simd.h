@@ -79,6 +79,16 @@ PADDLE_EXT_INLINE bool surely_all([[maybe_unused]] M holds) {
 #endif
 }
 
+// Whether a comparison held in any lane.
+template <class M>
+PADDLE_EXT_INLINE bool any(M holds) {
+  uint64_t words[sizeof holds / 8], merged = 0;
+  memcpy(words, &holds, sizeof holds);
+  PADDLE_EXT_UNROLL
+  for (uint64_t word : words) merged |= word;
+  return merged;
+}
+
 // Both give `b` if either is NaN.
 template <class V>
 PADDLE_EXT_INLINE V max(V a, V b) {

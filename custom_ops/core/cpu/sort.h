@@ -22,12 +22,14 @@ void radix_sort(Buffer<Item>& items, uint64_t largest, const Key& key) {
   for (int shift = 0; shift < bits; shift += digit_bits) {
     // Calls visit(item, slot), where each block of items has a slot for each digit.
     const auto for_each_item = [&](auto visit) {
-      parallel_blocks(count, grain, [&, shift](int64_t begin, int64_t end) {
+      parallel_blocks(count, grain, [&](int64_t begin, int64_t end) {
         const Item* from = items.data();
         const uint64_t mask = digits - 1;
         int64_t* __restrict own_slots = slots.data() + begin / grain * digits;
+        const auto own_visit = visit;  // Copies, which the loop's stores cannot alias.
+        const int own_shift = shift;
         for (int64_t i = begin; i < end; ++i)
-          visit(from[i], own_slots[uint64_t(key(from[i])) >> shift & mask]);
+          own_visit(from[i], own_slots[uint64_t(key(from[i])) >> own_shift & mask]);
       });
     };
     memset(slots.data(), 0, slots.size() * sizeof(int64_t));
@@ -41,10 +43,13 @@ void radix_sort(Buffer<Item>& items, uint64_t largest, const Key& key) {
         next += size;
       }
     }
-    for_each_item([to = sorted.data()](const Item& item, int64_t& slot) {
-      // Too many runs grow at once for the processor to foresee them.
-      __builtin_prefetch(reinterpret_cast<void*>(uintptr_t(to + slot) + kCacheLine), 1);
-      to[slot++] = item;
+    // Too many runs grow at once for the processor to foresee them. But if the items fit in the cache, asking
+    // ahead would only take lines from the thread that is writing the next run.
+    const uintptr_t ahead = count * sizeof(Item) > (4 << 20) ? kCacheLine : 0;
+    for_each_item([ahead, to = sorted.data()](const Item& item, int64_t& slot) {
+      Item* const place = to + slot++;
+      if (ahead) __builtin_prefetch(reinterpret_cast<void*>(uintptr_t(place) + ahead), 1);
+      *place = item;
     });
     std::swap(items, sorted);
   }
