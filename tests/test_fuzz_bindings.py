@@ -51,6 +51,7 @@ def exercise_every_op():
     inputs = [table], None, tensor([[1]]), None, tensor([0], "int32"), table[:1].clone(), [table]
     kernels.call("embedding_bag_update", *inputs, optimizer="sgd", learning_rate=0, frozen=[], **options)
     kernels.call("embedding_bag_rows", *inputs[:-1], **options)
+    kernels.call("embedding_bag_descend", table, tensor([0, 2]), table[:2].clone(), learning_rate=kernels.real(0.5))
     nn.EmbeddingBag(3, 2, max_norm=1.0, sparse=True)(tensor([[2, 0]]))
 
 

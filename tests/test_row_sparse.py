@@ -233,3 +233,35 @@ def test_a_fused_collection_trains_under_default_to_static_and_refuses_a_full_gr
     assert bits(static.weights[1]) == bits(eager.weights[1])
     with pytest.raises(ValueError, match=r"eval\(\)"):
         step(full, 0)
+
+
+@pytest.mark.cpu_only("elsewhere the step is Paddle's own")
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("grouped", [False, True])
+def test_sgd_steps_rows_at_the_scheduled_rate(dtype, grouped, backend, rng):
+    """On enough rows for several threads. The rates are exact in binary, but their products with a gradient round."""
+    start, ids = rng.standard_normal((5000, 37)).astype(dtype), rng.permutation(5000)[:4000]
+    upstream = rng.standard_normal((4000, 37)).astype(dtype)
+
+    def trained(look_up):
+        table = paddle.create_parameter(start.shape, dtype, attr=paddle.ParamAttr(learning_rate=0.75))
+        table.set_value(start)
+        schedule = optim.lr.ExponentialDecay(0.375, 0.5)
+        sgd = optim.SGD(schedule, [{"params": [table], "learning_rate": 0.625}] if grouped else [table])
+        for _ in range(2):
+            out = look_up(tensor(ids[:, None]), table, sparse=True).reshape(upstream.shape)
+            (out * tensor(upstream, dtype)).sum().backward()
+            sgd.step()
+            sgd.clear_grad(False)
+            schedule.step()
+        return table
+
+    expected = start.copy()
+    for scheduled in (0.375, 0.1875):
+        expected[ids] -= scheduled * (0.625 if grouped else 0.75) * upstream
+    ours = trained(embedding_bag)
+    # Paddle's kernel, which the twin keeps, fuses the multiply and the add on some CPUs, so its last bit varies.
+    for table in (ours, trained(paddle.nn.functional.embedding)):
+        close(table, expected, 4 * np.finfo(dtype).eps)
+    if backend == "native":
+        assert bits(ours) == expected.tobytes()

@@ -46,14 +46,15 @@ class RowGradients {
     }
   }
 
-  // Calls visit(group, rows, gradients), where `gradients` is [group.rows, dim].
+  // Calls visit(group, rows, gradients), where `gradients` is [group.rows, dim]. If `visit` writes to those
+  // rows of a `target` shaped like the table, they are fetched while their gradients are summed.
   template <class Visit>
-  void for_each_group(const Visit& visit) const {
+  void for_each_group(const S* target, const Visit& visit) const {
     parallel_blocks(uses.groups.size(), 4, [&](int64_t begin, int64_t end) {
       uint32_t rows[kGroupUses];
       const Buffer<T> gradients(lesser(kGroupUses, uses.touched_rows) * table.dim);
       for (int64_t index = begin; index < end; ++index) {
-        compute(uses.groups[index], rows, gradients.data());
+        compute(uses.groups[index], target, rows, gradients.data());
         visit(uses.groups[index], rows, gradients.data());
       }
     });
@@ -63,7 +64,7 @@ class RowGradients {
   const UsesByRow uses;
 
  private:
-  void compute(const RowGroup& group, uint32_t* rows, T* gradients) const {
+  void compute(const RowGroup& group, const S* target, uint32_t* rows, T* gradients) const {
     const int64_t dim = table.dim;
     // slots[i] is use i's row in the group. The last row may have any number of uses; the others, few.
     uint32_t slots[kGroupUses], starts[kGroupUses + 1] = {};
@@ -76,9 +77,11 @@ class RowGradients {
     starts[group.rows] = group.end - group.begin;
     const int64_t last_start = starts[group.rows - 1];
     if (has_winners_) {
-      for_strips<T, 2>(dim, [&](auto strip) { sum_rows<true>(group, slots, last_start, strip, gradients); });
+      for_strips<T, 2>(
+          dim, [&](auto strip) { sum_rows<true>(group, target, slots, last_start, strip, gradients); });
     } else {
-      for_strips<T, 8>(dim, [&](auto strip) { sum_rows<false>(group, slots, last_start, strip, gradients); });
+      for_strips<T, 8>(
+          dim, [&](auto strip) { sum_rows<false>(group, target, slots, last_start, strip, gradients); });
     }
     for (int64_t slot = 0; upstream_.scale_by_frequency && slot < group.rows; ++slot) {
       for (int64_t i = 0; i < dim; ++i) gradients[slot * dim + i] /= starts[slot + 1] - starts[slot];
@@ -86,8 +89,8 @@ class RowGradients {
   }
 
   template <bool kWinners, class Strip>
-  void sum_rows(const RowGroup& group, const uint32_t* slots, int64_t last_start, const Strip strip,
-                T* gradients) const {
+  void sum_rows(const RowGroup& group, const S* target, const uint32_t* slots, int64_t last_start,
+                const Strip strip, T* gradients) const {
     constexpr int64_t kAhead = 24;
     const int64_t dim = table.dim, size = group.end - group.begin;
     const Use* const begin = group.begin;
@@ -95,9 +98,12 @@ class RowGradients {
     const T* const weights = upstream_.problem.weights;
     const S* const out_grad = upstream_.out_grad;
     const int32_t* const winners = upstream_.winners;
+    const auto prefetch_strip = [=](const S* row) PADDLE_EXT_LAMBDA {
+      prefetch_lines<Strip::kVectors * kLanes<T> * sizeof(S)>(uintptr_t(row + strip.first),
+                                                              strip.width() * sizeof(S));
+    };
     const auto add = [=](int64_t i, auto& sum) PADDLE_EXT_LAMBDA {
-      const S* later = out_grad + sources[begin[lesser(i + kAhead, size - 1)].bag].first + strip.first;
-      prefetch_lines<Strip::kVectors * kLanes<T> * sizeof(S)>(uintptr_t(later), strip.width() * sizeof(S));
+      prefetch_strip(out_grad + sources[begin[lesser(i + kAhead, size - 1)].bag].first);
       const int32_t position = begin[i].position;
       const Source source = sources[begin[i].bag];
       const Vec<T> factor = splat(weights ? weights[position] * source.factor : source.factor);
@@ -118,6 +124,7 @@ class RowGradients {
     // row.
     Vec<T> sum[Strip::kVectors] = {}, total[Strip::kVectors] = {};
     for (int64_t i = 0; i < last_start; ++i) {
+      if (target) prefetch_strip(target + begin[i].row * dim);
       add(i, sum);
       save(slots[i], sum);
       const Mask<T> continues = Mask<T>{} - (slots[i + 1] == slots[i]);  // All ones, or zeros.
@@ -143,8 +150,8 @@ class RowGradients {
 constexpr int kRowsAhead = 32;
 
 // Calls visit(i) for each of a group's rows, after prefetch_row(rows[i]) has had time to take effect.
-template <class Prefetch, class Visit>
-PADDLE_EXT_INLINE void for_rows(const uint32_t* rows, int64_t count, const Prefetch& prefetch_row,
+template <class Row, class Prefetch, class Visit>
+PADDLE_EXT_INLINE void for_rows(const Row* rows, int64_t count, const Prefetch& prefetch_row,
                                 const Visit& visit) {
   for (int64_t i = -kRowsAhead; i < count; ++i) {
     if (i + kRowsAhead < count) prefetch_row(int64_t{rows[i + kRowsAhead]});
@@ -171,11 +178,10 @@ void update_rows(const Table<S> table, const TableStep<T> own, const Schedule<T>
                  int64_t count, T* gradients) {
   constexpr int kElementStates = Rule::kRowWise ? 0 : Rule::kStates;
   const int64_t dim = table.dim, state_size = Rule::kRowWise ? 1 : dim;
-  const auto prefetch_row = [&](int64_t row) PADDLE_EXT_LAMBDA {
-    prefetch(table.data, row * dim, dim);
-    for (int s = 0; s < Rule::kStates; ++s) prefetch(own.states[s], row * state_size, state_size);
+  const auto prefetch_states = [&](int64_t row) PADDLE_EXT_LAMBDA {
+    for (int s = 0; s < Rule::kStates; ++s) prefetch_far(own.states[s], row * state_size, state_size);
   };
-  for_rows(rows, count, prefetch_row, [&](int64_t i) PADDLE_EXT_LAMBDA {
+  for_rows(rows, count, prefetch_states, [&](int64_t i) PADDLE_EXT_LAMBDA {
     T* grad = gradients + i * dim;
     S* row = table.data + rows[i] * dim;
     if (own.l1 != 0 || own.l2 != 0) regularise(own, row, dim, grad);
@@ -266,10 +272,8 @@ void kernel(Target, const embedding_bag::DenseBackward<S>& args) {
     const RowGradients<S> gradients(args.upstream, t, readers[t]);
     const int64_t dim = gradients.table.dim;
     parallel_zero(grad, gradients.table.rows * dim);
-    gradients.for_each_group([&](const RowGroup& group, const uint32_t* rows, const Wide<S>* values) {
-      for_rows(
-          rows, group.rows, [&](int64_t row) PADDLE_EXT_LAMBDA { prefetch(grad, row * dim, dim); },
-          [&](int64_t i) { narrow_into(grad + rows[i] * dim, values + i * dim, dim); });
+    gradients.for_each_group(grad, [&](const RowGroup& group, const uint32_t* rows, const Wide<S>* values) {
+      for (int64_t i = 0; i < group.rows; ++i) narrow_into(grad + rows[i] * dim, values + i * dim, dim);
     });
   }
 }
@@ -289,10 +293,11 @@ void kernel(Target, const embedding_bag::RowsBackward<S>& args) {
   args.reserve(args.context, counts.data(), outputs.data());
   for_tables(p.bags, readers, [&](int64_t t) {
     const int64_t dim = gradients[t]->table.dim;
-    gradients[t]->for_each_group([&](const RowGroup& group, const uint32_t* rows, const Wide<S>* values) {
-      std::copy_n(rows, group.rows, outputs[t].rows + group.rows_before);
-      narrow_into(outputs[t].values + group.rows_before * dim, values, group.rows * dim);
-    });
+    gradients[t]->for_each_group(
+        nullptr, [&](const RowGroup& group, const uint32_t* rows, const Wide<S>* values) {
+          std::copy_n(rows, group.rows, outputs[t].rows + group.rows_before);
+          narrow_into(outputs[t].values + group.rows_before * dim, values, group.rows * dim);
+        });
   });
 }
 
@@ -305,13 +310,33 @@ void kernel(Target, const embedding_bag::FusedUpdate<S>& args) {
     const TableStep<Wide<S>>& own = args.steps[t];
     if (own.frozen) return;
     const RowGradients<S> gradients(args.upstream, t, readers[t]);
-    gradients.for_each_group([&](const RowGroup& group, const uint32_t* rows, Wide<S>* values) {
-      Optimizers::with(args.optimizer, [&](auto rule) {
-        const auto now = rule.schedule(own.learning_rate, args.betas, uint64_t(*own.steps) + 1);
-        update_rows<decltype(rule)>(gradients.table, own, now, rows, group.rows, values);
-      });
-    });
+    gradients.for_each_group(
+        gradients.table.data, [&](const RowGroup& group, const uint32_t* rows, Wide<S>* values) {
+          Optimizers::with(args.optimizer, [&](auto rule) {
+            const auto now = rule.schedule(own.learning_rate, args.betas, uint64_t(*own.steps) + 1);
+            update_rows<decltype(rule)>(gradients.table, own, now, rows, group.rows, values);
+          });
+        });
     *own.steps = uint64_t(*own.steps) + (gradients.uses.touched_rows > 0);
+  });
+}
+
+template <class T>
+void kernel(Target, const embedding_bag::Descent<T>& args) {
+  parallel_blocks(args.count, 2 * rows_per_task(args.table.dim), [&](int64_t begin, int64_t end) {
+    const Table<T> table = args.table;
+    const T rate = args.learning_rate;
+    for_rows(
+        args.rows + begin, end - begin,
+        [&](int64_t row) PADDLE_EXT_LAMBDA { prefetch_far(table.data, row * table.dim, table.dim); },
+        [&](int64_t i) PADDLE_EXT_LAMBDA {
+          T* row = table.data + args.rows[begin + i] * table.dim;
+          const T* grad = args.gradients + (begin + i) * table.dim;
+          // No FMA, so that every instruction set rounds alike.
+          for_vectors<T>(table.dim, [&](int64_t at, auto n) PADDLE_EXT_LAMBDA {
+            store(row + at, load(row + at, n) - rate * load(grad + at, n), n);
+          });
+        });
   });
 }
 
@@ -321,3 +346,4 @@ PADDLE_EXT_EXPORT_FLOATS_AND_HALVES(embedding_bag::Renorm);
 PADDLE_EXT_EXPORT_FLOATS_AND_HALVES(embedding_bag::DenseBackward);
 PADDLE_EXT_EXPORT_FLOATS_AND_HALVES(embedding_bag::RowsBackward);
 PADDLE_EXT_EXPORT_FLOATS_AND_HALVES(embedding_bag::FusedUpdate);
+PADDLE_EXT_EXPORT_FLOATS(embedding_bag::Descent);

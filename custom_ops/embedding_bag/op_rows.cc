@@ -54,6 +54,15 @@ struct UpdateAttributes : Scaled<BagAttributes> {
   }
 };
 
+struct DescentAttributes {
+  double learning_rate;
+
+  template <class Visit>
+  void each(Visit visit) {
+    visit("learning_rate", learning_rate);
+  }
+};
+
 struct SelectedRowsAttributes {
   int64_t height;
 
@@ -177,6 +186,25 @@ Tensors released_step(const UpdateAttributes& attributes, const Tensors& tables,
                      tables, weights, x, offsets, winners, out_grad, states);
 }
 
+Tensors descend(const DescentAttributes& attributes, const Tensor& weight, const Tensor& rows,
+                const Tensor& values) {
+  const int64_t count = shape_like(rows, "rows", {kAny})[0], *ids = kCpu.data<int64_t>(rows, "rows");
+  dispatch<float, double>(weight, "weight", [&](auto type) {
+    using T = decltype(type);
+    const Table<T> table = tables_of<T>(kCpu, {weight})[0];
+    for (int64_t i = 0, least = 0; i < count; least = ids[i++] + 1) {
+      require(ids[i] >= least && ids[i] < table.rows, "rows must ascend within [0, ", table.rows, "), got ",
+              ids[i], " at position ", i);
+    }
+    run(Descent<T>{table, ids, kCpu.data<T>(values, "values", {count, table.dim}), count,
+                   T(attributes.learning_rate)});
+  });
+  declare_write(weight);
+  Tensors nothing;
+  *kCpu.output<bool>(nothing, {1}) = false;
+  return nothing;
+}
+
 // Fills `target`, which Python made: an op cannot output SelectedRows, and setting them from Python is slow.
 Tensors fill_selected_rows(const SelectedRowsAttributes& attributes, const Tensor& target, const Tensor& rows,
                            const Tensor& values) {
@@ -211,6 +239,9 @@ const Registration update_op({"embedding_bag_update",
                               inputs(kTables, {"Winners", "Upstream", paddle::Vec("Accumulators")}),
                               {"WeightsGrad"},
                               binding<kName, released_step>()});
+
+const Registration descend_op(
+    {"embedding_bag_descend", {"Weight", "Rows", "Values"}, {"Nothing"}, binding<kName, descend>()});
 
 const Registration selected_rows_op({"embedding_bag_selected_rows",
                                      {"Target", "Rows", "Values"},

@@ -139,4 +139,14 @@ struct FusedUpdate {
   Betas betas = {};
 };
 
+// The step of Paddle's SGD for a row-sparse gradient, on the CPU, where Paddle's own kernel has one thread.
+template <class T>
+struct Descent {
+  Table<T> table;
+  const int64_t* rows;  // Ascending, and within the table.
+  const T* gradients;
+  int64_t count;
+  T learning_rate;
+};
+
 }  // namespace paddle_ext::embedding_bag

@@ -9,7 +9,7 @@ from typing import Any
 import paddle
 from paddle import Tensor
 
-from .._ops.embedding_bag import RowGradient
+from .._ops.embedding_bag import RowGradient, can_descend, descend
 from .._parallel import exchange, sharded_gradients
 from .._tables import gradients
 from .._tables.state import running
@@ -116,8 +116,12 @@ def step_table(stock: _Stock, self: Any, block: Any, entry: Any) -> Any:
     # Paddle's kernel would move a table to the learning rate's device.
     is_here = rows and device_type(table) in ("cpu", "gpu") and device_of(table) == paddle.get_device()
     has_kernel = is_here and dtype_of(table) == wide_dtype(table)
-    if rows is None or (has_kernel and isinstance(self, paddle.optimizer.SGD)):
+    if rows is None:
         return step(gradient)
+    if has_kernel and isinstance(self, paddle.optimizer.SGD):
+        if not can_descend(table):
+            return step(gradient)
+        return descend(table, rows, self._create_param_lr((table, gradient)).item())
     lazy = entry.get("lazy_mode") if grouped else getattr(self, "_lazy_mode", False)
     if lazy or isinstance(self, (paddle.optimizer.SGD, paddle.optimizer.Adagrad)):
         return _on_touched_rows(self, table, rows.rows, lambda: step(rows.values))

@@ -11,7 +11,7 @@ from ... import _paddle
 from .. import kernels
 from . import kernel, twin
 from .bags import MODES, Bags, FusedStep, Layout, RowGradient, TableLookup, TableStep, Use, check_bags
-from .kernel import try_plain_lookup
+from .kernel import can_descend, descend, try_plain_lookup
 from .optimizers import OPTIMIZERS
 
 __all__ = [
@@ -25,8 +25,10 @@ __all__ = [
     "TableStep",
     "Use",
     "as_use",
+    "can_descend",
     "check_bags",
     "collection",
+    "descend",
     "embedding_bag",
     "join_uses",
     "look_up_tables",

@@ -207,6 +207,16 @@ def look_up_tables(tables: list[Tensor], bags: Bags, for_training: bool) -> tupl
     return out, _TableLookup(tables, bags, winners)
 
 
+def can_descend(table: Tensor) -> bool:
+    return table.place.is_cpu_place() and table.is_contiguous() and kernels.can_run(table)
+
+
+def descend(table: Tensor, gradient: RowGradient, learning_rate: float) -> None:
+    """A step of SGD, in place. It has no twin and no CUDA kernel, since Paddle's own serves there."""
+    rows = _paddle.moved_to(gradient.rows, "cpu")
+    kernels.call("embedding_bag_descend", table, rows, gradient.values, learning_rate=real(learning_rate))
+
+
 def selected_rows(gradient: RowGradient, height: int) -> Tensor:
     target = _paddle.blank_selected_rows(gradient.values)
     kernels.call(
