@@ -52,20 +52,41 @@ T divergence_without_cancellation(const X* input, const Y* label, int64_t size, 
   return sum.sum();
 }
 
+// Calls body(mixture, at, count, part) over a segment. Each element has an exp, then a log, then another exp
+// to wait for. In three short loops, the processor can work on several vectors at once.
+template <class X, class Y, class T, class Body>
+PADDLE_EXT_INLINE void for_mixtures(const X* input, const Y* label, int64_t size, T scale,
+                                    const RowSummary<T> row, const Shares<T> shares, const Body& body) {
+  const auto ratio_at = [=](int64_t at, auto n) PADDLE_EXT_LAMBDA {
+    return LogRatio<Vec<T>>(pad(load(input + at, n) - row.input_max, n, -kInfinity<T>),
+                            pad(load(label + at, n) - row.label_max, n, -kInfinity<T>), scale, row, shares);
+  };
+  Vec<T> expm1s[kSegment / kLanes<T>], logs[kSegment / kLanes<T>];
+  for_vectors<T>(size, [&](uint64_t at, auto n) PADDLE_EXT_LAMBDA {
+    prefetch(input, at + kSegment);
+    expm1s[at / kLanes<T>] = ratio_at(at, n).template expm1<Math>();
+  });
+  for (int64_t v = 0; v < ceil_div(size, kLanes<T>); ++v) {
+    prefetch(label, v * kLanes<T> + kSegment);
+    logs[v] = log_m_over_a<Math>(expm1s[v], shares);
+  }
+  for_lanes<T>(size, [&](uint64_t at, auto n, int part) PADDLE_EXT_LAMBDA {
+    body(Mixture<Math, Vec<T>>(ratio_at(at, n), shares, expm1s[at / kLanes<T>], logs[at / kLanes<T>]), at, n,
+         part);
+  });
+}
+
 template <class X, class Y, class T>
 MixtureSums<double> sum_mixture(const X* input, const Y* label, int64_t size, T scale,
                                 const RowSummary<T> row, const Shares<T> shares) {
   Lanes<T> loss, of_input, of_label;
-  for_lanes<T>(size, [&](int64_t at, auto n, int part) PADDLE_EXT_LAMBDA {
-    prefetch(input, at + kSegment / 2);
-    prefetch(label, at + kSegment / 2);
-    const Vec<T> x = pad(load(input + at, n) - row.input_max, n, -kInfinity<T>);
-    const Vec<T> y = pad(load(label + at, n) - row.label_max, n, -kInfinity<T>);
-    const MixtureSums<Vec<T>> terms = Mixture<Math, Vec<T>>(x, y, scale, row, shares).terms();
-    loss.part[part] += terms.loss;
-    of_input.part[part] += terms.of_input;
-    of_label.part[part] += terms.of_label;
-  });
+  for_mixtures(input, label, size, scale, row, shares,
+               [&](const auto& mixture, int64_t, auto, int part) PADDLE_EXT_LAMBDA {
+                 const MixtureSums<Vec<T>> terms = mixture.terms();
+                 loss.part[part] += terms.loss;
+                 of_input.part[part] += terms.of_input;
+                 of_label.part[part] += terms.of_label;
+               });
   return {loss.sum(), of_input.sum(), of_label.sum()};
 }
 
@@ -199,15 +220,11 @@ void kernel(Target, const kl_div::LogitsBackward<X, Y>& args) {
     const Writer writer(size < kSegment / 4 ? 0 : problem.rows * problem.classes * sizeof(X));
     if (args.mixtures) {
       const MixtureSums<T> sums = args.mixtures[index];
-      return for_vectors<T>(
-          size, [&, scale, shares = Shares<T>(problem.beta)](int64_t at, auto n) PADDLE_EXT_LAMBDA {
-            prefetch(input, at + kSegment / 2);
-            prefetch(label, at + kSegment / 2);
-            const Mixture<Math, Vec<T>> mixture(load(input + at, n) - row.input_max,
-                                                load(label + at, n) - row.label_max, scale, row, shares);
-            if (input_grad) writer(input_grad + at, mixture.input_grad(sums, upstream), n);
-            if (label_grad) writer(label_grad + at, mixture.label_grad(sums, upstream), n);
-          });
+      return for_mixtures(input, label, size, scale, row, Shares<T>(problem.beta),
+                          [&](const auto& mixture, int64_t at, auto n, int) PADDLE_EXT_LAMBDA {
+                            if (input_grad) writer(input_grad + at, mixture.input_grad(sums, upstream), n);
+                            if (label_grad) writer(label_grad + at, mixture.label_grad(sums, upstream), n);
+                          });
     }
     for_vectors<T>(size, [&, scale](int64_t at, auto n) PADDLE_EXT_LAMBDA {
       prefetch(input, at + kSegment / 2);

@@ -168,9 +168,9 @@ PADDLE_EXT_KERNEL sum_mixtures(LogitsProblem<X, Y> p, Wide<X> scale, Shares<Wide
                y = cuda::load<kCount>(p.label + own.first + at);
     PADDLE_EXT_DEVICE_UNROLL
     for (int c = 0; c < kCount; ++c)
-      sums =
-          sums +
-          Mixture<FastMath, T>(x.at[c] - row.input_max, y.at[c] - row.label_max, scale, row, shares).terms();
+      sums = sums +
+             Mixture<FastMath, T>::of(x.at[c] - row.input_max, y.at[c] - row.label_max, scale, row, shares)
+                 .terms();
   }
   const MixtureSums<double> total = own.reduce(MixtureSums<double>{sums.loss, sums.of_input, sums.of_label});
   if (own.member == 0) mixed[own.index] = total;
@@ -222,8 +222,8 @@ PADDLE_EXT_KERNEL gradients(LogitsBackward<X, Y> args, Wide<X> scale, Wide<X> fa
     PADDLE_EXT_DEVICE_UNROLL
     for (int c = 0; c < kCount && !row.is_dropped(); ++c) {
       if constexpr (kMixes) {
-        const Mixture<FastMath, T> mixture(x.at[c] - row.input_max, y.at[c] - row.label_max, scale, row,
-                                           shares);
+        const auto mixture =
+            Mixture<FastMath, T>::of(x.at[c] - row.input_max, y.at[c] - row.label_max, scale, row, shares);
         input_grad.at[c] = mixture.input_grad(args.mixtures[index], upstream);
         if (args.label_grad) label_grad.at[c] = mixture.label_grad(args.mixtures[index], upstream);
       } else {
