@@ -12,10 +12,12 @@ namespace {
 
 using namespace row_conv;
 
-constexpr int64_t kBlockChannels = 256;
+// Wider tensors are cut into narrower blocks, whose windows stay in the first cache.
+constexpr int64_t kWidestBlock = 256, kNarrowBlock = 128;
 // With no more taps or outputs than this, a frame is not read often enough to repay its copy into a window.
 constexpr int64_t kFewTaps = 8;
-constexpr int kTapRun = 4, kOutputStep = 4, kMaxOutputs = kRegisters - 8;
+// The sums, a run of taps and one frame must all fit in registers.
+constexpr int kTapRun = kRegisters > 16 ? 4 : 3, kOutputStep = 4, kMaxOutputs = kRegisters * 3 / 4;
 
 // A run of frames for a block of channels. column(c)[t] is the c-th vector of channels at frame t.
 template <class T>
@@ -169,7 +171,9 @@ template <class S>
 class Schedule {
  public:
   Schedule(const Problem<S>& problem, int64_t most_tasks)
-      : block_frames(48 * lesser(4, ceil_div(problem.taps, 20))), channels_(problem.channels) {
+      : block_frames(48 * lesser(4, ceil_div(problem.taps, 20))),
+        channels_(problem.channels),
+        block_channels_(channels_ > kWidestBlock ? kNarrowBlock : kWidestBlock) {
     int64_t frames = 0, answered = 0;
     for (const Sequence* sequence = problem.sequences; sequence < problem.sequences + problem.count;
          ++sequence) {
@@ -179,9 +183,9 @@ class Schedule {
       frames += sequence->in.stored;
       answered += sequence->out.stored;
     }
-    columns_ = ceil_div(channels_, kBlockChannels);
+    columns_ = ceil_div(channels_, block_channels_);
     groups = std::clamp<int64_t>(lesser(blocks_.size(), frames / 64), 1,
-                                 ceil_div(most_tasks, greater(1, columns_)));
+                                 ceil_div(most_tasks, greater(1, ceil_div(channels_, kWidestBlock))));
     taps = lesser(problem.taps, longest + problem.past);
     // A streaming step is over before another thread could fetch its input.
     tasks_together_ = answered * channels_ < kTaskElements / 4 ? greater(1, columns_) : 1;
@@ -194,8 +198,8 @@ class Schedule {
     parallel_blocks(groups * columns_, tasks_together_, [&](int64_t begin, int64_t end) {
       const int64_t count = blocks_.size();
       for (int64_t task = begin; task < end; ++task) {
-        const int64_t group = task / columns_, channel = task % columns_ * kBlockChannels;
-        body(group, channel, lesser(kBlockChannels, channels_ - channel),
+        const int64_t group = task / columns_, channel = task % columns_ * block_channels_;
+        body(group, channel, lesser(block_channels_, channels_ - channel),
              blocks_.data() + count * group / groups, blocks_.data() + count * (group + 1) / groups);
       }
     });
@@ -207,7 +211,7 @@ class Schedule {
 
  private:
   std::vector<Block> blocks_;
-  int64_t channels_, columns_, tasks_together_;
+  int64_t channels_, block_channels_, columns_, tasks_together_;
 };
 
 // Writes a block's frames of `span`, and zeros over its padding.

@@ -17,6 +17,8 @@ struct Filter {
   const S *weight, *bias;
   int64_t channels;
   Activation activation;
+  // How far past each frame to prefetch. Several short rows at once defeat the processor's own prefetching.
+  size_t bytes_ahead = 0;
 };
 
 // Out of line, since it would otherwise be copied for each sum.
@@ -25,36 +27,56 @@ template <class V>
   return activate<Math>(activation, z);
 }
 
-// Writes kOutputs frames. Output r meets frames[r + k] under each tap k below `taps`.
+// Writes kVectors vectors of kOutputs frames, from the channel `first`. Output r meets frames[r + k] under
+// each tap k below `taps`. Each frame is loaded once, and moves up one output with each tap.
+template <int kOutputs, int kVectors, class S, class Count>
+PADDLE_EXT_INLINE void write_columns(const Filter<S>& filter, int64_t taps, const S* const* frames,
+                                     int64_t first, Count n, const Writer& writer, S* out) {
+  using T = Wide<S>;
+  constexpr int kSums = kOutputs * kVectors;
+  Vec<T> sums[kSums] = {}, met[kSums];
+  PADDLE_EXT_UNROLL
+  for (int i = kVectors; i < kSums; ++i)
+    met[i] = load(frames[i / kVectors - 1] + first + i % kVectors * kLanes<T>, n);
+  for (int64_t k = 0; k < taps; ++k) {
+    const S *weights = filter.weight + k * filter.channels + first,
+            *newest = frames[k + kOutputs - 1] + first;
+    PADDLE_EXT_UNROLL
+    for (int v = 0; v < kVectors; ++v) {
+      if (filter.bytes_ahead && v * kLanes<T> * sizeof(S) % kCacheLine == 0)
+        prefetch_far(uintptr_t(newest + v * kLanes<T>) + filter.bytes_ahead);
+      const Vec<T> weight = load(weights + v * kLanes<T>, n);
+      PADDLE_EXT_UNROLL
+      for (int i = v; i < kSums; i += kVectors) {
+        met[i] = i + kVectors < kSums ? met[i + kVectors] : load(newest + v * kLanes<T>, n);
+        sums[i] = fma(weight, met[i], sums[i]);
+      }
+    }
+  }
+  PADDLE_EXT_UNROLL
+  for (int i = 0; i < kSums; ++i) {
+    const int64_t at = first + i % kVectors * kLanes<T>;
+    if (filter.bias) sums[i] += load(filter.bias + at, n);
+    S* to = out + i / kVectors * filter.channels + at;
+    writer(to, filter.activation == Activation::kNone ? sums[i] : activated(filter.activation, sums[i]), n);
+  }
+}
+
 template <int kOutputs, class S>
 [[gnu::noinline]] void write_frames(const Filter<S> filter, int64_t taps, const S* const* frames,
                                     const Writer& writer, S* out) {
-  using T = Wide<S>;
-  constexpr int kVectors = kOutputs == 1 ? 4 : 2;  // Enough sums to hide an FMA's latency.
-  const auto write = [&](int64_t first, auto vectors, auto n) PADDLE_EXT_LAMBDA {
-    constexpr int kSums = kOutputs * vectors;
-    Vec<T> sums[kSums] = {};
-    for (int64_t k = 0; k < taps; ++k) {
-      PADDLE_EXT_UNROLL
-      for (int i = 0; i < kSums; ++i) {
-        const int64_t at = first + i % vectors * kLanes<T>;
-        sums[i] = fma(load(filter.weight + k * filter.channels + at, n),
-                      load(frames[i / vectors + k] + at, n), sums[i]);
-      }
-    }
-    PADDLE_EXT_UNROLL
-    for (int i = 0; i < kSums; ++i) {
-      const int64_t at = first + i % vectors * kLanes<T>;
-      if (filter.bias) sums[i] += load(filter.bias + at, n);
-      S* to = out + i / vectors * filter.channels + at;
-      writer(to, filter.activation == Activation::kNone ? sums[i] : activated(filter.activation, sums[i]), n);
-    }
-  };
+  constexpr int kWidth = kLanes<Wide<S>>;
   int64_t first = 0;
-  for (; first + kVectors * kLanes<T> <= filter.channels; first += kVectors * kLanes<T>)
-    write(first, std::integral_constant<int, kVectors>{}, Full{});
-  for (; first < filter.channels; first += kLanes<T>)
-    write(first, std::integral_constant<int, 1>{}, int(lesser(kLanes<T>, filter.channels - first)));
+  if constexpr (kOutputs == 1 || kRegisters > 16) {  // Otherwise the sums and frames would not fit.
+    // Longer pieces of each frame repay their tail only when one frame is written, or many are read.
+    for (; (kOutputs == 1 || taps > 8) && first + 4 * kWidth <= filter.channels; first += 4 * kWidth)
+      write_columns<kOutputs, 4>(filter, taps, frames, first, Full{}, writer, out);
+  }
+  for (; first + 2 * kWidth <= filter.channels; first += 2 * kWidth)
+    write_columns<kOutputs, 2>(filter, taps, frames, first, Full{}, writer, out);
+  for (; first < filter.channels; first += kWidth)
+    write_columns<kOutputs, 1>(filter, taps, frames, first, int(lesser(kWidth, filter.channels - first)),
+                               writer, out);
 }
 
 // Writes the outputs [begin, end) of a sequence of `length` frames, where frame(t) is the address of one.
@@ -93,7 +115,8 @@ void for_each_element(const Args& args) {
 template <class S>
 void forward_without_windows(const row_conv::Forward<S>& args) {
   const Problem<S>& p = args.problem;
-  const Filter<S> filter{p.weight, p.bias, p.channels, p.activation};
+  const Filter<S> filter{p.weight, p.bias, p.channels, p.activation,
+                         2 * kOutputsAtOnce * p.channels * sizeof(S)};
   // A task takes a stretch of all the output's frames, whichever sequences they belong to.
   const int64_t total =
       p.count ? p.sequences[p.count - 1].out.first + p.sequences[p.count - 1].out.stored : 0;
@@ -127,21 +150,27 @@ void kernel(Target, const row_conv::Push<S>& args) {
   const int64_t channels = streams.channels, held = streams.held, time = streams.time;
   const Filter<S> filter{args.weight, args.bias, channels, args.activation};
   const Buffer<S> zeros = streams.history ? Buffer<S>() : Buffer<S>::zeros(channels);
-  parallel_blocks(
-      streams.count, rows_per_task((held + time) * channels / 2), [&](int64_t begin, int64_t end) {
-        for (int64_t stream = begin; stream < end; ++stream) {
-          const auto frame = [&](int64_t t) {
-            return streams.history || t >= held ? streams.frame(stream, t) : zeros.data();
-          };
-          const int64_t taken = streams.taken(stream);
-          // The copy reads the frames in the order in which they lie, and leaves them in the cache.
-          for (int64_t t = 0; t < held; ++t)
-            std::copy_n(frame(taken + t), channels, args.next_history + (stream * held + t) * channels);
-          S* const out = args.out + stream * time * channels;
-          convolve(filter, held + 1, 0, held + taken, frame, 0, taken, Writer(0), out);
-          std::fill(out + taken * channels, out + time * channels, S{});
-        }
-      });
+  const int64_t grain = rows_per_task((held + time) * channels / 2);
+  parallel_blocks(streams.count, grain, [&](int64_t begin, int64_t end) {
+    for (int64_t stream = begin; stream < end; ++stream) {
+      const auto frame = [&](int64_t t) {
+        return streams.history || t >= held ? streams.frame(stream, t) : zeros.data();
+      };
+      const int64_t taken = streams.taken(stream);
+      // The copy reads the frames in the order in which they lie, and leaves them in the cache.
+      const int64_t kept = greater(0, held - taken);
+      S* const next = args.next_history + stream * held * channels;
+      if (streams.history) {
+        std::copy_n(frame(taken), kept * channels, next);
+      } else {
+        std::fill_n(next, kept * channels, S{});
+      }
+      std::copy_n(frame(taken + kept), (held - kept) * channels, next + kept * channels);
+      S* const out = args.out + stream * time * channels;
+      convolve(filter, held + 1, 0, held + taken, frame, 0, taken, Writer(0), out);
+      std::fill(out + taken * channels, out + time * channels, S{});
+    }
+  });
 }
 
 template <class S>
