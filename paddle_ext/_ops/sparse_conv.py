@@ -6,9 +6,7 @@ to a coarse one, and a transposed one goes back. Grids are 2-D or 3-D; the kerne
 
 from __future__ import annotations
 
-import itertools
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Protocol
 
@@ -164,21 +162,32 @@ class _TwinMap:
         return paddle.gather(sources, order)[: -len(self.pairs_by_tap)], offsets
 
 
-def _keys_by_tap(indices: Tensor, geometry: Geometry, to_fine: bool) -> Iterator[Tensor]:
-    """For each tap, the key on the other grid that each site meets, and then the sentinel's."""
-    sites, stride = with_sentinel(indices), column([1, *geometry.stride])
-    for tap in itertools.product(*map(range, geometry.kernel)):
-        shift = column([0, *(k * d - p for k, d, p in zip(tap, geometry.dilation, geometry.padding))])
+def _keys_by_tap(indices: Tensor, geometry: Geometry, to_fine: bool) -> Tensor:
+    """A row for each tap: the key on the other grid that each site meets, and then the sentinel's.
+
+    It goes an axis at a time, not a tap at a time: Paddle's time to load a graph is quadratic in its ops.
+    """
+    grid = geometry.fine if to_fine else geometry.coarse
+    sites, strides = with_sentinel(indices), strides_of(grid)
+    inside = (sites[:1] >= 0) & (sites[:1] < column(grid[:1]))
+    keys = keep(inside, sites[:1]) * column(strides[:1])
+    steps = zip(geometry.kernel, geometry.stride, geometry.padding, geometry.dilation)
+    for axis, (kernel, stride, padding, dilation) in enumerate(steps, 1):
+        own, shifts = sites[axis : axis + 1], column([k * dilation - padding for k in range(kernel)])
         if to_fine:
-            yield keys_of(sites * stride + shift, geometry.fine)
+            met = own * column([stride]) + shifts
         else:
-            exact = sites - shift
-            yield keys_of(keep((exact >= 0) & (exact % stride == 0), exact // stride, -1), geometry.coarse)
+            exact = own - shifts
+            met = keep((exact >= 0) & (exact % column([stride]) == 0), exact // column([stride]), -1)
+        within, by_tap = (met >= 0) & (met < column([grid[axis]])), [math.prod(geometry.kernel[:axis]), -1]
+        keys = (keys.unsqueeze(1) + keep(within, met) * column([strides[axis]])).reshape(by_tap)
+        inside = (inside.unsqueeze(1) & within).reshape(by_tap)
+    return paddle.where(inside, keys, column([cell_count(grid)])[0])
 
 
 def _reach_twin(indices: Tensor, geometry: Geometry, transposed: bool) -> Tensor:
     grid = geometry.fine if transposed else geometry.coarse
-    keys, outside = paddle.concat(list(_keys_by_tap(indices, geometry, transposed))), column([cell_count(grid)])[0]
+    keys, outside = _keys_by_tap(indices, geometry, transposed).flatten(), column([cell_count(grid)])[0]
     keys = Ranking.of(paddle.concat([paddle.masked_select(keys, keys != outside), outside])).distinct
     strides = strides_of(grid)
     sites = keys.unsqueeze(0) % column([cell_count(grid), *strides[:-1]]) // column(strides)
@@ -190,11 +199,11 @@ def _neighbour_map_twin(fine: Tensor, coarse: Tensor, geometry: Geometry) -> _Tw
     order = paddle.argsort(keys)
     ordered, outside = paddle.gather(keys, order), column([cell_count(geometry.fine)])[0]
     is_sentinel = positions(size(coarse, 1) + 1) == size(coarse, 1)
-    wanted = paddle.stack(list(_keys_by_tap(coarse, geometry, to_fine=True)))
+    wanted = _keys_by_tap(coarse, geometry, to_fine=True)
     by_tap, places = [wanted.shape[0], -1], search(ordered, wanted.flatten())
     found = (paddle.gather(ordered, places).reshape(by_tap) == wanted) & (wanted != outside)
     sources, pairs, taps = paddle.gather(order, places).reshape(by_tap), (found | is_sentinel).astype("int32"), []
-    for tap in range(wanted.shape[0]):
-        targets = paddle.nonzero(pairs[tap]).flatten()
-        taps.append((paddle.gather(sources[tap], targets), targets))
+    for candidates, paired in zip(paddle.unbind(sources), paddle.unbind(pairs)):
+        targets = paddle.nonzero(paired).flatten()
+        taps.append((paddle.gather(candidates, targets), targets))
     return _TwinMap(taps, size(fine, 1), size(coarse, 1))
