@@ -3,13 +3,19 @@ PYTHON ?= python3
 BIN := .venv/bin
 CXX_SOURCES := $(shell find custom_ops tests benchmarks -name '*.cc' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 BUILD_INPUTS := $(filter custom_ops/%,$(CXX_SOURCES)) setup.py $(wildcard paddle_ext/_build/*.py)
-PYTEST := $(BIN)/python -m pytest -q -rs -n 2 --dist loadgroup
+PYTEST := $(BIN)/python -m pytest -q -rfEs -n 2 --dist loadgroup
+# Python then compiles only the modules that are imported, once each, and pip compiles none.
+unexport PYTHONDONTWRITEBYTECODE
+INSTALL := $(BIN)/pip install -q --no-compile
 APT := $(if $(filter 0,$(shell id -u)),,sudo) apt-get
 apt_install = dpkg -s $(1) >/dev/null 2>&1 || { $(APT) update -qq && $(APT) install -y -qq $(1); }
 
-.PHONY: test lint docs format demo bench example-data package-check portability sanitize math-error cuda-check
+.PHONY: test lint docs format demo bench example-data package-check portability sanitize math-error cuda-check gpu-objects
 
-test: lint docs build/emulated_gpu/ops.so
+# Installing keeps only one core busy, so the GPU kernels compile beside it.
+test:
+	$(MAKE) --no-print-directory -j2 .venv/dev gpu-objects
+	$(MAKE) --no-print-directory -j2 lint docs build/emulated_gpu/ops.so
 	$(PYTEST)
 	EMULATED_GPU=1 $(PYTEST)
 
@@ -49,12 +55,15 @@ portability:
 sanitize math-error cuda-check:
 	$(PYTHON) tests/native/standalone.py $@
 
+gpu-objects:
+	nice -n 19 $(PYTHON) tests/native/standalone.py $@
+
 .venv/paddle:
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install -q paddlepaddle==3.3.1 'setuptools>=70.1'
+	$(INSTALL) paddlepaddle==3.3.1 'setuptools>=70.1'
 	@touch $@
 
 .venv/examples .venv/dev: .venv/paddle pyproject.toml $(BUILD_INPUTS)
 	@echo "Compiling the kernels, which takes about two minutes the first time"
-	$(BIN)/pip install -q --no-build-isolation -e '.[examples,$(@F)]'
+	$(INSTALL) --no-build-isolation -e '.[examples,$(@F)]'
 	@touch .venv/examples $@

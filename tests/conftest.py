@@ -2,12 +2,15 @@
 
 import gc
 import os
+import sys
 
 import emulated_gpu
 
 # Default to_static runs tiny graphs eagerly, and falls back in silence. Either would test nothing.
 os.environ["MIN_GRAPH_SIZE"] = "0"
 os.environ["STRICT_MODE"] = "1"
+# Paddle records the call stack for each op of a graph, and most of ours is pytest. Its own reports ignore this.
+sys.tracebacklimit = 6
 ON_GPU = emulated_gpu.ACTIVE
 if ON_GPU:
     emulated_gpu.start()
@@ -32,8 +35,10 @@ def pytest_collection_modifyitems(config, items):
     items[:] = filter(belongs, items)
 
 
-def pytest_collection_finish():
-    gc.freeze()  # to_static collects garbage at each trace, and would spend seconds on the imported modules.
+def pytest_runtest_setup():
+    """to_static collects garbage at each trace, and would spend seconds on all that earlier tests have kept."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True, scope="session")

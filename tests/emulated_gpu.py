@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import functools
 import os
+from pathlib import Path
 from typing import NamedTuple
 
 from native import standalone
@@ -14,17 +15,35 @@ DEVICE = "emulated:0"
 ACTIVE = os.environ.get("EMULATED_GPU") == "1"
 
 
+def binding_units(gpu, sources):
+    """As Paddle would compile them, but their objects and warnings are kept."""
+    from paddle_ext._build import extension, toolchain
+
+    command = (*toolchain.default_compiler(), *extension.extension(gpu).extra_compile_args)
+    return [toolchain.Unit(Path(source), command) for source in sources]
+
+
+def library():
+    """Its description, in which only the bridge is left for Paddle to compile, and its other bindings."""
+    from paddle_ext._build import extension
+
+    gpu = extension.Gpu([], [], [str(PLUGIN), *standalone.UBSAN], standalone.EMULATOR / "gpu.cc")
+    described = extension.extension(gpu)
+    *bindings, bridge = described.sources
+    described.sources = [bridge]
+    return described, binding_units(gpu, bindings)
+
+
 def build():
     from paddle_ext._build import extension, toolchain
 
-    binding_command = toolchain.cxx_command(*extension.extension(None).extra_compile_args)
-    units = [*standalone.emulator_units(), toolchain.Unit(standalone.EMULATOR / "plugin.cc", binding_command)]
+    units = [*standalone.emulator_units(), *binding_units(None, [standalone.EMULATOR / "plugin.cc"])]
     PLUGIN.parent.mkdir(parents=True, exist_ok=True)
     standalone.link(PLUGIN, units, [*standalone.CXX, "-shared"])
-    kernels, link_flags = standalone.emulated_kernel_units(), [str(PLUGIN), *standalone.UBSAN]
-    extension.build_library(
-        OPS, standalone.OBJECTS, extension.Gpu(kernels, [], link_flags, standalone.EMULATOR / "gpu.cc")
-    )
+    described, bindings = library()
+    units = [*bindings, *standalone.emulated_kernel_units(), *standalone.cpu_units()]
+    described.extra_objects = toolchain.compile_units(units, standalone.OBJECTS)
+    extension.link_library(described, OPS)
 
 
 def start():

@@ -4,7 +4,9 @@ import re
 import sys
 from pathlib import Path
 
+import emulated_gpu
 import pytest
+from emulated_gpu import binding_units
 from native import standalone
 
 from paddle_ext._build import cuda, extension, toolchain
@@ -55,13 +57,11 @@ def compiler_output(units, directory=standalone.OBJECTS):
     return "".join(Path(name).with_suffix(".log").read_text() for name in toolchain.compile_units(units, directory))
 
 
-def binding_units(gpu, sources):
-    command = (*toolchain.default_compiler(), *extension.extension(gpu).extra_compile_args)
-    return [toolchain.Unit(source, command) for source in sources]
-
-
 def test_the_sources_compile_without_warnings():
-    units = standalone.cpu_units() + standalone.emulator_units() + binding_units(None, toolchain.binding_sources())
+    """Every binding as it is with a GPU, and without one too if it asks."""
+    asking = [source for source in toolchain.binding_sources() if "PADDLE_EXT_CUDA" in source.read_text()]
+    bindings = emulated_gpu.library()[1] + binding_units(None, asking)
+    units = standalone.cpu_units() + standalone.emulator_units() + bindings
     assert {unit.source for unit in units} >= set(toolchain.SOURCES.rglob("*.cc"))
     assert compiler_output(units) == ""
 

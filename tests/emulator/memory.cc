@@ -4,7 +4,6 @@
 #include <execinfo.h>
 #include <signal.h>
 #include <sys/mman.h>
-#include <unistd.h>
 
 #include <algorithm>
 #include <cstring>
@@ -21,12 +20,17 @@ constexpr size_t kAlignment = 256;  // As cudaMalloc's. It is also the least gap
 
 enum State : char { kFree, kUnwritten, kWritten };
 
+// Every launch changes the protection of each page twice, so they are huge ones.
+constexpr size_t kPage = size_t{2} << 20;
+
 char* reserve(int protection) {
-  return static_cast<char*>(
-      mmap(nullptr, kCapacity, protection, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0));
+  void* mapped =
+      mmap(nullptr, kCapacity + kPage, protection, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  char* const first = static_cast<char*>(mapped) + -uintptr_t(mapped) % kPage;
+  madvise(first, kCapacity, MADV_HUGEPAGE);
+  return first;
 }
 
-const size_t kPage = sysconf(_SC_PAGESIZE);
 char* const memory = reserve(PROT_NONE);
 char* const states = reserve(PROT_READ | PROT_WRITE);
 // Sizes by offset. Never destroyed, because Paddle frees tensors after static destructors have run.
@@ -86,7 +90,7 @@ bool is_allocated(const void* address, size_t bytes) {
 bool is_device_memory(const void* address) { return offset_of(address) < kCapacity; }
 
 int& current_device() {
-  static thread_local int device = 0;
+  [[gnu::tls_model("initial-exec")]] static thread_local int device = 0;
   return device;
 }
 
@@ -183,7 +187,7 @@ Opened::Opened() : Opened(memory, blocks.empty() ? 0 : blocks.rbegin()->first + 
 Opened::Opened(const void* address, size_t bytes) {
   if (!is_device_memory(address)) return;
   first_page_ = memory + offset_of(address) / kPage * kPage;
-  bytes_ = offset_of(address) % kPage + bytes;
+  bytes_ = (offset_of(address) % kPage + bytes + kPage - 1) / kPage * kPage;
   mprotect(first_page_, bytes_, PROT_READ | PROT_WRITE);
 }
 

@@ -1,10 +1,8 @@
 // Each thread of a block is a fiber, which runs until it ends or meets a barrier or a warp-wide call. Blocks,
 // warps and lanes take their turns in a new shuffled order every time.
 //
-// makecontext only gives a fiber its stack. Turns change by _longjmp, since swapcontext makes a system call;
-// the fortified _longjmp would refuse another stack.
-#undef _FORTIFY_SOURCE
-#include <setjmp.h>
+// makecontext only gives a fiber its stack. Turns change by the compiler's own jumps, since swapcontext makes
+// a system call and the C library's longjmp takes longer than most turns.
 #include <ucontext.h>
 
 #include <algorithm>
@@ -26,18 +24,23 @@ constexpr unsigned kMostThreads = 1024;
 
 enum class State { kNew, kInExchange, kAtBarrier, kEnded };
 
+using Resumption = void* [5];
+
+// It may not be in the same function as __builtin_setjmp. Other fibers run within each function that jumps,
+// so noipa keeps its callers from assuming what it leaves unchanged.
+[[noreturn, gnu::noipa]] void jump(Resumption to) { __builtin_longjmp(to, 1); }
+
 struct Fiber {
   unsigned thread;
   State state;
-  jmp_buf start, resume;
+  Resumption start, resume;
   char stack[kStackBytes];
 };
 
 // Who has used a byte of shared memory since the last barrier.
 struct Uses {
-  static constexpr int kNobody = -1, kSeveral = -2;
-  int writer = kNobody, reader = kNobody;
-  bool written = false;
+  static constexpr int16_t kNobody = -1, kSeveral = -2, kNever = -3;  // Nothing has written it yet.
+  int16_t writer = kNever, reader = kNobody;
 };
 
 struct Block {
@@ -54,24 +57,24 @@ struct Block {
 const Launch* launch;
 Block block;
 std::vector<std::unique_ptr<Fiber>> fibers;
-jmp_buf scheduler;
+Resumption scheduler;
 const char* fault;
 std::minstd_rand generator;
 // Null on the host, whose other threads may be running instrumented code too.
 [[gnu::tls_model("initial-exec")]] thread_local Fiber* running;
 
-void give_way(State state) {
+[[gnu::noipa]] void give_way(State state) {
   running->state = state;
-  if (_setjmp(running->resume) == 0) _longjmp(scheduler, 1);
+  if (__builtin_setjmp(running->resume) == 0) jump(scheduler);
 }
 
 void fiber_main() {
-  if (_setjmp(running->start) != 0) launch->call(launch->parameters);
+  if (__builtin_setjmp(running->start) != 0) launch->call(launch->parameters);
   running->state = State::kEnded;
-  _longjmp(scheduler, 1);
+  jump(scheduler);
 }
 
-void add_fiber() {
+[[gnu::noipa]] void add_fiber() {
   fibers.emplace_back(new Fiber);
   running = fibers.back().get();
   running->thread = fibers.size() - 1;
@@ -79,7 +82,7 @@ void add_fiber() {
   getcontext(&context);
   context.uc_stack = {running->stack, 0, kStackBytes};
   makecontext(&context, fiber_main, 0);
-  if (_setjmp(scheduler) == 0) setcontext(&context);
+  if (__builtin_setjmp(scheduler) == 0) setcontext(&context);
   running = nullptr;
 }
 
@@ -88,9 +91,9 @@ void add_fiber() {
   throw std::runtime_error(what);
 }
 
-void take_turn(Fiber& fiber) {
+[[gnu::noipa]] void take_turn(Fiber& fiber) {
   running = &fiber;
-  if (_setjmp(scheduler) == 0) _longjmp(running->state == State::kNew ? running->start : running->resume, 1);
+  if (__builtin_setjmp(scheduler) == 0) jump(fiber.state == State::kNew ? fiber.start : fiber.resume);
   const unsigned thread = running->thread;
   running = nullptr;
   if (fault)
@@ -129,27 +132,28 @@ void run_block(unsigned index) {
   while (std::any_of(begin, end, [](const auto& fiber) { return fiber->state != State::kEnded; })) {
     const std::vector<unsigned> lanes = shuffled(kWarp);
     for (unsigned warp : shuffled(launch->threads / kWarp)) run_warp(warp, lanes);
-    for (Uses& uses : block.uses) uses = {Uses::kNobody, Uses::kNobody, uses.written};
+    for (Uses& uses : block.uses) uses = {std::min(uses.writer, Uses::kNobody), Uses::kNobody};
   }
 }
 
 // A missing barrier shows here whatever the order of the threads was.
+const char* add_use(Uses& uses, int16_t thread, bool writes) {
+  const bool other_reader = uses.reader != Uses::kNobody && uses.reader != thread;
+  if ((uses.writer >= 0 && uses.writer != thread) || (writes && other_reader))
+    return "used shared memory that another thread used, with no barrier between";
+  if (!writes && uses.writer == Uses::kNever)
+    return "read shared memory that nothing wrote before the last barrier";
+  uses = writes ? Uses{thread, uses.reader} : Uses{uses.writer, other_reader ? Uses::kSeveral : thread};
+  return nullptr;
+}
+
+// Neighbouring bytes nearly always have one history, and are then judged once.
 const char* check_shared_access(size_t offset, size_t bytes, bool writes) {
-  const int thread = running->thread;
-  const auto is_other = [=](int user) { return user != Uses::kNobody && user != thread; };
-  for (size_t at = offset; at < offset + bytes; ++at) {
-    Uses& uses = block.uses[at];
-    if (is_other(uses.writer) || (writes && is_other(uses.reader))) {
-      return "used shared memory that another thread used, with no barrier between";
-    }
-    if (writes) {
-      uses.writer = thread;
-      uses.written = true;
-    } else if (uses.written) {
-      uses.reader = is_other(uses.reader) ? Uses::kSeveral : thread;
-    } else {
-      return "read shared memory that nothing wrote before the last barrier";
-    }
+  for (Uses *uses = &block.uses[offset], *end = uses + bytes; uses < end;) {
+    const Uses before = *uses;
+    Uses after = before;
+    if (const char* wrong = add_use(after, running->thread, writes)) return wrong;
+    while (uses < end && memcmp(uses, &before, sizeof before) == 0) *uses++ = after;
   }
   return nullptr;
 }
@@ -157,6 +161,20 @@ const char* check_shared_access(size_t offset, size_t bytes, bool writes) {
 bool lies_in(const void* address, size_t bytes, const void* range, size_t range_bytes) {
   const size_t offset = uintptr_t(address) - uintptr_t(range);
   return offset < range_bytes && offset + bytes <= range_bytes;
+}
+
+// Out of line, so that the commonest access, to a local variable, saves no registers.
+[[gnu::noinline]] void check_beyond_stack(const void* address, size_t bytes, bool writes) {
+  const char* wrong = nullptr;
+  if (is_device_memory(address)) {
+    wrong = check_access(address, bytes, writes);
+  } else if (lies_in(address, bytes, block.shared, block.shared_bytes)) {
+    wrong = check_shared_access(static_cast<const char*>(address) - block.shared, bytes, writes);
+  } else if (!is_flag(address) &&
+             (writes || !lies_in(address, bytes, launch->parameters, launch->parameter_bytes))) {
+    wrong = "touched host memory";
+  }
+  if (wrong) stop_kernel(wrong);
 }
 
 }  // namespace
@@ -198,16 +216,8 @@ const void* exchange(const void* post, size_t bytes) {
 }
 
 void on_access(const void* address, size_t bytes, bool writes) {
-  if (!running || lies_in(address, bytes, running->stack, kStackBytes) || is_flag(address)) return;
-  const char* wrong = nullptr;
-  if (is_device_memory(address)) {
-    wrong = check_access(address, bytes, writes);
-  } else if (lies_in(address, bytes, block.shared, block.shared_bytes)) {
-    wrong = check_shared_access(static_cast<const char*>(address) - block.shared, bytes, writes);
-  } else if (writes || !lies_in(address, bytes, launch->parameters, launch->parameter_bytes)) {
-    wrong = "touched host memory";
-  }
-  if (wrong) stop_kernel(wrong);
+  if (running && !lies_in(address, bytes, running->stack, kStackBytes))
+    check_beyond_stack(address, bytes, writes);
 }
 
 void stop_kernel(const char* what) {

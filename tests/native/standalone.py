@@ -1,6 +1,7 @@
-"""Builds and runs the kernels without Paddle. Usage: standalone.py portability | sanitize | cuda-check | math-error"""
+"""Builds and runs the kernels without Paddle. Its argument is the name of a target in the Makefile."""
 
 import importlib.util
+import os
 import platform
 import re
 import shutil
@@ -61,14 +62,16 @@ def math_error_program():
 
 def emulator_units():
     names = ("instrumentation", "log", "memory", "runtime", "threads", "warps")
-    return [Unit(EMULATOR / f"{name}.cc", toolchain.cxx_command()) for name in names]
+    # Each of a kernel's loads and stores passes through three of these files.
+    command = toolchain.cxx_command("-flto", "-fno-semantic-interposition")
+    return [Unit(EMULATOR / f"{name}.cc", command) for name in names]
 
 
 def emulated(source):
     """A CUDA source, compiled for the host with each load and store reported to the emulator."""
     checks = ("-fsanitize=thread,undefined", "-fno-sanitize=vptr", "--param=tsan-instrument-func-entry-exit=0")
     command = toolchain.cxx_command(
-        *checks, *SANITIZE, "-O1", "-fno-strict-aliasing", f"-iquote{EMULATOR}", "-x", "c++"
+        *checks, *SANITIZE, "-O1", "-fno-plt", "-fno-strict-aliasing", f"-iquote{EMULATOR}", "-x", "c++"
     )
     return Unit(source, command)
 
@@ -93,7 +96,7 @@ def cuda_program(name):
     units = [
         *cuda.units(WITHOUT_A_CARD),
         Unit(HERE / "warp_calls.cu", nvcc),
-        Unit(HERE / f"{name}.cc", (*nvcc, "-x", "cu")),
+        Unit(HERE / f"{name}.cc", (*(flag for flag in nvcc if flag != "-O3"), "-O1", "-x", "cu")),
     ]
     return link(BUILD / name, units + cpu_units(), [nvcc[0], "-lpthread", *cuda.library_flags()])
 
@@ -198,7 +201,12 @@ def math_error():
         print(isa, *run(program, isa, 7).splitlines(), sep="  ", flush=True)
 
 
+def gpu_objects():
+    """Compiles ahead what the tests would."""
+    os.environ["PADDLE_CUDA_ARCH_LIST"] = "9.0"
+    toolchain.compile_units([*(cuda.units() if cuda.find_nvcc() else []), *emulated_kernel_units()], OBJECTS)
+
+
 if __name__ == "__main__":
-    {"portability": portability, "sanitize": sanitize, "cuda-check": cuda_check, "math-error": math_error}[
-        sys.argv[1]
-    ]()
+    targets = (portability, sanitize, cuda_check, math_error, gpu_objects)
+    {target.__name__.replace("_", "-"): target for target in targets}[sys.argv[1]]()

@@ -16,19 +16,22 @@ inline const cuda::Stream stream = recycling_stream();
 
 inline int64_t scaled(int64_t size) { return ceil_div(size, shrink); }
 
-// The median of three runs of back-to-back calls.
+template <class Work>
+double mean_seconds(const Work& work, int repeats) {
+  cuda::synchronize(stream);
+  const auto start = std::chrono::steady_clock::now();
+  for (int i = 0; i < repeats; ++i) work();
+  cuda::synchronize(stream);
+  return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count() / repeats;
+}
+
+// The median of three runs of back-to-back calls. A shrunken case only has to work, and to work again.
 template <class Work>
 double seconds_each(const Work& work) {
-  const int repeats = shrink > 1 ? 1 : 50;
   work();
+  if (shrink > 1) return mean_seconds(work, 1);
   double runs[3];
-  for (double& seconds : runs) {
-    cuda::synchronize(stream);
-    const auto start = std::chrono::steady_clock::now();
-    for (int i = 0; i < repeats; ++i) work();
-    cuda::synchronize(stream);
-    seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count() / repeats;
-  }
+  for (double& seconds : runs) seconds = mean_seconds(work, 50);
   std::sort(runs, runs + 3);
   return runs[1];
 }
