@@ -31,7 +31,10 @@ def loss_step(contender: str, shape: tuple[int, int], target: str, beta: float =
             return (beta * p * (label - log_m) + (1 - beta) * q * (input - log_m)).sum() / shape[0]
         return F.kl_div(input, label, reduction="batchmean", log_target=target != "probabilities")
 
-    compiled = loss if framework.is_paddle else framework.module.compile(loss, dynamic=False)
+    compiled = loss
+    if not framework.is_paddle:
+        framework.module.compiler.reset()  # After eight versions of one function, it would silently run eagerly.
+        compiled = framework.module.compile(loss, dynamic=False)
 
     def step() -> list[Any]:
         value = compiled(student, teacher)
