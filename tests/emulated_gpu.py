@@ -43,7 +43,7 @@ def build():
     described, bindings = library()
     units = [*bindings, *standalone.emulated_kernel_units(), *standalone.cpu_units()]
     described.extra_objects = toolchain.compile_units(units, standalone.OBJECTS)
-    extension.link_library(described, OPS)
+    extension.link_library(described, OPS, standalone.OBJECTS)
 
 
 def start():

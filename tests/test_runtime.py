@@ -275,7 +275,7 @@ def test_paddle_checks_the_abi_and_a_bindings_compile_error_fails_the_build(tmp_
         source.write_text(text)
         described = extension.extension(None)
         described.sources = [str(source)]
-        extension.link_library(described, target)
+        extension.link_library(described, target, tmp_path / "objects")
 
     with recording(paddle.utils.cpp_extension.cpp_extension, "check_abi_compatibility") as checks:
         build('extern "C" int paddle_ext_one() { return 1; }')

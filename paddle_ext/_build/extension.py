@@ -9,10 +9,12 @@ import os
 import platform
 import shutil
 import subprocess
+import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import paddle
 from paddle.utils.cpp_extension import BuildExtension, CppExtension
@@ -84,6 +86,8 @@ def extension(gpu: Gpu | None) -> Extension:
 class _BuildBindings(BuildExtension):
     """Paddle checks the compiler's ABI, compiles the bindings and links."""
 
+    objects: Path  # The folder in which object files are kept from one build to the next.
+
     def run(self) -> None:
         build_ext.run(self)  # Paddle's would go on to write a Python stub for the library.
 
@@ -93,7 +97,17 @@ class _BuildBindings(BuildExtension):
         for role in self.compiler.executables:
             if role.startswith(("compiler", "linker")):
                 self.compiler.set_executable(role, [*compiler, "-shared"] if "linker_so" in role else compiler)
+        self.compiler._compile = self._compile_if_changed
         super().build_extensions()
+
+    def _compile_if_changed(self, target: str, source: str, _: str, first: list[str], last: list[str], *__: Any) -> None:
+        """Runs the command that Paddle chose, unless the object file from the last build is up to date."""
+        unit = Unit(Path(source), (*toolchain.default_compiler(), *first, *last))
+        try:
+            shutil.copy(*toolchain.compile_units([unit], self.objects), target)
+        except BuildError as error:
+            print(error, file=sys.stderr)
+            raise CCompilerError(source) from error
 
     def build_extension(self, described: Extension) -> None:
         # Older Paddles put all objects in one folder, where each op.cc would overwrite the last.
@@ -114,7 +128,7 @@ def _quiet() -> Iterator[None]:
 
 
 @_without_arch_list()
-def link_library(described: Extension, target: Path) -> None:
+def link_library(described: Extension, target: Path, objects: Path) -> None:
     """`target` appears whole or not at all.
 
     Paddle carries on after a compile error. Here it starts in an empty folder, so the link then fails for lack of
@@ -123,6 +137,7 @@ def link_library(described: Extension, target: Path) -> None:
     with tempfile.TemporaryDirectory() as directory:
         command = _BuildBindings(Distribution({"ext_modules": [described]}))
         command.build_lib = command.build_temp = directory
+        command.objects = objects
         command.ensure_finalized()
         try:
             with _quiet():
@@ -137,8 +152,8 @@ def link_library(described: Extension, target: Path) -> None:
 
 
 def build_library(target: Path, objects: Path, gpu: Gpu | None) -> None:
-    """Leaves the kernels' object files in the folder `objects`, for the next build."""
+    """Leaves the object files in the folder `objects`, for the next build."""
     units = [*(gpu.units if gpu else []), *toolchain.kernel_units(toolchain.cxx_command(), platform.machine())]
     described = extension(gpu)
     described.extra_objects = toolchain.compile_units(units, objects)
-    link_library(described, target)
+    link_library(described, target, objects)
