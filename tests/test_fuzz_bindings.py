@@ -14,6 +14,7 @@ from fuzzing import EXTREMES, damage, fuzz
 from helpers import ROOT, recording, tensor
 from hypothesis import given
 from hypothesis import strategies as st
+from native import standalone
 from samples import SAMPLES
 
 from paddle_ext import nn
@@ -32,7 +33,7 @@ WITHOUT_KERNELS |= {"sparse_conv_complete_map"}  # On the CPU it returns its inp
 def _callable_gradients(tmp_path_factory):
     described, target = extension.extension(None), tmp_path_factory.mktemp("library") / "gradient_ops.so"
     described.sources = [str(ROOT / "tests" / "native" / "gradient_ops.cc")]
-    extension.link_library(described, target)
+    extension.link_library(described, target, standalone.OBJECTS)
     register_ops(str(target))
 
 
@@ -46,11 +47,7 @@ def exercise_every_op():
     nn.EmbeddingBagCollection([(3, 2), (4, 5)], "max", optimizer="adam")(tensor([2, 0, 3]), [0, 1, 3]).sum().backward()
     kernels.call("row_conv", frames, frames[0].clone(), None, act="relu", streaming=True, needs_grad=3)
     kernels.call("batch_norm_moments", frames[0])
-    table, options = frames[0].detach().clone(), {"mode": "sum", "padding_idx": -1, "include_last_offset": False}
-    options |= {"scale_grad_by_freq": False, "needs_grad": 0, "scale": 0}
-    inputs = [table], None, tensor([[1]]), None, tensor([0], "int32"), table[:1].clone(), [table]
-    kernels.call("embedding_bag_update", *inputs, optimizer="sgd", learning_rate=0, frozen=[], **options)
-    kernels.call("embedding_bag_rows", *inputs[:-1], **options)
+    table = frames[0].detach().clone()
     kernels.call("embedding_bag_descend", table, tensor([0, 2]), table[:2].clone(), learning_rate=kernels.real(0.5))
     nn.EmbeddingBag(3, 2, max_norm=1.0, sparse=True)(tensor([[2, 0]]))
 

@@ -23,10 +23,29 @@ PUBLIC_MODULES = {
 }
 
 
-@pytest.mark.parametrize("release", sorted((ROOT / "tests" / "stored").iterdir()), ids=lambda path: path.name)
-def test_every_op_of_a_release_keeps_its_schema(release, device):
+RELEASES = sorted((ROOT / "tests" / "stored").iterdir())
+STORED_OPS = {
+    name
+    for model in (ROOT / "tests" / "stored").rglob("*.json")
+    for name in re.findall(r'custom_op\.(paddle_ext_\w+)"', model.read_text())
+}
+
+
+def forward_op(name):
+    return re.sub("(_grad)+$", "", name)
+
+
+@pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.name)
+def test_every_op_that_a_model_can_hold_keeps_its_schema(release, device):
     released = json.loads((release / "schemas.json").read_text())
-    assert released and {name: kernels.library.schemas.get(name) for name in released} == released
+    held = {name: schema for name, schema in released.items() if forward_op(name) in STORED_OPS}
+    assert len(held) >= 14 and {name: kernels.library.schemas.get(name) for name in held} == held
+
+
+def test_every_registered_op_is_called_or_stored(device):
+    strings = {node.value for tree in MODULES.values() for node in ast.walk(tree) if isinstance(node, ast.Constant)}
+    unstored = set(map(forward_op, kernels.library.schemas)) - STORED_OPS
+    assert {name.removeprefix("paddle_ext_") for name in unstored} <= strings
 
 
 def imports(tree):

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <algorithm>
-#include <numeric>
 #include <utility>
 
 #include "bridge/op.h"
@@ -32,7 +31,7 @@ struct Layout {
   }
 };
 
-// Likewise for the ops in which each table has one feature, and all are pooled alike.
+// The attributes that the ops on one table start with.
 struct BagAttributes {
   std::string mode;
   int64_t padding_idx;
@@ -48,13 +47,9 @@ struct BagAttributes {
     visit("needs_grad", needs_grad);
   }
 
-  Layout layout(size_t tables = 1) const {
-    Shape features(tables);
-    std::iota(features.begin(), features.end(), 0);
+  Layout layout() const {
     const auto number = choose<int64_t>("mode", mode, {"sum", "mean", "sqrtn", "max", "min"});
-    return {
-        features,  Shape(tables, number), Shape(tables, padding_idx), include_last_offset, scale_grad_by_freq,
-        needs_grad};
+    return {{0}, {number}, {padding_idx}, include_last_offset, scale_grad_by_freq, needs_grad};
   }
 };
 

@@ -28,16 +28,10 @@ struct QuantizedAttributes : BagAttributes {
 };
 
 template <bool kTrusted>
-Tensors tables_forward(const LookupAttributes& attributes, const Tensors& tables, const MaybeTensor& weights,
-                       const Tensor& x, const MaybeTensor& offsets) {
-  const Batch batch(Device(tables.at(0)), attributes.layout(tables.size()), weights, x, offsets);
-  return look_up(batch, tables, attributes.max_norm, attributes.norm_type, kTrusted);
-}
-
-template <bool kTrusted>
 Tensors forward(const LookupAttributes& attributes, const Tensor& table, const MaybeTensor& weights,
                 const Tensor& x, const MaybeTensor& offsets) {
-  return tables_forward<kTrusted>(attributes, {table}, weights, x, offsets);
+  const Batch batch(Device(table), attributes.layout(), weights, x, offsets);
+  return look_up(batch, {table}, attributes.max_norm, attributes.norm_type, kTrusted);
 }
 
 Tensors backward(const LookupAttributes& attributes, const Tensor& table, const MaybeTensor& weights,
@@ -122,12 +116,6 @@ const Registration quantized_op({kQuantizedName,
                                 {inputs("Weight", {Grad("Out")}),
                                  {kWeightsGrad},
                                  binding<kQuantizedName, quantized_backward>()});
-
-// For eager row-sparse training with max_norm. The ops in op_rows.cc give its gradients.
-const Registration tables_op({"embedding_bag_tables",
-                              inputs(paddle::Vec("Weights")),
-                              {"Out", "Winners"},
-                              binding<kName, tables_forward<false>>()});
 
 }  // namespace
 }  // namespace paddle_ext::embedding_bag

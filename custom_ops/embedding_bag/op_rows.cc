@@ -7,19 +7,17 @@
 namespace paddle_ext::embedding_bag {
 namespace {
 
-// Base is a Layout, or version 0.1.0's BagAttributes.
-template <class Base>
-struct Scaled : Base {
-  double scale;
+struct ScaledLayout : Layout {
+  double scale;  // The upstream gradient is multiplied by it.
 
   template <class Visit>
   void each(Visit visit) {
-    Base::each(visit);
+    Layout::each(visit);
     visit("scale", scale);
   }
 };
 
-struct StepAttributes : Scaled<Layout> {
+struct StepAttributes : ScaledLayout {
   std::string optimizer;
   double weight_decay, first_beta, second_beta;
   std::vector<double> learning_rates, l1, l2;  // By table, as are the numbers.
@@ -27,7 +25,7 @@ struct StepAttributes : Scaled<Layout> {
 
   template <class Visit>
   void each(Visit visit) {
-    Scaled::each(visit);
+    ScaledLayout::each(visit);
     visit("optimizer", optimizer);
     visit("weight_decay", weight_decay);
     visit("first_beta", first_beta);
@@ -36,20 +34,6 @@ struct StepAttributes : Scaled<Layout> {
     visit("l1", l1);
     visit("l2", l2);
     visit("numbers", numbers);
-    visit("frozen", frozen);
-  }
-};
-
-struct UpdateAttributes : Scaled<BagAttributes> {
-  std::string optimizer;
-  double learning_rate;
-  Shape frozen;
-
-  template <class Visit>
-  void each(Visit visit) {
-    Scaled::each(visit);
-    visit("optimizer", optimizer);
-    visit("learning_rate", learning_rate);
     visit("frozen", frozen);
   }
 };
@@ -103,7 +87,7 @@ void append_row_gradients(const Device& device, const Upstream<S>& upstream, Ten
   run(device, RowsBackward<S>{upstream, reserve, &destination});
 }
 
-Tensors tables_backward(const Scaled<Layout>& attributes, const Tensors& tables, const MaybeTensor& weights,
+Tensors tables_backward(const ScaledLayout& attributes, const Tensors& tables, const MaybeTensor& weights,
                         const Tensor& x, const MaybeTensor& offsets, const Tensor& winners,
                         const Tensor& out_grad) {
   const Batch batch(Device(tables.at(0)), attributes, weights, x, offsets);
@@ -160,32 +144,6 @@ Tensors tables_step(const StepAttributes& attributes, const Tensors& tables, con
   return grads;
 }
 
-// Version 0.1.0's forms of the two ops above. A released op stays registered.
-Tensors released_backward(const Scaled<BagAttributes>& attributes, const Tensors& tables,
-                          const MaybeTensor& weights, const Tensor& x, const MaybeTensor& offsets,
-                          const Tensor& winners, const Tensor& out_grad) {
-  return tables_backward({attributes.layout(tables.size()), attributes.scale}, tables, weights, x, offsets,
-                         winners, out_grad);
-}
-
-Tensors released_step(const UpdateAttributes& attributes, const Tensors& tables, const MaybeTensor& weights,
-                      const Tensor& x, const MaybeTensor& offsets, const Tensor& winners,
-                      const Tensor& out_grad, const Tensors& accumulators) {
-  const size_t count = tables.size();
-  const std::vector<double> rates(count, attributes.learning_rate), zeros(count);
-  const Device device(tables.at(0));
-  Tensors states;
-  Shape frozen;
-  for (size_t t = 0; t < count; ++t) {
-    device.zero(device.output<int64_t>(states, {1}), sizeof(int64_t));
-    if (attributes.optimizer != Sgd::kName && t < accumulators.size()) states.push_back(accumulators[t]);
-    frozen.push_back(std::count(attributes.frozen.begin(), attributes.frozen.end(), t));
-  }
-  const Scaled<Layout> scaled{attributes.layout(count), attributes.scale};
-  return tables_step({scaled, attributes.optimizer, 0, 0, 0, rates, zeros, zeros, Shape(count), frozen},
-                     tables, weights, x, offsets, winners, out_grad, states);
-}
-
 Tensors descend(const DescentAttributes& attributes, const Tensor& weight, const Tensor& rows,
                 const Tensor& values) {
   const int64_t count = shape_like(rows, "rows", {kAny})[0], *ids = kCpu.data<int64_t>(rows, "rows");
@@ -229,16 +187,6 @@ const Registration touched_op({"embedding_bag_touched_rows",
                                inputs(kTables, {"Winners", "Upstream"}),
                                {"WeightsGrad", "Rows", "Values", "Counts"},
                                binding<kName, tables_backward>()});
-
-const Registration rows_op({"embedding_bag_rows",
-                            inputs(kTables, {"Winners", "Upstream"}),
-                            {"WeightsGrad", "Rows", "Values", "Counts"},
-                            binding<kName, released_backward>()});
-
-const Registration update_op({"embedding_bag_update",
-                              inputs(kTables, {"Winners", "Upstream", paddle::Vec("Accumulators")}),
-                              {"WeightsGrad"},
-                              binding<kName, released_step>()});
 
 const Registration descend_op(
     {"embedding_bag_descend", {"Weight", "Rows", "Values"}, {"Nothing"}, binding<kName, descend>()});

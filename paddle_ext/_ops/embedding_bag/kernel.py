@@ -20,12 +20,12 @@ from .bags import MODES, Bags, FusedStep, Layout, RowGradient, Use
 _NO_PADDING = -(2**63)
 
 
-def _call(op: str, table: Tensor | list[Tensor], bags: Bags, **attributes: Any) -> list[Tensor]:
+def _call(op: str, table: Tensor, bags: Bags, **attributes: Any) -> list[Tensor]:
     """Adds the inputs and attributes that the ops on one table share."""
     return kernels.call(
         op,
         table,
-        bags.weights if isinstance(table, list) else kernels.optional(bags.weights, table),
+        kernels.optional(bags.weights, table),
         bags.ids,
         bags.offsets,
         mode=bags.mode,
@@ -47,7 +47,7 @@ def _call_collection(op: str, bags: Bags, *inputs: Tensor | Sequence[Tensor] | N
     return kernels.call(op, *inputs, **_listed(bags.layout()), **flags, **attributes)
 
 
-def _look_up(op: str, table: Tensor | list[Tensor], bags: Bags, needs_grad: int) -> list[Tensor]:
+def _look_up(op: str, table: Tensor, bags: Bags, needs_grad: int) -> list[Tensor]:
     """The output and the winners."""
     norms = {"max_norm": real(bags.max_norm), "norm_type": real(bags.norm_type)}
     return _call(op, table, bags, needs_grad=needs_grad, **norms)
@@ -201,7 +201,7 @@ def single_rows(table: Tensor, rows: Tensor) -> _TableLookup:
 
 def look_up_tables(tables: list[Tensor], bags: Bags, for_training: bool) -> tuple[Tensor, _TableLookup]:
     if bags.max_norm < math.inf:
-        out, winners = _look_up("embedding_bag_tables", tables, bags, kernels.bits(for_training))
+        out, winners = _look_up("embedding_bag", tables[0], bags, kernels.bits(for_training))
     else:
         out, winners = _look_up_collection(tables, bags, kernels.bits(for_training), [0] * len(tables))
     return out, _TableLookup(tables, bags, winners)
