@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 CXX_SOURCES := $(shell find custom_ops tests benchmarks -name '*.cc' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
-BUILD_INPUTS := $(filter custom_ops/%,$(CXX_SOURCES)) setup.py $(wildcard paddle_ext/_build/*.py)
+BUILD_INPUTS := $(filter custom_ops/%,$(CXX_SOURCES)) $(wildcard paddle_ext/_build/*.py)
 PYTEST := $(BIN)/python -m pytest -q -rfEs -n 2 --dist loadgroup
 # Python then compiles only the modules that are imported, once each, and pip compiles none.
 unexport PYTHONDONTWRITEBYTECODE
@@ -10,16 +10,20 @@ INSTALL := $(BIN)/pip install -q --no-compile
 APT := $(if $(filter 0,$(shell id -u)),,sudo) apt-get
 apt_install = dpkg -s $(1) >/dev/null 2>&1 || { $(APT) update -qq && $(APT) install -y -qq $(1); }
 
-.PHONY: test lint docs format demo bench example-data package-check portability sanitize math-error cuda-check gpu-objects
+.PHONY: quick test lint docs format demo bench example-data package-check portability sanitize math-error cuda-check gpu-objects
+
+quick: .venv/dev
+	$(MAKE) --no-print-directory -j2 lint .venv/library
+	$(PYTEST) -m "not slow"
 
 # Installing keeps only one core busy, so the GPU kernels compile beside it.
 test:
 	$(MAKE) --no-print-directory -j2 .venv/dev gpu-objects
-	$(MAKE) --no-print-directory -j2 lint docs build/emulated_gpu/ops.so
+	$(MAKE) --no-print-directory -j2 lint docs .venv/library build/emulated_gpu/ops.so
 	$(PYTEST)
 	EMULATED_GPU=1 $(PYTEST)
 
-build/emulated_gpu/ops.so: .venv/dev $(filter tests/emulator/%,$(CXX_SOURCES))
+build/emulated_gpu/ops.so: .venv/dev .venv/library $(filter tests/emulator/%,$(CXX_SOURCES))
 	$(BIN)/python tests/emulated_gpu.py
 
 lint: .venv/dev
@@ -36,13 +40,13 @@ format: .venv/dev
 	$(BIN)/ruff format .
 	@$(BIN)/clang-format -i $(CXX_SOURCES)
 
-demo: .venv/examples
+demo: .venv/library
 	$(BIN)/python examples/demo.py
 
-bench: .venv/examples
+bench: .venv/library
 	$(BIN)/python benchmarks $(CASES)
 
-example-data: .venv/examples
+example-data: .venv/library
 	$(call apt_install,wordnet-base asterisk-core-sounds-en asterisk-core-sounds-en-wav)
 
 package-check: .venv/dev
@@ -63,7 +67,12 @@ gpu-objects:
 	$(INSTALL) paddlepaddle==3.3.1 'setuptools>=70.1'
 	@touch $@
 
-.venv/examples .venv/dev: .venv/paddle pyproject.toml $(BUILD_INPUTS)
+.venv/examples .venv/dev: .venv/paddle pyproject.toml setup.py
 	@echo "Compiling the kernels, which takes about two minutes the first time"
 	$(INSTALL) --no-build-isolation -e '.[examples,$(@F)]'
-	@touch .venv/examples $@
+	@touch .venv/examples $@ .venv/library
+
+# After the first install, only the files that changed are compiled.
+.venv/library: $(BUILD_INPUTS) | .venv/examples
+	@test -z "$$(find $(BUILD_INPUTS) -newer $@ 2>&1)" || $(BIN)/python setup.py -q build_ext --inplace
+	@touch $@

@@ -16,8 +16,8 @@ from ._errors import ArgumentTypeError, ArgumentValueError, OutOfMemoryError
 from ._paddle import dtype_of, is_eager, is_initialized, is_tensor
 
 FLOATS = ("float32", "float64")
-HALVES = ("float16", "bfloat16")
-FLOATS_AND_HALVES = FLOATS + HALVES
+HALF_PRECISION = ("float16", "bfloat16")
+ALL_FLOATS = FLOATS + HALF_PRECISION
 INDICES = ("int32", "int64")
 
 

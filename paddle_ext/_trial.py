@@ -73,7 +73,7 @@ def _sparse(put: _Put) -> list[Tensor]:
     cells = sparse_tensor.cells(points, 0, [0.5, 1, 1], [-1, -1, -1, 1, 1, 1])
     groups = sparse_tensor.group_sites(cells, grid)
     geometry = sparse_conv.Geometry(grid, (1, 1, 1, 2), (2, 2, 2), (2, 2, 2), (0, 0, 0), (1, 1, 1))
-    coarse = sparse_conv.reach(groups.sites, geometry, transposed=False)
+    coarse = sparse_conv.output_sites(groups.sites, geometry, transposed=False)
     neighbours, rows = sparse_conv.neighbour_map(groups.sites, coarse, geometry), groups.sites.shape[1]
 
     def block(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:

@@ -104,7 +104,7 @@ def test_each_gradient_alone_is_the_same(sample, device):
         assert bits(alone) == bits(expected)
 
 
-@pytest.mark.parametrize("sample", [s for s in SAMPLES if s.halves], ids=str)
+@pytest.mark.parametrize("sample", [s for s in SAMPLES if s.half_precision], ids=str)
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float16", 2e-3), ("bfloat16", 1.6e-2)])
 def test_half_types_accumulate_in_float32(sample, dtype, tolerance, backend):
     arrays = draw(sample, "float32", large=True)
@@ -120,7 +120,7 @@ def test_half_types_accumulate_in_float32(sample, dtype, tolerance, backend):
 
 @pytest.mark.parametrize(
     ("sample", "dtype"),
-    [(s, dtype) for s in SAMPLES for dtype in ["float32", "float64", *["float16", "bfloat16"] * s.halves]],
+    [(s, dtype) for s in SAMPLES for dtype in ["float32", "float64", *["float16", "bfloat16"] * s.half_precision]],
     ids=str,
 )
 def test_same_bits_at_any_thread_count_and_instruction_set(sample, dtype):

@@ -35,7 +35,7 @@ def test_exp_and_log_are_within_their_stated_error(isa):
 
 @every_isa
 def test_sparse_kernels_compute_in_float32_over_half_storage(isa):
-    lines = standalone.run(standalone.sparse_halves_program(), isa).splitlines()
+    lines = standalone.run(standalone.sparse_half_precision_program(), isa).splitlines()
     assert len(lines) > 100 and [line for line in lines if not line.startswith("same")] == []
 
 

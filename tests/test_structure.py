@@ -27,7 +27,7 @@ RELEASES = sorted((ROOT / "tests" / "stored").iterdir())
 STORED_OPS = {
     name
     for model in (ROOT / "tests" / "stored").rglob("*.json")
-    for name in re.findall(r'custom_op\.(paddle_ext_\w+)"', model.read_text())
+    for name in re.findall(r'\d\.(paddle_ext_\w+)"', model.read_text())
 }
 
 

@@ -165,7 +165,7 @@ void kernel(Target, const batch_norm::Backward<S>& args) {
 
 }  // namespace paddle_ext::PADDLE_EXT_TARGET
 
-PADDLE_EXT_EXPORT_FLOATS_AND_HALVES(batch_norm::Moments);
-PADDLE_EXT_EXPORT_FLOATS_AND_HALVES(batch_norm::Forward);
+PADDLE_EXT_EXPORT_ALL_FLOATS(batch_norm::Moments);
+PADDLE_EXT_EXPORT_ALL_FLOATS(batch_norm::Forward);
 PADDLE_EXT_EXPORT_FLOATS(batch_norm::ForwardLines);
-PADDLE_EXT_EXPORT_FLOATS_AND_HALVES(batch_norm::Backward);
+PADDLE_EXT_EXPORT_ALL_FLOATS(batch_norm::Backward);

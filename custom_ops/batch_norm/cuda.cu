@@ -151,8 +151,8 @@ void launch_kernels(const Backward<S>& args, const cuda::Stream& stream) {
 
 }  // namespace paddle_ext::batch_norm
 
-PADDLE_EXT_EXPORT_CUDA_FLOATS_AND_HALVES(batch_norm::Moments);
-PADDLE_EXT_EXPORT_CUDA_FLOATS_AND_HALVES(batch_norm::Forward);
+PADDLE_EXT_EXPORT_CUDA_ALL_FLOATS(batch_norm::Moments);
+PADDLE_EXT_EXPORT_CUDA_ALL_FLOATS(batch_norm::Forward);
 PADDLE_EXT_EXPORT_CUDA(batch_norm::ForwardLines<float>);
 PADDLE_EXT_EXPORT_CUDA(batch_norm::ForwardLines<double>);
-PADDLE_EXT_EXPORT_CUDA_FLOATS_AND_HALVES(batch_norm::Backward);
+PADDLE_EXT_EXPORT_CUDA_ALL_FLOATS(batch_norm::Backward);

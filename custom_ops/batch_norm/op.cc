@@ -40,7 +40,7 @@ Problem<S> problem(const Device& device, const Matrix<S>& m, double* statistics,
 Tensors moments(const NoAttributes&, const Tensor& x) {
   const Device device(x);
   Tensors outputs;
-  dispatch_floats_and_halves(x, "x", [&](auto type) {
+  dispatch_all_floats(x, "x", [&](auto type) {
     using S = decltype(type);
     const Matrix<S> m = matrix<S>(device, x);
     double* statistics = device.output<double>(outputs, {2, m.channels});
@@ -67,7 +67,7 @@ Tensors forward(const Attributes& attributes, const Tensor& x, const MaybeTensor
                 const MaybeTensor& bias, const Tensor& mean, const Tensor& variance) {
   const Device device(mean);
   Tensors outputs;
-  dispatch_floats_and_halves(x, "x", [&](auto type) {
+  dispatch_all_floats(x, "x", [&](auto type) {
     using S = decltype(type);
     const Matrix<S> m = matrix<S>(device, x);
     S* out = device.output<S>(outputs, x.shape());
@@ -89,7 +89,7 @@ Tensors backward(const Attributes& attributes, const Tensor& x, const MaybeTenso
                  const MaybeTensor& bias, const Tensor& statistics, const Tensor& out_grad) {
   const Device device(statistics);
   Tensors grads;
-  dispatch_floats_and_halves(x, "x", [&](auto type) {
+  dispatch_all_floats(x, "x", [&](auto type) {
     using S = decltype(type);
     const Matrix<S> m = matrix<S>(device, x);
     run(device,

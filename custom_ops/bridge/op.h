@@ -55,7 +55,7 @@ struct Caller<Tensors (*)(const Own&, const Inputs&...)> {
 struct Binding {
   paddle::KernelFunc function;
   Names attributes;
-  Tensors (*direct)(const Context&) = nullptr;  // The same, but it returns the outputs.
+  Tensors (*direct)(const Context&) = nullptr;  // Runs the binding and returns its outputs.
 };
 
 // kName starts the binding's error messages.

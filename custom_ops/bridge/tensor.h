@@ -42,7 +42,7 @@ void dispatch(const Tensor& tensor, const char* name, const Body& body) {
   if (!(runs_as(Types{}) || ...)) fail_dtype(name, tensor.dtype(), {dtype_of<Types>()...});
 }
 template <class Body>
-void dispatch_floats_and_halves(const Tensor& tensor, const char* name, const Body& body) {
+void dispatch_all_floats(const Tensor& tensor, const char* name, const Body& body) {
   dispatch<float, double, Float16, BFloat16>(tensor, name, body);
 }
 

@@ -204,7 +204,7 @@ std::vector<Table<S>> tables_of(const Device& device, const Tensors& weights) {
 // Calls body(S{}, problem), for the tables' storage type S.
 template <class Body>
 void with_problem(const Batch& batch, const Tensors& tables, const Body& body) {
-  dispatch_floats_and_halves(tables[0], "weight", [&](auto type) {
+  dispatch_all_floats(tables[0], "weight", [&](auto type) {
     body(type, batch.problem(tables_of<decltype(type)>(batch.device, tables)));
   });
 }

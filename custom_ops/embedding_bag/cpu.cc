@@ -137,7 +137,8 @@ void for_bag_runs(const Problem<S>& p, const Body& body) {
   const int64_t grain =
       greater(1, 8 * kTaskElements / ((ids_per_bag + 1) * greater(64, p.width / bags.features)));
   const int64_t runs = ceil_div(bags.batch, grain);
-  const int64_t runs_per_task = greater(1, grain / greater(1, bags.batch));  // For many features of few bags.
+  // With few bags, a task takes several features.
+  const int64_t runs_per_task = greater(1, grain / greater(1, bags.batch));
   parallel_blocks(runs * bags.features, runs_per_task, [&](int64_t begin, int64_t end) {
     for (int64_t run = begin; run < end; ++run) {
       const int64_t first = run % runs * grain;
@@ -211,11 +212,11 @@ template <class S>
   });
 }
 
-// For rows that are one strip. A bag of more than one run goes the other way.
+// Sums bags whose rows fit in one strip of registers. A bag of more than one run takes the general path.
 template <bool kWeighted, class S, class Strip>
 [[gnu::noinline]] void sum_in_registers(const Forward<S>& args, const BagRun<S>& run, const Strip given) {
   using T = Wide<S>;
-  const Strip strip{0, given.last};  // So that every column is a constant.
+  const Strip strip{0, given.last};  // The compiler then knows every column's offset.
   const RowReader<S> reader = run.reader;
   const int64_t *const ids = run.ids, *const starts = run.starts,
                        *const offsets = args.problem.bags.offsets + run.first_bag;
@@ -357,8 +358,8 @@ void kernel(Target, const embedding_bag::WeightsBackward<S>& args) {
 
 }  // namespace paddle_ext::PADDLE_EXT_TARGET
 
-PADDLE_EXT_EXPORT_FLOATS_AND_HALVES(embedding_bag::Forward);
-PADDLE_EXT_EXPORT_FLOATS_AND_HALVES(embedding_bag::WeightsBackward);
+PADDLE_EXT_EXPORT_ALL_FLOATS(embedding_bag::Forward);
+PADDLE_EXT_EXPORT_ALL_FLOATS(embedding_bag::WeightsBackward);
 PADDLE_EXT_EXPORT(embedding_bag::Forward<paddle_ext::embedding_bag::Codes<8>>);
 PADDLE_EXT_EXPORT(embedding_bag::Forward<paddle_ext::embedding_bag::Codes<4>>);
 PADDLE_EXT_EXPORT(embedding_bag::WeightsBackward<paddle_ext::embedding_bag::Codes<8>>);

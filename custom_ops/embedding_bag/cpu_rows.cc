@@ -342,8 +342,8 @@ void kernel(Target, const embedding_bag::Descent<T>& args) {
 
 }  // namespace paddle_ext::PADDLE_EXT_TARGET
 
-PADDLE_EXT_EXPORT_FLOATS_AND_HALVES(embedding_bag::Renorm);
-PADDLE_EXT_EXPORT_FLOATS_AND_HALVES(embedding_bag::DenseBackward);
-PADDLE_EXT_EXPORT_FLOATS_AND_HALVES(embedding_bag::RowsBackward);
-PADDLE_EXT_EXPORT_FLOATS_AND_HALVES(embedding_bag::FusedUpdate);
+PADDLE_EXT_EXPORT_ALL_FLOATS(embedding_bag::Renorm);
+PADDLE_EXT_EXPORT_ALL_FLOATS(embedding_bag::DenseBackward);
+PADDLE_EXT_EXPORT_ALL_FLOATS(embedding_bag::RowsBackward);
+PADDLE_EXT_EXPORT_ALL_FLOATS(embedding_bag::FusedUpdate);
 PADDLE_EXT_EXPORT_FLOATS(embedding_bag::Descent);

@@ -192,6 +192,6 @@ void launch_kernels(const Forward<S>& args, const cuda::Stream& stream) {
 
 }  // namespace paddle_ext::embedding_bag
 
-PADDLE_EXT_EXPORT_CUDA_FLOATS_AND_HALVES(embedding_bag::Forward);
+PADDLE_EXT_EXPORT_CUDA_ALL_FLOATS(embedding_bag::Forward);
 PADDLE_EXT_EXPORT_CUDA(embedding_bag::Forward<paddle_ext::embedding_bag::Codes<8>>);
 PADDLE_EXT_EXPORT_CUDA(embedding_bag::Forward<paddle_ext::embedding_bag::Codes<4>>);

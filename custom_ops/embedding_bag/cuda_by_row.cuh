@@ -16,7 +16,7 @@ constexpr int kChunk = 32, kInFlight = 4;
 // The last level is one chunk. Their number is fixed, so that a call's launches do not grow with its ids.
 constexpr int kLevels = 5;
 
-// Whose sum an entry is part of.
+// The table row whose gradient an entry adds to.
 struct alignas(16) Owner {
   uint32_t row, table;
   uint32_t head, uses;  // The place of the first use in sorted order, and how many there are.
@@ -137,7 +137,7 @@ struct UseEntries {
   T scale;
 };
 
-// A later level's.
+// The entries of a later level, which are the partial sums of the level before.
 template <class T, int kCount>
 struct ShareEntries {
   struct Loaded {
@@ -182,7 +182,7 @@ sum_chunks(Entries entries, int64_t count, ShareEntries<Wide<S>, kCount> next, S
     typename Entries::Loaded loaded[kInFlight];
     PADDLE_EXT_DEVICE_UNROLL
     for (int j = 0; j < kInFlight; ++j) loaded[j] = entries.load(lesser(first + j, end - 1), column);
-    // One copy of `finish`: the entries move up to meet it.
+    // The loaded entries shift towards the front, so that the compiler emits `finish` only once.
     for (int64_t i = first; i < lesser(end, first + kInFlight); ++i) {
       const typename Entries::Loaded entry = loaded[0];
       PADDLE_EXT_DEVICE_UNROLL

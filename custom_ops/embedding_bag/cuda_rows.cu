@@ -85,5 +85,5 @@ void launch_kernels(const RowsBackward<S>& args, const cuda::Stream& stream) {
 
 }  // namespace paddle_ext::embedding_bag
 
-PADDLE_EXT_EXPORT_CUDA_FLOATS_AND_HALVES(embedding_bag::DenseBackward);
-PADDLE_EXT_EXPORT_CUDA_FLOATS_AND_HALVES(embedding_bag::RowsBackward);
+PADDLE_EXT_EXPORT_CUDA_ALL_FLOATS(embedding_bag::DenseBackward);
+PADDLE_EXT_EXPORT_CUDA_ALL_FLOATS(embedding_bag::RowsBackward);

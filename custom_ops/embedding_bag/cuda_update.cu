@@ -198,5 +198,5 @@ void launch_kernels(const Renorm<S>& args, const cuda::Stream& stream) {
 
 }  // namespace paddle_ext::embedding_bag
 
-PADDLE_EXT_EXPORT_CUDA_FLOATS_AND_HALVES(embedding_bag::FusedUpdate);
-PADDLE_EXT_EXPORT_CUDA_FLOATS_AND_HALVES(embedding_bag::Renorm);
+PADDLE_EXT_EXPORT_CUDA_ALL_FLOATS(embedding_bag::FusedUpdate);
+PADDLE_EXT_EXPORT_CUDA_ALL_FLOATS(embedding_bag::Renorm);

@@ -62,6 +62,6 @@ void launch_kernels(const WeightsBackward<S>& args, const cuda::Stream& stream) 
 
 }  // namespace paddle_ext::embedding_bag
 
-PADDLE_EXT_EXPORT_CUDA_FLOATS_AND_HALVES(embedding_bag::WeightsBackward);
+PADDLE_EXT_EXPORT_CUDA_ALL_FLOATS(embedding_bag::WeightsBackward);
 PADDLE_EXT_EXPORT_CUDA(embedding_bag::WeightsBackward<paddle_ext::embedding_bag::Codes<8>>);
 PADDLE_EXT_EXPORT_CUDA(embedding_bag::WeightsBackward<paddle_ext::embedding_bag::Codes<4>>);

@@ -75,7 +75,7 @@ struct Problem {
   std::vector<Table<S>> tables;
   std::vector<Feature<S>> features;
   const Wide<S>* weights = nullptr;  // One per id, or null.
-  int64_t width = 0;                 // Of the output.
+  int64_t width = 0;                 // The output's columns.
 
   void add_feature(int32_t table, Pooling pooling) {
     features.push_back({tables[table], pooling, table, width});

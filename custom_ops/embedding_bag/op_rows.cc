@@ -20,7 +20,8 @@ struct ScaledLayout : Layout {
 struct StepAttributes : ScaledLayout {
   std::string optimizer;
   double weight_decay, first_beta, second_beta;
-  std::vector<double> learning_rates, l1, l2;  // By table, as are the numbers.
+  // Each list has an entry for each table.
+  std::vector<double> learning_rates, l1, l2;
   Shape numbers, frozen;
 
   template <class Visit>
@@ -94,7 +95,7 @@ Tensors tables_backward(const ScaledLayout& attributes, const Tensors& tables, c
   Tensors grads;
   with_problem(batch, tables, [&](auto, auto problem) {
     batch.append_weights_grad(problem, out_grad, grads);
-    if (!attributes.needs_grad[kTable]) problem.bags.batch = 0;  // So that no row is touched.
+    if (!attributes.needs_grad[kTable]) problem.bags.batch = 0;  // An empty batch touches no row.
     append_row_gradients(batch.device, batch.upstream(problem, out_grad, winners, attributes.scale), grads);
   });
   grads[0] = sent_back({grads[0]}, {weights})[0];
@@ -134,7 +135,7 @@ Tensors tables_step(const StepAttributes& attributes, const Tensors& tables, con
         steps[t].states[s] = batch.device.own_data<T>(own[1 + s], "the optimizer's state", shape);
     }
     const auto upstream = batch.upstream(problem, out_grad, winners, attributes.scale);
-    batch.append_weights_grad(problem, out_grad, grads);  // Before the rows change.
+    batch.append_weights_grad(problem, out_grad, grads);  // It reads the rows, so it comes first.
     run(batch.device,
         FusedUpdate<S>{upstream, optimizer, steps.data(), {attributes.first_beta, attributes.second_beta}});
     for (size_t t = 0; t < tables.size(); ++t) {

@@ -36,7 +36,7 @@ struct Betas {
 template <class T>
 struct Schedule {
   T rate;
-  T first_share, second_share, second_correction;  // Adam's.
+  T first_share, second_share, second_correction;  // Only Adam uses these.
 };
 
 struct Sgd {
@@ -44,7 +44,7 @@ struct Sgd {
   static constexpr int kStates = 0;
   static constexpr bool kRowWise = false;
 
-  // For the update numbered `step`, from 1.
+  // `step` counts the table's updates, from 1.
   template <class T>
   PADDLE_EXT_FORMULA static Schedule<T> schedule(T learning_rate, Betas, int64_t /*step*/) {
     return {learning_rate, 0, 0, 0};
@@ -92,7 +92,8 @@ struct Adam : Sgd {
 
   template <class T>
   PADDLE_EXT_FORMULA static Schedule<T> schedule(T learning_rate, Betas betas, int64_t step) {
-    Betas powers{1, 1}, squares = betas;  // By squaring, since pow differs from library to library.
+    // The powers are found by squaring, because pow's bits differ from library to library.
+    Betas powers{1, 1}, squares = betas;
     for (int64_t left = greater(1, step); left > 0; left /= 2) {
       if (left % 2) powers = {powers.first * squares.first, powers.second * squares.second};
       squares = {squares.first * squares.first, squares.second * squares.second};
@@ -134,7 +135,7 @@ using Optimizers = RuleList<Sgd, Adagrad, RowwiseAdagrad, Adam>;
 template <class S>
 struct FusedUpdate {
   Upstream<S> upstream;
-  int optimizer;                    // Its place among the Optimizers.
+  int optimizer;                    // The rule's index in Optimizers.
   const TableStep<Wide<S>>* steps;  // By table, in host memory.
   Betas betas = {};
 };

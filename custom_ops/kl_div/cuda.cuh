@@ -7,7 +7,7 @@
 namespace paddle_ext::kl_div {
 namespace {
 
-// For one block. `mask` has `count` flags, and is read only if the divisor is kKeptRows.
+// Runs as one block. `mask` has `count` flags, and is read only if the divisor is kKeptRows.
 template <class X>
 PADDLE_EXT_KERNEL write_total(Loss<X> loss, const double* values, int64_t count, const bool* mask) {
   const bool counts = loss.divisor == kKeptRows;

@@ -195,7 +195,7 @@ PADDLE_EXT_KERNEL finish_rows(LogitsForward<X, Y> args, int64_t per_row, SecondP
   if (args.loss.each) args.loss.each[row] = narrow<X>(loss);
 }
 
-// For one block.
+// Runs as one block.
 template <class T>
 PADDLE_EXT_KERNEL share_among_kept_rows(const T* total, const bool* mask, int64_t rows, T* share) {
   double kept = 0;
@@ -330,7 +330,7 @@ void launch_kernels(const MaskFlags<M>& args, const cuda::Stream& stream) {
 
 PADDLE_EXT_KL_DIV_KERNELS(PADDLE_EXT_EXPORT_CUDA, LogitsForward);
 PADDLE_EXT_KL_DIV_KERNELS(PADDLE_EXT_EXPORT_CUDA, LogitsBackward);
-PADDLE_EXT_EXPORT_CUDA_FLOATS_AND_HALVES(kl_div::MaskFlags);
+PADDLE_EXT_EXPORT_CUDA_ALL_FLOATS(kl_div::MaskFlags);
 PADDLE_EXT_EXPORT_CUDA(kl_div::MaskFlags<uint8_t>);
 PADDLE_EXT_EXPORT_CUDA(kl_div::MaskFlags<int32_t>);
 PADDLE_EXT_EXPORT_CUDA(kl_div::MaskFlags<int64_t>);

@@ -92,8 +92,8 @@ class LogitSlopes {
 // Sums over one segment of a row, relative to the segment's own maxima.
 struct Partial {
   double input_max, label_max;
-  double input_sum, label_sum;  // Of exp((logit - max) / temperature).
-  double weighted_gap;          // Of the label's exponential times (label - its max) - (input - its max).
+  double input_sum, label_sum;  // Sums of exp((logit - max) / temperature).
+  double weighted_gap;          // Sums the label's exponential * ((label - max) - (input - max)).
   double widest_gap;            // Infinite if the input is -inf somewhere that the label is not.
 };
 

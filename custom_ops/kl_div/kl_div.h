@@ -61,7 +61,7 @@ template <class T>
 struct RowSummary {
   T input_max, label_max, input_log_sum, label_log_sum, divergence;
 
-  // For a row that the mask drops, or whose label is all -inf. It has no loss and no gradient.
+  // A row that the mask drops, or whose label is all -inf, has no loss and no gradient.
   PADDLE_EXT_ANYWHERE static RowSummary dropped() { return {0, 0, 0, -kInfinity<T>, 0}; }
   PADDLE_EXT_ANYWHERE bool is_dropped() const { return label_log_sum == -kInfinity<T>; }
 

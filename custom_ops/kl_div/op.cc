@@ -61,7 +61,7 @@ template <class Body>
 void dispatch_pair(const Tensor& input, const Tensor& label, const Body& body) {
   require(input.shape() == label.shape(), "input and label must have the same shape, got ", input.shape(),
           " and ", label.shape());
-  dispatch_floats_and_halves(input, "input", [&](auto x) {
+  dispatch_all_floats(input, "input", [&](auto x) {
     if constexpr (std::is_same_v<decltype(x), float>) {
       dispatch<float, Float16, BFloat16>(label, "label", [&](auto y) { body(x, y); });
     } else {

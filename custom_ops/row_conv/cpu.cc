@@ -207,7 +207,7 @@ class Schedule {
 
   const int64_t block_frames;  // Each block also reads its lookahead, so more taps call for longer blocks.
   int64_t groups, longest = 0, tensor_bytes;
-  int64_t taps;  // Those that can reach a frame.
+  int64_t taps;  // Taps past the longest sequence are left out.
 
  private:
   std::vector<Block> blocks_;
@@ -350,5 +350,5 @@ void kernel(Target, const row_conv::Backward<S>& args) {
 
 }  // namespace paddle_ext::PADDLE_EXT_TARGET
 
-PADDLE_EXT_EXPORT_FLOATS_AND_HALVES(row_conv::Forward);
-PADDLE_EXT_EXPORT_FLOATS_AND_HALVES(row_conv::Backward);
+PADDLE_EXT_EXPORT_ALL_FLOATS(row_conv::Forward);
+PADDLE_EXT_EXPORT_ALL_FLOATS(row_conv::Backward);

@@ -185,6 +185,6 @@ void kernel(Target, const row_conv::Split<S>& args) {
 
 }  // namespace paddle_ext::PADDLE_EXT_TARGET
 
-PADDLE_EXT_EXPORT_FLOATS_AND_HALVES(row_conv::Push);
-PADDLE_EXT_EXPORT_FLOATS_AND_HALVES(row_conv::Join);
-PADDLE_EXT_EXPORT_FLOATS_AND_HALVES(row_conv::Split);
+PADDLE_EXT_EXPORT_ALL_FLOATS(row_conv::Push);
+PADDLE_EXT_EXPORT_ALL_FLOATS(row_conv::Join);
+PADDLE_EXT_EXPORT_ALL_FLOATS(row_conv::Split);

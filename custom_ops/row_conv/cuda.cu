@@ -126,8 +126,8 @@ PADDLE_EXT_KERNEL bias_partials(Pieces pieces, int64_t channels, int64_t parts, 
   partials[item] = sum;
 }
 
-// For one block, in which each thread takes a stretch of the lengths. Whatever they are, packed sequences
-// come to cover x exactly.
+// Runs as one block, in which each thread takes a stretch of the lengths. Packed sequences come to cover x
+// exactly, even if the lengths are bad.
 PADDLE_EXT_KERNEL sum_lengths(Frames frames, int64_t* starts, cuda::Reporter reporter) {
   const int64_t stretch = ceil_div(frames.count, cuda::kThreads);
   const int64_t begin = threadIdx.x * stretch, end = lesser(frames.count, begin + stretch);
@@ -265,5 +265,5 @@ void launch_kernels(const Backward<S>& args, const cuda::Stream& stream) {
 
 }  // namespace paddle_ext::row_conv
 
-PADDLE_EXT_EXPORT_CUDA_FLOATS_AND_HALVES(row_conv::Forward);
-PADDLE_EXT_EXPORT_CUDA_FLOATS_AND_HALVES(row_conv::Backward);
+PADDLE_EXT_EXPORT_CUDA_ALL_FLOATS(row_conv::Forward);
+PADDLE_EXT_EXPORT_CUDA_ALL_FLOATS(row_conv::Backward);

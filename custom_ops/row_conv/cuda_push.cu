@@ -98,6 +98,6 @@ void launch_kernels(const Split<S>& args, const cuda::Stream& stream) {
 
 }  // namespace paddle_ext::row_conv
 
-PADDLE_EXT_EXPORT_CUDA_FLOATS_AND_HALVES(row_conv::Push);
-PADDLE_EXT_EXPORT_CUDA_FLOATS_AND_HALVES(row_conv::Join);
-PADDLE_EXT_EXPORT_CUDA_FLOATS_AND_HALVES(row_conv::Split);
+PADDLE_EXT_EXPORT_CUDA_ALL_FLOATS(row_conv::Push);
+PADDLE_EXT_EXPORT_CUDA_ALL_FLOATS(row_conv::Join);
+PADDLE_EXT_EXPORT_CUDA_ALL_FLOATS(row_conv::Split);

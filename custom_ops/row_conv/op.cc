@@ -113,7 +113,7 @@ Tensors forward(const Attributes& attributes, const Tensor& x, const Tensor& wei
   require_if_given(attributes.needs_grad[kLengths], lengths, "lengths",
                    {x.shape().size() == 3 || x.numel() == 0 ? x.shape()[0] : kAny});
   Tensors outputs;
-  dispatch_floats_and_halves(x, "x", [&](auto type) {
+  dispatch_all_floats(x, "x", [&](auto type) {
     using S = decltype(type);
     const Forward<S> args{layout.problem<S>(device, x, weight, bias, attributes),
                           device.output<S>(outputs, layout.out_shape)};
@@ -127,7 +127,7 @@ Tensors backward(const Attributes& attributes, const Tensor& x, const Tensor& we
   const Device device(weight);
   const Layout layout(device, x, weight, lengths, attributes);
   Tensors grads;
-  dispatch_floats_and_halves(x, "x", [&](auto type) {
+  dispatch_all_floats(x, "x", [&](auto type) {
     using S = decltype(type);
     run(device, Backward<S>{layout.problem<S>(device, x, weight, bias, attributes),
                             device.data<S>(out_grad, "the output's gradient", layout.out_shape),

@@ -64,7 +64,7 @@ Tensors forward(const Attributes& attributes, const Tensor& chunk, const MaybeTe
   require_if_given(attributes.needs_grad[kBias], bias, "bias", {channels});
   require_if_given(attributes.needs_grad[kLengths], lengths, "lengths", {layout.chunk_shape[0]});
   Tensors outputs;
-  dispatch_floats_and_halves(chunk, "chunk", [&](auto type) {
+  dispatch_all_floats(chunk, "chunk", [&](auto type) {
     using S = decltype(type);
     const Push<S> args{layout.streams(device, device.data<S>(history, "history", layout.history_shape),
                                       device.data<S>(chunk, "chunk")),
@@ -86,7 +86,7 @@ Tensors backward(const Attributes& attributes, const Tensor& chunk, const MaybeT
   const Device device(weight);
   const Layout layout(device, chunk, weight, lengths);
   Tensors grads, scratch;
-  dispatch_floats_and_halves(chunk, "chunk", [&](auto type) {
+  dispatch_all_floats(chunk, "chunk", [&](auto type) {
     using S = decltype(type);
     const Streams<S> given = layout.streams(device, device.data<S>(history, "history", layout.history_shape),
                                             device.data<S>(chunk, "chunk"));
@@ -188,7 +188,7 @@ Tensors forward(const Attributes& attributes, const MaybeTensor& state, const Te
   const Device device(chunk);
   const Layout layout(state, chunk, attributes.most);
   Tensors outputs;
-  dispatch_floats_and_halves(chunk, "chunk", [&](auto type) {
+  dispatch_all_floats(chunk, "chunk", [&](auto type) {
     using S = decltype(type);
     S* inputs[] = {device.data<S>(state, "state", {kAny, kAny, kAny}), device.data<S>(chunk, "chunk")};
     S* out = device.output<S>(outputs, layout.shape);
@@ -203,7 +203,7 @@ Tensors backward(const Attributes& attributes, const MaybeTensor& state, const T
   const Device device(chunk);
   const Shape shapes[] = {state ? state->shape() : Shape{0}, chunk.shape()};
   Tensors grads;
-  dispatch_floats_and_halves(chunk, "chunk", [&](auto type) {
+  dispatch_all_floats(chunk, "chunk", [&](auto type) {
     using S = decltype(type);
     S* upstream = device.data<S>(out_grad, "the output's gradient", layout.shape);
     for (Input input : {kState, kChunk}) {

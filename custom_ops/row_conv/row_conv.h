@@ -59,8 +59,8 @@ inline std::vector<Sequence> list_sequences(const Frames& frames) {
 
 template <class S>
 struct Problem {
-  Frames frames;              // What a GPU reads,
-  const Sequence* sequences;  // and the CPU.
+  Frames frames;              // The CUDA kernels find the sequences from this.
+  const Sequence* sequences;  // The CPU kernels read this list.
   int64_t count, channels, taps;
   Activation activation;
   const S* x;
@@ -128,7 +128,7 @@ struct Join {
   int64_t* lengths;
 };
 
-// And back. The frames that became the next history also get its gradient.
+// The reverse of Join. The frames that became the next history also get its gradient.
 template <class S>
 struct Split {
   PADDLE_EXT_FORMULA void apply(int64_t stream, int64_t t, int64_t channel) const {
@@ -142,7 +142,7 @@ struct Split {
     to[channel] = narrow<S>(grad);
   }
 
-  Streams<S> streams;  // Of the gradients that are needed.
+  Streams<S> streams;  // Points to the gradients that are needed.
   const S *joined_grad, *next_grad;
 };
 

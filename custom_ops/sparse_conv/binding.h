@@ -89,7 +89,7 @@ void with_problem(const Attributes& attributes, const Tensor& x, const Tensor& w
           " does not fit groups = ", groups);
   const Kind kind = choose<Kind>("kind", attributes.kind, {"regular", "submanifold", "transposed"});
   const Device device(inputs.starts);
-  dispatch_floats_and_halves(x, "x", [&](auto type) {
+  dispatch_all_floats(x, "x", [&](auto type) {
     using S = decltype(type);
     const auto problem = [&](auto map) {
       require(kind != Kind::kSubmanifold || map.sources == map.targets,

@@ -212,7 +212,8 @@ class Product {
     constexpr int kRows = kRowsFor<kVectors>;
     const int64_t in_channels = in_channels_, depth = blocks_.depth,
                   row_vectors = blocks_.count * blocks_.vectors;
-    const int64_t ahead = greater(kRows, lesser(64, 1024 / depth));  // Narrow rows go by sooner.
+    // Narrow rows take less time, so they are prefetched further ahead.
+    const int64_t ahead = greater(kRows, lesser(64, 1024 / depth));
     for_row_tiles<kRows>(count, [&](int64_t first, auto rows) PADDLE_EXT_LAMBDA {
       const Pair* tile = pairs + first;
       if (end_of_prefetch - tile >= ahead + rows()) {
@@ -387,5 +388,5 @@ void kernel(Target, const sparse_conv::Backward<S>& args) {
 
 }  // namespace paddle_ext::PADDLE_EXT_TARGET
 
-PADDLE_EXT_EXPORT_FLOATS_AND_HALVES(sparse_conv::Forward);
-PADDLE_EXT_EXPORT_FLOATS_AND_HALVES(sparse_conv::Backward);
+PADDLE_EXT_EXPORT_ALL_FLOATS(sparse_conv::Forward);
+PADDLE_EXT_EXPORT_ALL_FLOATS(sparse_conv::Backward);

@@ -277,5 +277,5 @@ void launch_kernels(const Backward<S, GpuMap>& args, const cuda::Stream& stream)
 
 }  // namespace paddle_ext::sparse_conv
 
-PADDLE_EXT_EXPORT_CUDA_FLOATS_AND_HALVES(sparse_conv::GpuForward);
-PADDLE_EXT_EXPORT_CUDA_FLOATS_AND_HALVES(sparse_conv::GpuBackward);
+PADDLE_EXT_EXPORT_CUDA_ALL_FLOATS(sparse_conv::GpuForward);
+PADDLE_EXT_EXPORT_CUDA_ALL_FLOATS(sparse_conv::GpuBackward);

@@ -238,7 +238,7 @@ PADDLE_EXT_KERNEL write_windows(ListWindows args) {
 }  // namespace
 
 // It waits once, to learn how many sites there are.
-void launch_kernels(const Reach& args, const cuda::Stream& stream) {
+void launch_kernels(const OutputSites& args, const cuda::Stream& stream) {
   const Window window(args.geometry, args.transposed);
   const int64_t places = window.most_reached() * args.sites.count;
   require(places < kMaxItems, "on a GPU, ", args.sites.count, " sites may reach at most ", kMaxItems - 1,
@@ -289,7 +289,7 @@ void launch_kernels(const ListWindows& args, const cuda::Stream& stream) {
 
 }  // namespace paddle_ext::sparse_conv
 
-PADDLE_EXT_EXPORT_CUDA(sparse_conv::Reach);
+PADDLE_EXT_EXPORT_CUDA(sparse_conv::OutputSites);
 PADDLE_EXT_EXPORT_CUDA(sparse_conv::FindNeighbours);
 PADDLE_EXT_EXPORT_CUDA(sparse_conv::Complete);
 PADDLE_EXT_EXPORT_CUDA(sparse_conv::ListWindows);

@@ -24,9 +24,9 @@ __device__ void multiply_packets(float (&c)[4], const Words& upper, const Words&
 
 // Float16 or BFloat16 on tensor cores, summed in float.
 template <class Half>
-struct TensorHalves {
+struct TensorHalfPrecision {
   using S = Half;
-  static constexpr ProductKind kKind = kTensorHalves;
+  static constexpr ProductKind kKind = kTensorHalfPrecision;
 
   template <int kA, int kB>
   static __device__ void add(float (&sums)[kA][2 * kB], const Words (&a)[kA], const Words (&b)[kB], int) {
@@ -84,7 +84,7 @@ template <class Stored>
 struct PlainFma {
   using S = Stored;
   using T = Wide<S>;
-  static constexpr ProductKind kKind = sizeof(S) == 2   ? kFmaHalves
+  static constexpr ProductKind kKind = sizeof(S) == 2   ? kFmaHalfPrecision
                                        : sizeof(S) == 4 ? kFmaFloats
                                                         : kFmaDoubles;
 
@@ -114,7 +114,7 @@ struct PlainFma {
 template <class S, class Body>
 void with_product(const Body& body) {
   if constexpr (sizeof(S) == 2) {
-    if (cuda::has_tensor_cores()) return body(TensorHalves<S>{});
+    if (cuda::has_tensor_cores()) return body(TensorHalfPrecision<S>{});
   } else if constexpr (sizeof(S) == 4) {
     if (cuda::has_tensor_cores() && !cuda::float32_by_fma) return body(TensorFloats{});
   }

@@ -6,12 +6,19 @@
 
 namespace paddle_ext::sparse_conv {
 
-enum ProductKind { kTensorHalves, kTensorFloats, kFmaFloats, kFmaDoubles, kFmaHalves, kProductKinds };
+enum ProductKind {
+  kTensorHalfPrecision,
+  kTensorFloats,
+  kFmaFloats,
+  kFmaDoubles,
+  kFmaHalfPrecision,
+  kProductKinds
+};
 constexpr int kWidthClasses = 4;
 
 struct ForwardTiling {
-  int rows, columns;  // Of one warp. At most 32 rows.
-  int blocks;         // That a multiprocessor must hold, which caps a thread's registers.
+  int rows, columns;  // One warp's tile, of at most 32 rows.
+  int blocks;         // A multiprocessor must hold this many, which caps a thread's registers.
   bool prefetch;
 };
 constexpr ForwardTiling kForwardTilings[kProductKinds][kWidthClasses] = {

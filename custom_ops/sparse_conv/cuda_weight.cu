@@ -13,7 +13,7 @@ struct Shares {
     return lists.starts[tap] * spread / greater(1, lists.starts[taps]) + tap;
   }
 
-  // By a whole warp.
+  // All lanes of a warp must call it together.
   __device__ int tap_of(int share) const {
     int tap = -1;
     for (int own = threadIdx.x % kWarp; own < round_up(taps, kWarp); own += kWarp)
@@ -21,7 +21,7 @@ struct Shares {
     return tap;
   }
 
-  // With x's row as the source.
+  // The pair's source is always a row of x.
   __device__ RowPair pair(int64_t at) const {
     const RowPair listed = lists.pairs[at];
     return swapped ? RowPair{listed.target, listed.source} : listed;
@@ -37,7 +37,7 @@ template <class T>
 struct Partials {
   PADDLE_EXT_ANYWHERE int64_t tiles_per_share() const { return int64_t{groups} * down * across; }
 
-  // In the first share.
+  // The element's address in the first share.
   __device__ T* at(int64_t group, int row, int column) const {
     const int64_t tile = (group * down + row / in) * across + column / out;
     return data + (tile * in + row % in) * out + column % out;

@@ -27,7 +27,7 @@ struct Geometry {
 };
 
 // The sorted sites that `sites` reach: coarse from fine, or fine from coarse if `transposed`.
-struct Reach {
+struct OutputSites {
   const Geometry& geometry;
   Sites sites;
   bool transposed;
@@ -117,4 +117,4 @@ void list_windows(const Map& map, int64_t* rows, int64_t* offsets);
 }  // namespace paddle_ext::sparse_conv
 
 template <>
-void paddle_ext::run(const sparse_conv::Reach& args);
+void paddle_ext::run(const sparse_conv::OutputSites& args);

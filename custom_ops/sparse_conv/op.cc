@@ -22,7 +22,7 @@ struct MapAttributes : Geometry {
   }
 };
 
-struct ReachAttributes : MapAttributes {
+struct OutputSitesAttributes : MapAttributes {
   bool transposed;
 
   template <class Visit>
@@ -53,7 +53,7 @@ struct WindowsAttributes {
   }
 };
 
-Tensors reach(const ReachAttributes& geometry, const Tensor& indices) {
+Tensors output_sites(const OutputSitesAttributes& geometry, const Tensor& indices) {
   geometry.check();
   const Device device(indices);
   const Sites sites = sites_of(device, indices, 4);
@@ -61,8 +61,8 @@ Tensors reach(const ReachAttributes& geometry, const Tensor& indices) {
   require(sites.is_int64 || *std::max_element(grid.begin(), grid.end()) - 1 <= kMaxItems, "the output grid ",
           grid, " needs int64 indices");
   Tensors outputs;
-  run(device, Reach{geometry, sites, geometry.transposed,
-                    [&](int64_t count) { return output_sites(device, outputs, indices, count); }});
+  run(device, OutputSites{geometry, sites, geometry.transposed,
+                          [&](int64_t count) { return output_sites(device, outputs, indices, count); }});
   return outputs;
 }
 
@@ -161,17 +161,17 @@ Tensors backward(const Attributes& attributes, const Tensor& x, const Tensor& we
   return sent_back(grads, {x, weight, bias});
 }
 
-Shapes reach_shapes(const Shapes&) { return {{4, -1}}; }
+Shapes output_sites_shapes(const Shapes&) { return {{4, -1}}; }
 Shapes map_shapes(const Shapes&) { return {{-1, 2}, {-1}, {-1}}; }
 Shapes windows_shapes(const Shapes&) { return {Shape{-1}, Shape{-1}}; }
 Shapes shapes(const Shapes& inputs) { return {{-1, size_at(inputs[kWeight], 4)}}; }
 
-const Registration reach_op({"sparse_conv_reach",
-                             {"Sites"},
-                             {"Reached"},
-                             binding<kName, reach>(),
-                             infer<reach_shapes>,
-                             infer<first_dtype>});
+const Registration output_sites_op({"sparse_conv_reach",
+                                    {"Sites"},
+                                    {"Reached"},
+                                    binding<kName, output_sites>(),
+                                    infer<output_sites_shapes>,
+                                    infer<first_dtype>});
 
 const Registration map_op({"sparse_conv_map",
                            {"FineSites", "CoarseSites"},

@@ -9,7 +9,7 @@ namespace paddle_ext::sparse_conv {
 
 enum class Kind {
   kRegular,      // The map's sources are the input's rows.
-  kSubmanifold,  // Likewise, and the map is its own reverse with the taps mirrored.
+  kSubmanifold,  // As kRegular, and the map is its own reverse with the taps mirrored.
   kTransposed,   // The map's targets are the input's rows.
 };
 

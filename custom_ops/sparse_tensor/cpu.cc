@@ -233,12 +233,12 @@ void kernel(Target, const sparse_tensor::Densify<S>& args) {
 
 }  // namespace paddle_ext::PADDLE_EXT_TARGET
 
-PADDLE_EXT_EXPORT_FLOATS_AND_HALVES(sparse_tensor::Cells);
+PADDLE_EXT_EXPORT_ALL_FLOATS(sparse_tensor::Cells);
 PADDLE_EXT_EXPORT(sparse_tensor::CopyAscending<int32_t>);
 PADDLE_EXT_EXPORT(sparse_tensor::CopyAscending<int64_t>);
-PADDLE_EXT_EXPORT_FLOATS_AND_HALVES(sparse_tensor::Rectify);
-PADDLE_EXT_EXPORT_FLOATS_AND_HALVES(sparse_tensor::Join);
-PADDLE_EXT_EXPORT_FLOATS_AND_HALVES(sparse_tensor::Multiply);
-PADDLE_EXT_EXPORT_FLOATS_AND_HALVES(sparse_tensor::Gather);
+PADDLE_EXT_EXPORT_ALL_FLOATS(sparse_tensor::Rectify);
+PADDLE_EXT_EXPORT_ALL_FLOATS(sparse_tensor::Join);
+PADDLE_EXT_EXPORT_ALL_FLOATS(sparse_tensor::Multiply);
+PADDLE_EXT_EXPORT_ALL_FLOATS(sparse_tensor::Gather);
 PADDLE_EXT_EXPORT(sparse_tensor::ListVoxels);
-PADDLE_EXT_EXPORT_FLOATS_AND_HALVES(sparse_tensor::Densify);
+PADDLE_EXT_EXPORT_ALL_FLOATS(sparse_tensor::Densify);

@@ -109,7 +109,7 @@ PADDLE_EXT_KERNEL mark_cells(Sites sites, Extents grid, int32_t* rows) {
   if (key != Extents::kOutside) rows[key] = row;
 }
 
-// With channels last. `rows` has each cell's row, or -1.
+// Writes channels last. `rows` has each cell's row, or -1.
 template <int kCount, class S>
 PADDLE_EXT_KERNEL fill_cells(Densify<S> args, const int32_t* rows) {
   const int64_t at = cuda::item() * kCount, cell = cuda::quotient(at, args.channels);
@@ -120,7 +120,7 @@ PADDLE_EXT_KERNEL fill_cells(Densify<S> args, const int32_t* rows) {
   *reinterpret_cast<Packet<S, kCount>*>(args.dense + at) = values;
 }
 
-// With channels first. Neighbouring threads write neighbouring cells, and each reads a sector of one row.
+// With channels first, neighbouring threads write neighbouring cells, and each reads a sector of one row.
 constexpr int kChannelsEach = 8;
 
 template <class S>
@@ -214,10 +214,10 @@ void launch_kernels(const Densify<S>& args, const cuda::Stream& stream) {
 
 }  // namespace paddle_ext::sparse_tensor
 
-PADDLE_EXT_EXPORT_CUDA_FLOATS_AND_HALVES(sparse_tensor::Cells);
-PADDLE_EXT_EXPORT_CUDA_FLOATS_AND_HALVES(sparse_tensor::Rectify);
-PADDLE_EXT_EXPORT_CUDA_FLOATS_AND_HALVES(sparse_tensor::Join);
-PADDLE_EXT_EXPORT_CUDA_FLOATS_AND_HALVES(sparse_tensor::Multiply);
-PADDLE_EXT_EXPORT_CUDA_FLOATS_AND_HALVES(sparse_tensor::Gather);
+PADDLE_EXT_EXPORT_CUDA_ALL_FLOATS(sparse_tensor::Cells);
+PADDLE_EXT_EXPORT_CUDA_ALL_FLOATS(sparse_tensor::Rectify);
+PADDLE_EXT_EXPORT_CUDA_ALL_FLOATS(sparse_tensor::Join);
+PADDLE_EXT_EXPORT_CUDA_ALL_FLOATS(sparse_tensor::Multiply);
+PADDLE_EXT_EXPORT_CUDA_ALL_FLOATS(sparse_tensor::Gather);
 PADDLE_EXT_EXPORT_CUDA(sparse_tensor::ListVoxels);
-PADDLE_EXT_EXPORT_CUDA_FLOATS_AND_HALVES(sparse_tensor::Densify);
+PADDLE_EXT_EXPORT_CUDA_ALL_FLOATS(sparse_tensor::Densify);

@@ -92,7 +92,7 @@ Tensors samples(const SamplesAttributes& attributes, const Tensor& indices) {
 Tensors rectify(const NoAttributes&, const Tensor& gate, const Tensor& values) {
   const Device device(gate);
   Tensors outputs;
-  dispatch_floats_and_halves(gate, "x", [&](auto type) {
+  dispatch_all_floats(gate, "x", [&](auto type) {
     using S = decltype(type);
     run(device,
         Rectify<S>{device.data<S>(gate, "x"), device.data<S>(values, "the output's gradient", gate.shape()),
@@ -119,7 +119,7 @@ Tensors prune(const NoAttributes&, const Tensor& values, const Tensor& indices, 
   const int64_t axes = shape_like(indices, "indices", {kAny, shape[0]})[0];
   Tensors outputs, kept;
   Selection selection;
-  dispatch_floats_and_halves(values, "x", [&](auto type) {
+  dispatch_all_floats(values, "x", [&](auto type) {
     using S = decltype(type);
     const auto reserve = [&](int64_t count) {
       return selection = {output_sites(device, kept, indices, count), device.output<int64_t>(kept, {count})};
@@ -143,7 +143,7 @@ Tensors prune_backward(const NoAttributes&, const Tensor& values, const Tensor& 
   const Shape shape = shape_like(values, "x's values", {kAny, kAny});
   const int64_t count = rows.numel();
   Tensors grads;
-  dispatch_floats_and_halves(values, "x", [&](auto type) {
+  dispatch_all_floats(values, "x", [&](auto type) {
     using S = decltype(type);
     run(device, Gather<S>{{device.data<int64_t>(rows, "rows"), count, nullptr, count, 1},
                           device.output<S>(grads, shape),
@@ -156,7 +156,7 @@ Tensors prune_backward(const NoAttributes&, const Tensor& values, const Tensor& 
 }
 
 struct DenseAttributes {
-  Shape shape;  // Of the grid.
+  Shape shape;  // The grid's, without channels.
   bool channels_first;
 
   template <class Visit>
@@ -172,7 +172,7 @@ struct DenseAttributes {
   }
 };
 
-// With both pointers to values still null.
+// The caller sets the two pointers to values.
 template <class S>
 Densify<S> plan(const Device& device, const DenseAttributes& attributes, const Tensor& values,
                 const Tensor& indices) {
@@ -189,7 +189,7 @@ Densify<S> plan(const Device& device, const DenseAttributes& attributes, const T
 Tensors to_dense(const DenseAttributes& attributes, const Tensor& values, const Tensor& indices) {
   const Device device(values);
   Tensors outputs;
-  dispatch_floats_and_halves(values, "x", [&](auto type) {
+  dispatch_all_floats(values, "x", [&](auto type) {
     using S = decltype(type);
     Densify<S> args = plan<S>(device, attributes, values, indices);
     args.values = device.data<S>(values, "x");
@@ -203,7 +203,7 @@ Tensors to_dense_backward(const DenseAttributes& attributes, const Tensor& value
                           const Tensor& out_grad) {
   const Device device(values);
   Tensors grads;
-  dispatch_floats_and_halves(values, "x", [&](auto type) {
+  dispatch_all_floats(values, "x", [&](auto type) {
     using S = decltype(type);
     Densify<S> args = plan<S>(device, attributes, values, indices);
     args.dense = device.data<S>(out_grad, "the output's gradient", attributes.with_channels(args.channels));

@@ -23,7 +23,7 @@ struct Attributes {
   }
 };
 
-// With every pointer to values still null.
+// The caller sets the pointers to values.
 template <class S>
 Join<S> plan(const Device& device, const Tensor& x, const Tensor& y, const MaybeTensor& members,
              const MaybeTensor& offsets, bool concat, int sign) {
@@ -40,7 +40,7 @@ Join<S> plan(const Device& device, const Tensor& x, const Tensor& y, const Maybe
   join.members = device.data<int64_t>(members, "members", {total});
   join.offsets = device.data<int64_t>(offsets, "offsets", {kAny});
   join.rows = offsets->numel() - 1;
-  if (!device.is_cpu()) return join;  // There the kernel checks each entry that it reads.
+  if (!device.is_cpu()) return join;  // A CUDA kernel checks each entry that it reads.
   require(std::all_of(join.members, join.members + total, [&](int64_t row) { return within(row, total); }) &&
               std::is_sorted(join.offsets, join.offsets + join.rows + 1) && join.offsets[0] == 0 &&
               join.offsets[join.rows] == total,
@@ -53,7 +53,7 @@ Tensors join(const Attributes& attributes, const Tensor& x, const Tensor& y, con
              const MaybeTensor& offsets) {
   const Device device(x.numel() > 0 ? x : y);
   Tensors outputs;
-  dispatch_floats_and_halves(x, "x", [&](auto type) {
+  dispatch_all_floats(x, "x", [&](auto type) {
     using S = decltype(type);
     Join<S> args = plan<S>(device, x, y, members, offsets, attributes.concat, kSign);
     args.parts[kX].values = device.data<S>(x, "x");
@@ -69,7 +69,7 @@ Tensors join_backward(const Attributes& attributes, const Tensor& x, const Tenso
                       const MaybeTensor& members, const MaybeTensor& offsets, const Tensor& out_grad) {
   const Device device(x.numel() > 0 ? x : y);
   Tensors grads;
-  dispatch_floats_and_halves(x, "x", [&](auto type) {
+  dispatch_all_floats(x, "x", [&](auto type) {
     using S = decltype(type);
     Join<S> args = plan<S>(device, x, y, members, offsets, attributes.concat, kSign);
     args.parts[kX].values = device.output<S>(grads, x.shape(), attributes.needs_grad[kX]);
@@ -81,7 +81,7 @@ Tensors join_backward(const Attributes& attributes, const Tensor& x, const Tenso
   return sent_back(grads, {x, y});
 }
 
-// With no outputs yet.
+// The caller sets the pointers to outputs.
 template <class S>
 Multiply<S> plan_product(const Device& device, const Tensor& x, const Tensor& y, const MaybeTensor& members,
                          const MaybeTensor& offsets) {
@@ -100,7 +100,7 @@ Tensors multiply(const Attributes&, const Tensor& x, const Tensor& y, const Mayb
                  const MaybeTensor& offsets) {
   const Device device(x.numel() > 0 ? x : y);
   Tensors outputs;
-  dispatch_floats_and_halves(x, "x", [&](auto type) {
+  dispatch_all_floats(x, "x", [&](auto type) {
     using S = decltype(type);
     Multiply<S> args = plan_product<S>(device, x, y, members, offsets);
     args.out = device.output<S>(outputs, {args.rows, args.width});
@@ -113,7 +113,7 @@ Tensors multiply_backward(const Attributes& attributes, const Tensor& x, const T
                           const MaybeTensor& members, const MaybeTensor& offsets, const Tensor& out_grad) {
   const Device device(x.numel() > 0 ? x : y);
   Tensors grads;
-  dispatch_floats_and_halves(x, "x", [&](auto type) {
+  dispatch_all_floats(x, "x", [&](auto type) {
     using S = decltype(type);
     Multiply<S> args = plan_product<S>(device, x, y, members, offsets);
     args.out_grad = device.data<S>(out_grad, "the output's gradient", {args.rows, args.width});

@@ -29,7 +29,7 @@ Tensors cells(const CellsAttributes& attributes, const Tensor& points) {
   require(shape[1] >= 3, "points must have columns x, y and z, got shape ", shape);
   const Device device(points);
   Tensors outputs;
-  dispatch_floats_and_halves(points, "points", [&](auto type) {
+  dispatch_all_floats(points, "points", [&](auto type) {
     using S = decltype(type);
     const auto axis = [&](int i) { return VoxelAxis::of<S>(size[i], range[i], range[3 + i]); };
     run(device, Cells<S>{device.data<S>(points, "points"),
@@ -69,7 +69,7 @@ Tensors fill_voxels(const VoxelsAttributes& attributes, const Tensor& points, co
   const Slots slots = slots_of(device, attributes, members, offsets);
   shape_like(sites, "sites", {4, offsets.numel() - 1});
   Tensors outputs;
-  dispatch_floats_and_halves(points, "points", [&](auto type) {
+  dispatch_all_floats(points, "points", [&](auto type) {
     using S = decltype(type);
     run(device, Gather<S>{slots, device.data<S>(points, "points"), shape[0], shape[1],
                           device.output<S>(outputs, {slots.groups, slots.each, shape[1]}), false});
@@ -86,7 +86,7 @@ Tensors fill_voxels_backward(const VoxelsAttributes& attributes, const Tensor& p
   const Shape shape = shape_like(points, "points", {kAny, kAny});
   const Slots slots = slots_of(device, attributes, members, offsets);
   Tensors grads;
-  dispatch_floats_and_halves(points, "points", [&](auto type) {
+  dispatch_all_floats(points, "points", [&](auto type) {
     using S = decltype(type);
     run(device,
         Gather<S>{slots, device.output<S>(grads, shape), shape[0], shape[1],

@@ -23,7 +23,7 @@ struct VoxelAxis {
     return inside ? steps : -1;
   }
 
-  // Likewise as detectors' voxelisers find it: with every step rounded to S, and only the grid for a limit.
+  // The cell as detectors' voxelisers find it: every step is rounded to S, and only the grid is a limit.
   template <class S>
   PADDLE_EXT_FORMULA int64_t hard_cell(Wide<S> position) const {
     const auto rounded = [](Wide<S> value) { return widen(narrow<S>(value)); };

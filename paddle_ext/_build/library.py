@@ -65,8 +65,8 @@ class Library:
         caller = ctypes.PYFUNCTYPE(ctypes.py_object)(("paddle_ext_direct_caller", self.functions))
         self.call_directly: Callable[..., list[paddle.Tensor] | None] | None = caller()
         _paddle.register_ops(str(path))
-        self.functions.paddle_ext_admit_sparse_halves()
-        coo.holds_halves = True
+        self.functions.paddle_ext_admit_sparse_half_precision()
+        coo.holds_half_precision = True
 
 
 def _try_loading(*paths: Path) -> Library | None:

@@ -55,10 +55,10 @@ class NeighbourMap(Protocol):
         """Rows and offsets, with the last offset, of the fine sites in each sorted coarse site's window. −1 is none."""
 
 
-def reach(indices: Tensor, geometry: Geometry, transposed: bool) -> Tensor:
+def output_sites(indices: Tensor, geometry: Geometry, transposed: bool) -> Tensor:
     """The sorted sites of the other grid that these sites reach."""
     if not kernels.can_run(indices):
-        return _reach_twin(indices, geometry, transposed)
+        return _output_sites_twin(indices, geometry, transposed)
     attributes = _attributes(geometry)
     (reached,) = kernels.constants(
         kernels.call("sparse_conv_reach", _lifted(indices, geometry), **attributes, transposed=transposed)
@@ -185,7 +185,7 @@ def _keys_by_tap(indices: Tensor, geometry: Geometry, to_fine: bool) -> Tensor:
     return paddle.where(inside, keys, column([cell_count(grid)])[0])
 
 
-def _reach_twin(indices: Tensor, geometry: Geometry, transposed: bool) -> Tensor:
+def _output_sites_twin(indices: Tensor, geometry: Geometry, transposed: bool) -> Tensor:
     grid = geometry.fine if transposed else geometry.coarse
     keys, outside = _keys_by_tap(indices, geometry, transposed).flatten(), column([cell_count(grid)])[0]
     keys = Ranking.of(paddle.concat([paddle.masked_select(keys, keys != outside), outside])).distinct

@@ -11,17 +11,17 @@ import paddle
 from paddle import Tensor
 
 from .._errors import ArgumentValueError, NotSparseError
-from .notes import Notes
+from .weak_tensor_map import WeakTensorMap
 from .tensors import is_coo, is_eager, replace_contents
 from .tracing import in_old_static_mode, untraced
 
 _stock_indices, _stock_values = Tensor.indices, Tensor.values
-_shared_values: Notes[Tensor] = Notes()
+_shared_values: WeakTensorMap[Tensor] = WeakTensorMap()
 # Dense tensors that stand in for sparse ones. A sparse tensor's method raises NotSparseError on them.
-stand_ins: Notes[bool] = Notes()
+stand_ins: WeakTensorMap[bool] = WeakTensorMap()
 
 # Whether our library has entered the kernels that Paddle lacks for sparse tensors of half types.
-holds_halves = False
+holds_half_precision = False
 
 
 def make(indices: Tensor, values: Tensor, shape: Sequence[int]) -> Tensor:

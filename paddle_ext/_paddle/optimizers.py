@@ -114,8 +114,8 @@ def step_table(stock: _Stock, self: Any, block: Any, entry: Any) -> Any:
         return stock(self, block, {**entry, "params": (table, given)} if grouped else (table, given))
 
     # Paddle's kernel would move a table to the learning rate's device.
-    is_here = rows and device_type(table) in ("cpu", "gpu") and device_of(table) == paddle.get_device()
-    has_kernel = is_here and dtype_of(table) == wide_dtype(table)
+    on_current_device = rows and device_type(table) in ("cpu", "gpu") and device_of(table) == paddle.get_device()
+    has_kernel = on_current_device and dtype_of(table) == wide_dtype(table)
     if rows is None:
         return step(gradient)
     if has_kernel and isinstance(self, paddle.optimizer.SGD):

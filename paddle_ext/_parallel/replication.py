@@ -16,7 +16,7 @@ from .._ops import embedding_bag as op
 from .._ops.embedding_bag import RowGradient
 from .._paddle import autograd
 from .._paddle.stock import widen
-from .._tables import gradients, settlement
+from .._tables import gradients, end_of_backward
 from .._tables.state import find_state, running, state_of
 from . import exchange
 
@@ -105,7 +105,7 @@ def replicate(model: paddle.nn.Layer, tables: Sequence[Tensor], group: Any) -> N
         state_of(parameter).under_data_parallel = id(parameter) in shared or not getattr(parameter, "no_sync", False)
     if not shared:
         return
-    settlement.install()
+    end_of_backward.install()
     replicas = Replicas(list(shared.values()), group)
     for table in shared.values():
         if hasattr(table, _TAKEN):

@@ -14,11 +14,11 @@ from .. import _paddle
 from .._ops import embedding_bag as op
 from .._ops.embedding_bag import RowGradient
 from .._paddle import autograd
-from .._paddle.notes import Notes
+from .._paddle.weak_tensor_map import WeakTensorMap
 from .._paddle.stock import set_rows, take_rows, widen
 from .state import BackwardPass, find_state, running, state_of
 
-_rows: Notes[RowGradient] = Notes()
+_rows: WeakTensorMap[RowGradient] = WeakTensorMap()
 
 
 def as_selected_rows(table: Tensor, gradient: RowGradient) -> Tensor:

@@ -10,14 +10,14 @@ from paddle import Tensor
 from .. import _paddle
 from .._ops import embedding_bag as op
 from .._ops.embedding_bag import Bags, Use
-from . import gradients, settlement, versions
+from . import gradients, end_of_backward, versions
 from .fused import FusedOptimizer
 from .state import BackwardPass, running, state_of
 
 
 def can_take_rows(table: Tensor) -> bool:
     """Rows cannot flow on through another op, nor through DataParallel's reducer."""
-    settlement.install()  # Now, in case this is the first run of a block that a backward pass will recompute.
+    end_of_backward.install()  # Now, in case this is the first run of a block that a backward pass will recompute.
     if not (_paddle.is_eager(table) and paddle.is_grad_enabled() and table.is_leaf and not table.stop_gradient):
         return False
     state = state_of(table)
@@ -72,7 +72,7 @@ class _Differentiable(paddle.autograd.PyLayer):
 
 def attach(lookup: Pass, weights: Tensor | None, tables: list[Tensor], *more_anchors: Tensor) -> Tensor:
     """Runs a lookup under autograd."""
-    settlement.install()
+    end_of_backward.install()
     anchors = [gradients.watch(table) for table in tables if not table.stop_gradient]
     trained_weights = None if weights is None or weights.stop_gradient else weights
     out = _Differentiable.apply(lookup, trained_weights, *anchors, *more_anchors)

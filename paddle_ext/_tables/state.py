@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from paddle import Tensor
 
 from .._ops.embedding_bag import RowGradient, Use
-from .._paddle.notes import Notes
+from .._paddle.weak_tensor_map import WeakTensorMap
 
 if TYPE_CHECKING:
     from .._parallel.replication import Replicas
@@ -33,7 +33,7 @@ class TableState:
     replicas: Replicas | None = None
 
 
-_states: Notes[TableState] = Notes()
+_states: WeakTensorMap[TableState] = WeakTensorMap()
 find_state = _states.get
 
 

@@ -64,7 +64,7 @@ def checked_bags(ids: Any, offsets: Any, weights: Any, dtype: str, options: dict
         for mode in options["features"].modes if "features" in options else [options["mode"]]:
             if mode in ("max", "min"):
                 raise ArgumentValueError(f"per_sample_weights cannot be used with mode {mode!r}")
-        _checks.tensor("per_sample_weights", weights, [dtype] if dtype == "float64" else ["float32", *_checks.HALVES])
+        _checks.tensor("per_sample_weights", weights, [dtype] if dtype == "float64" else ["float32", *_checks.HALF_PRECISION])
         _checks.shape("per_sample_weights", weights, ids.shape, name)
         weights = _paddle.as_dtype(weights, _paddle.wide_dtype(weights))
     return Bags(ids, offsets, weights, **options)
@@ -130,7 +130,7 @@ def embedding_bag(
         >>> paddle_ext.nn.functional.embedding_bag(ids, table, offsets).tolist()
         [[3.0], [0.0], [8.0]]
     """
-    dtype = _checks.tensor("weight", weight, _checks.FLOATS_AND_HALVES)
+    dtype = _checks.tensor("weight", weight, _checks.ALL_FLOATS)
     _checks.shape("weight", weight, ["rows", "dim"])
     options = checked_options(
         weight.shape[0], mode, padding_idx, include_last_offset, scale_grad_by_freq, max_norm, norm_type
@@ -200,7 +200,7 @@ class EmbeddingBag(paddle.nn.Layer):
             ([[3.0]], False)
         """
         table = paddle.to_tensor(embeddings) if isinstance(embeddings, np.ndarray) else embeddings
-        dtype = _checks.tensor("embeddings", table, _checks.FLOATS_AND_HALVES)
+        dtype = _checks.tensor("embeddings", table, _checks.ALL_FLOATS)
         _checks.shape("embeddings", table, ["rows", "dim"])
         options.setdefault("weight_attr", paddle.nn.initializer.Constant())
         layer = cls(*table.shape, **options)

@@ -20,8 +20,8 @@ def _reduction(reduction: str | None, choices: tuple[str, ...] = _REDUCTIONS) ->
 
 def _pair(input: Tensor, label: Tensor, label_grad: bool) -> tuple[Tensor, Tensor]:
     """Checks and promotes. A half label beside a float32 input stays as it is, since the kernels read it."""
-    input_dtype = _checks.tensor("input", input, _checks.FLOATS_AND_HALVES)
-    label_dtype = _checks.tensor("label", label, _checks.FLOATS_AND_HALVES)
+    input_dtype = _checks.tensor("input", input, _checks.ALL_FLOATS)
+    label_dtype = _checks.tensor("label", label, _checks.ALL_FLOATS)
     _checks.shape("label", label, input.shape, "input")
     if not _checks.flag("label_grad", label_grad) and not label.stop_gradient:
         label = label.detach()
@@ -44,7 +44,7 @@ def checked_temperature(temperature: float) -> float:
 def checked_mask(mask: Tensor | None, name: str, rows: Tensor) -> Tensor | None:
     if mask is None:
         return None
-    _checks.tensor("mask", mask, ("bool", "uint8", "int8", "int16", *_checks.INDICES, *_checks.FLOATS_AND_HALVES))
+    _checks.tensor("mask", mask, ("bool", "uint8", "int8", "int16", *_checks.INDICES, *_checks.ALL_FLOATS))
     _checks.shape("mask", mask, rows.shape[:-1], f"the rows of {name}")
     return mask.detach()
 

@@ -102,7 +102,7 @@ def _checked_operands(x: Tensor, weight: Tensor, teacher_x: Tensor, teacher_weig
     """In the one type that they are multiplied in."""
     given = {"x": x, "weight": weight, "teacher_x": teacher_x, "teacher_weight": teacher_weight}
     given = {name: _paddle.auto_cast("linear_distillation_loss", value) for name, value in given.items()}
-    dtypes = {_checks.tensor(name, value, _checks.FLOATS_AND_HALVES) for name, value in given.items()}
+    dtypes = {_checks.tensor(name, value, _checks.ALL_FLOATS) for name, value in given.items()}
     if x.ndim == 0:
         raise ArgumentValueError("x must have shape [..., hidden], got []")
     _checks.shape("weight", weight, [x.shape[-1], "classes"], "x")

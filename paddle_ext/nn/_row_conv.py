@@ -76,7 +76,7 @@ def row_conv(
         [[321.0], [32.0], [3.0], [4.0]]
     """
     x = _paddle.auto_cast("row_conv", x)
-    _checks.tensor("x", x, _checks.FLOATS_AND_HALVES)
+    _checks.tensor("x", x, _checks.ALL_FLOATS)
     if x.ndim not in (2, 3):
         raise ArgumentValueError(
             f"x must have shape [batch, time, channels] or [frames, channels], got {list(x.shape)}"

@@ -33,7 +33,7 @@ def _promoted(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
     dtypes = _paddle.dtype_of(x), _paddle.dtype_of(y)
     if dtypes[0] == dtypes[1]:
         return x, y
-    if not (set(dtypes) <= set(_checks.FLOATS_AND_HALVES) or "complex" in "".join(dtypes)):
+    if not (set(dtypes) <= set(_checks.ALL_FLOATS) or "complex" in "".join(dtypes)):
         raise ArgumentTypeError(f"y must be {dtypes[0]}, got {dtypes[1]}")
     wide = not {"float64", "complex128"}.isdisjoint(dtypes)
     common = (
@@ -49,7 +49,7 @@ def _with_channels(x: Tensor, y: Tensor, how: op.How) -> Tensor:
         raise ArgumentValueError(f"x must have one dense axis to meet a dense y, got shape {list(x.shape)}")
     values, y = _promoted(values, y)
     combine = getattr(paddle, how)
-    if _paddle.dtype_of(y) in _checks.HALVES:  # The CPU has no kernels for them.
+    if _paddle.dtype_of(y) in _checks.HALF_PRECISION:  # The CPU has no kernels for them.
         return _sites.pack(sites, combine(widen(values), widen(y)).astype(y.dtype))
     return _sites.pack(sites, combine(values, y))
 

@@ -24,13 +24,13 @@ from .._ops import embedding_bag, sparse_conv, sparse_tensor
 from .._ops.sparse_conv import Geometry, NeighbourMap
 from .._ops.sparse_tensor import Groups
 from .._paddle import coo
-from .._paddle.notes import Notes
+from .._paddle.weak_tensor_map import WeakTensorMap
 from .._paddle.serving import stock_only
 from .._paddle.stock import append, size, sum_by
 
 LAYOUTS = ("NDHWC", "NHWC")
 # Those for which Paddle can make a sparse tensor.
-DTYPES = (*_checks.FLOATS_AND_HALVES, *_checks.INDICES, "uint8", "int16", "complex64", "complex128")
+DTYPES = (*_checks.ALL_FLOATS, *_checks.INDICES, "uint8", "int16", "complex64", "complex128")
 
 _memcmp = ctypes.CDLL("msvcrt" if os.name == "nt" else None).memcmp
 _memcmp.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t]
@@ -39,9 +39,9 @@ _memcmp.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t]
 _by_buffer: weakref.WeakValueDictionary[Any, Sites] = weakref.WeakValueDictionary()
 # Each sparse tensor's Sites. Its values are kept too where Paddle cannot differentiate through it: in a graph, and
 # for a half type without our library.
-_held: Notes[tuple[Sites, Tensor | None]] = Notes()
+_held: WeakTensorMap[tuple[Sites, Tensor | None]] = WeakTensorMap()
 # The copies of its indices that a differentiable tensor has given the user.
-_given_out: Notes[list[Tensor]] = Notes()
+_given_out: WeakTensorMap[list[Tensor]] = WeakTensorMap()
 
 
 def _hold(x: Tensor, sites: Sites, values: Tensor | None = None) -> Tensor:
@@ -100,10 +100,10 @@ class Sites:
             self._elsewhere[device] = Sites(_paddle.moved_to(self.own, tensor.place), self.grid)
         return self._elsewhere[device]
 
-    def reach(self, geometry: Geometry, transposed: bool) -> Sites:
+    def output_sites(self, geometry: Geometry, transposed: bool) -> Sites:
         known = self._reached.get((geometry, transposed))
         if known is None:
-            sites = sparse_conv.reach(self.own, geometry, transposed)
+            sites = sparse_conv.output_sites(self.own, geometry, transposed)
             known = self._reached[geometry, transposed] = Sites(sites, geometry.fine if transposed else geometry.coarse)
         return known
 
@@ -137,7 +137,7 @@ def _indices_for_the_user(x: Tensor) -> Tensor:
 
 
 def _is_half(x: Tensor) -> bool:
-    return _paddle.dtype_of(x) in _checks.HALVES
+    return _paddle.dtype_of(x) in _checks.HALF_PRECISION
 
 
 def _half_values(x: Tensor) -> Tensor | None:
@@ -162,7 +162,7 @@ def _to_dense(x: Tensor) -> Tensor | None:
     """Paddle's has no kernel for bfloat16, on the CPU no gradient for float16, and does not read shared values."""
     dtype = _paddle.dtype_of(x)
     is_held = coo.shared_values(x) is not None or _in_stock_graph(x)
-    ours = dtype == "float16" or (dtype in _checks.FLOATS_AND_HALVES and is_held)
+    ours = dtype == "float16" or (dtype in _checks.ALL_FLOATS and is_held)
     return densify(x, channels_first=False) if dtype == "bfloat16" or (ours and _held.get(x)) else None
 
 
@@ -208,7 +208,7 @@ def from_matrix(matrix: Tensor, like: Tensor) -> Tensor:
 def sum_groups(values: Tensor, groups: Groups) -> Tensor:
     """Takes values of any shape and dtype, as Paddle's constructor does."""
     dtype = _paddle.dtype_of(values)
-    if dtype in _checks.FLOATS_AND_HALVES:
+    if dtype in _checks.ALL_FLOATS:
         return from_matrix(reduce_rows(as_matrix(values), groups.members, groups.offsets), values)
     if dtype.startswith("complex"):
         return paddle.complex(sum_groups(values.real(), groups), sum_groups(values.imag(), groups))
@@ -258,7 +258,7 @@ def split(name: str, x: Any) -> tuple[Sites, Tensor, Callable[[Tensor], Tensor]]
     return sites, with_row_shape(values, x.shape[indices.shape[0] :]), merge
 
 
-def merged(name: str, x: Any, dtypes: Sequence[str] = _checks.FLOATS_AND_HALVES) -> tuple[Sites, Tensor]:
+def merged(name: str, x: Any, dtypes: Sequence[str] = _checks.ALL_FLOATS) -> tuple[Sites, Tensor]:
     """The sites and values, with duplicates summed."""
     sites, values, merge = split(name, x)
     _checks.tensor(name, values, dtypes)
@@ -309,7 +309,7 @@ def _on_own_sites(sites: Sites, given_out: list[Tensor], grad: Tensor) -> Tensor
 
 def pack(sites: Sites, values: Tensor) -> Tensor:
     sites = sites.beside(values)
-    if not coo.holds_halves and _is_half(values):
+    if not coo.holds_half_precision and _is_half(values):
         out = paddle.sparse.cast(_construct(sites, values.detach().astype("float32")), value_dtype=values.dtype)
         out.stop_gradient = values.stop_gradient
         return _hold(out, sites, values)

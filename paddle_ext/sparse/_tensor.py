@@ -102,7 +102,7 @@ def prune(x: Tensor, keep: Tensor) -> Tensor:
         [[4, 2]]
     """
     sites, values, merge = _sites.split("x", x)
-    _checks.tensor("x", values, _checks.FLOATS_AND_HALVES)
+    _checks.tensor("x", values, _checks.ALL_FLOATS)
     keep = _checks.mask_tensor("keep", keep)
     _checks.shape("keep", keep, [values.shape[0]], "the points of x")
     if sites.eager and sites.own.shape[1] != values.shape[0]:  # The mask is for the rows as they are stored.

@@ -77,7 +77,7 @@ def _batch(name: str, given: Any) -> list[Tensor]:
         raise ArgumentValueError(f"{name} must not be an empty list")
     for place, part in enumerate(parts):
         label = f"{name}[{place}]" if listed else name
-        _checks.tensor(label, part, [_paddle.dtype_of(parts[0])] if place else _checks.FLOATS_AND_HALVES)
+        _checks.tensor(label, part, [_paddle.dtype_of(parts[0])] if place else _checks.ALL_FLOATS)
         _checks.shape(label, part, ["points", parts[0].shape[1] if place else "columns"])
     return parts
 
@@ -160,7 +160,7 @@ def hard_voxelize(
         ([[3.5, 3.25], [0.5, 0.0]], [[0, 0, 3], [0, 1, 0]], [2, 1])
     """
     points = paddle.to_tensor(points) if isinstance(points, np.ndarray) else points
-    _checks.tensor("points", points, _checks.FLOATS_AND_HALVES)
+    _checks.tensor("points", points, _checks.ALL_FLOATS)
     _checks.shape("points", points, ["points", "columns"])
     _check_columns(points)
     sizes, bounds = _sizes_and_bounds(voxel_size, point_range)

@@ -11,7 +11,7 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from .._checks import HALVES
+from .._checks import HALF_PRECISION
 from .._errors import ArgumentValueError
 from .._paddle import dtype_of, gradient_of, height_of
 
@@ -26,7 +26,7 @@ def _to_array(value: Tensor) -> np.ndarray:
         dense = np.zeros([height_of(value), *value.shape[1:]])
         np.add.at(dense, value.rows(), value.numpy())
         return dense
-    return np.asarray((value.astype("float32") if dtype_of(value) in HALVES else value).numpy())
+    return np.asarray((value.astype("float32") if dtype_of(value) in HALF_PRECISION else value).numpy())
 
 
 def _names(given: str | Sequence[str]) -> list[str]:
@@ -178,7 +178,7 @@ class OpTest(unittest.TestCase):
             results = self._call(self._tensors(wide))
         except Exception:  # Paddle reports an unsupported dtype as any of several exceptions.
             return arrays
-        narrowed = any(dtype_of(result) in ("float32", *HALVES) for result in results.values())
+        narrowed = any(dtype_of(result) in ("float32", *HALF_PRECISION) for result in results.values())
         return arrays if narrowed else wide
 
     def _differences(self, arrays: dict[str, Any], name: str, factors: Mapping[str, np.ndarray]) -> np.ndarray:

@@ -202,7 +202,8 @@ class SparseCases {
     c.launch(cells);
     const Sites fine = group({cells.cells, true, points}, g.fine, Order::kFirst).sites;
     Sites coarse;
-    c.launch(Reach{g, fine, false, [&](int64_t count) { return coarse = blank_sites(fine, 4, count); }});
+    c.launch(
+        OutputSites{g, fine, false, [&](int64_t count) { return coarse = blank_sites(fine, 4, count); }});
     const auto map = neighbour_map(g, fine, same ? fine : coarse);
     using M = std::remove_const_t<decltype(map)>;
 

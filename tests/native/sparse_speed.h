@@ -41,7 +41,7 @@ struct Mapped {
     const auto reserve = [&](int64_t count) {
       return coarse.sites = {a.blank<int32_t>(4 * count), false, count};
     };
-    if (stride > 1) run_on_cuda(Reach{g, fine.sites, false, reserve}, stream);
+    if (stride > 1) run_on_cuda(OutputSites{g, fine.sites, false, reserve}, stream);
     const int64_t sources = fine.sites.count, targets = coarse.sites.count;
     static_cast<Neighbours&>(map) = {a.blank<int32_t>(Neighbours::words(targets, 27)), sources, targets, 27};
     run_on_cuda(FindNeighbours{g, fine.sites, coarse.sites, map}, stream);

@@ -45,9 +45,9 @@ def digests_program(name="digests", compiler=CXX, flags=(), machine=MACHINE):
     return link(BUILD / name, units, [*compiler, *flags, "-pthread"])
 
 
-def sparse_halves_program():
-    units = [Unit(HERE / "sparse_halves.cc", toolchain.cxx_command("-O1")), *cpu_units()]
-    return link(BUILD / "sparse_halves", units, [*CXX, "-pthread"])
+def sparse_half_precision_program():
+    units = [Unit(HERE / "sparse_half_precision.cc", toolchain.cxx_command("-O1")), *cpu_units()]
+    return link(BUILD / "sparse_half_precision", units, [*CXX, "-pthread"])
 
 
 def math_error_program():

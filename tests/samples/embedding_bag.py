@@ -49,7 +49,7 @@ def _max_norm(limit):
         return plain.oracle(x, np.where(norms > limit, weight * limit / (norms + 1e-7), weight), offsets)
 
     return Sample(
-        "embedding_bag", "max_norm", draw, partial(plain.call, max_norm=limit), oracle, (), halves=False, captured=True
+        "embedding_bag", "max_norm", draw, partial(plain.call, max_norm=limit), oracle, (), half_precision=False, captured=True
     )
 
 
@@ -114,7 +114,7 @@ def _quantized(bits, mode):
         call,
         oracle,
         () if mode == "max" else ("weights",),
-        halves=False,
+        half_precision=False,
         captured=True,
     )
 
@@ -143,7 +143,7 @@ def _quantized_collection(bits):
         return oracles.collection(ids, offsets, tables, weights, **options)
 
     call = partial(_call_quantized_collection, by_width)
-    return Sample("QuantizedEmbeddingBagCollection", str(bits), draw, call, oracle, ("weights",), halves=False)
+    return Sample("QuantizedEmbeddingBagCollection", str(bits), draw, call, oracle, ("weights",), half_precision=False)
 
 
 SAMPLES = [

@@ -44,7 +44,7 @@ def _push():
         return arrays | {"lengths": np.resize([time, 0, 2, time - 1], streams)}
 
     differentiable, oracle = ("chunk", "history", "weight", "bias"), partial(oracles.push, act="tanh")
-    return Sample("RowConv", "push", draw, partial(_call_push, layers), oracle, differentiable, halves=False)
+    return Sample("RowConv", "push", draw, partial(_call_push, layers), oracle, differentiable, half_precision=False)
 
 
 SAMPLES = [

@@ -15,7 +15,7 @@ class Sample:
     eagerly it must not be a closure, in which tracing cannot resume."""
     oracle: Callable
     differentiable: tuple[str, ...]
-    halves: bool = True
+    half_precision: bool = True
     captured: bool = False
     """Whether default to_static puts it in a graph."""
 

@@ -81,7 +81,7 @@ def _block(relu):
 
     # Half types round between the three; test_sparse_networks.py holds them to the bits of the three apart.
     differentiable, call = ("values", "weight", "bias", "scale", "shift"), partial(_call_block, models)
-    return Sample("Sequential", "relu" if relu else "strided", draw, call, oracle, differentiable, halves=False)
+    return Sample("Sequential", "relu" if relu else "strided", draw, call, oracle, differentiable, half_precision=False)
 
 
 def _call_batch_norm(layers, training, indices, values, weight, bias, mean, variance):
@@ -143,7 +143,7 @@ SAMPLES = [
     # In a half type, the pool would sum gradients that the convolution has rounded.
     replace(
         _conv("conv3d_transpose", "like", (3, 3, 3), (2, 1, 1), (6, 17, 1), _transpose_like, _transpose_like_oracle),
-        halves=False,
+        half_precision=False,
     ),
     _conv(
         "subm_conv2d",

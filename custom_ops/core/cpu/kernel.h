@@ -20,9 +20,9 @@ void run_on(const Args& args) {
 #define PADDLE_EXT_EXPORT_FLOATS(Args) \
   PADDLE_EXT_EXPORT(Args<float>);      \
   PADDLE_EXT_EXPORT(Args<double>)
-#define PADDLE_EXT_EXPORT_FLOATS_AND_HALVES(Args) \
-  PADDLE_EXT_EXPORT_FLOATS(Args);                 \
-  PADDLE_EXT_EXPORT(Args<paddle_ext::Float16>);   \
+#define PADDLE_EXT_EXPORT_ALL_FLOATS(Args)      \
+  PADDLE_EXT_EXPORT_FLOATS(Args);               \
+  PADDLE_EXT_EXPORT(Args<paddle_ext::Float16>); \
   PADDLE_EXT_EXPORT(Args<paddle_ext::BFloat16>)
 
 namespace PADDLE_EXT_TARGET {

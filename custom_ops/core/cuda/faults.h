@@ -36,7 +36,7 @@ class Checked {
   const Stream& stream_;
 };
 
-// For a call that is about to write: as in Checked's constructor.
+// Raises the fault that an earlier call left, if any. Call it before writing to a weight or a statistic.
 void raise_deferred(const Stream& stream);
 
 // Turning it off waits for every device, and raises a fault that is still deferred.

@@ -37,7 +37,7 @@ __device__ T shuffle(T value, int lane) {
   return value;
 }
 
-// Likewise by a whole warp: a bit for each lane's vote, and the union of the lanes' bits.
+// A whole warp calls these together. They give a bit for each lane's vote, and the union of the lanes' bits.
 __device__ inline uint32_t ballot(bool vote) { return __ballot_sync(~0u, vote); }
 __device__ inline uint32_t or_lanes(uint32_t bits) {
 #if __CUDA_ARCH__ >= 800

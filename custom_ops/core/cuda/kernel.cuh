@@ -18,10 +18,10 @@ void run_on_cuda(const Args& args, const cuda::Stream& stream) {
 // Makes launch_kernels(const Args&, stream) reachable from run_on_cuda. For use outside any namespace.
 #define PADDLE_EXT_EXPORT_CUDA(...) \
   template void paddle_ext::run_on_cuda(const paddle_ext::__VA_ARGS__&, const paddle_ext::cuda::Stream&)
-#define PADDLE_EXT_EXPORT_CUDA_FLOATS_AND_HALVES(Args) \
-  PADDLE_EXT_EXPORT_CUDA(Args<float>);                 \
-  PADDLE_EXT_EXPORT_CUDA(Args<double>);                \
-  PADDLE_EXT_EXPORT_CUDA(Args<paddle_ext::Float16>);   \
+#define PADDLE_EXT_EXPORT_CUDA_ALL_FLOATS(Args)      \
+  PADDLE_EXT_EXPORT_CUDA(Args<float>);               \
+  PADDLE_EXT_EXPORT_CUDA(Args<double>);              \
+  PADDLE_EXT_EXPORT_CUDA(Args<paddle_ext::Float16>); \
   PADDLE_EXT_EXPORT_CUDA(Args<paddle_ext::BFloat16>)
 
 namespace cuda {
@@ -43,7 +43,7 @@ void launch(void (*kernel)(Parameters...), int64_t blocks, const Stream& stream,
   if (blocks > 0) start<Parameters...>(kernel, blocks, kBlock, stream.handle, arguments...);
 }
 
-// With at least a thread for each of `count` items. The kernel leaves out the spare ones.
+// Launches at least a thread for each of `count` items. The kernel must skip the spare threads.
 template <int kBlock = kThreads, class Kernel, class... Arguments>
 void launch_items(Kernel kernel, int64_t count, const Stream& stream, const Arguments&... arguments) {
   launch<kBlock>(kernel, ceil_div(count, kBlock), stream, arguments...);
@@ -102,7 +102,7 @@ __device__ T reduce_team(T value, Merge merge = {}) {
   return value;
 }
 
-// Likewise for the whole block.
+// Merges the values of all the block's threads.
 template <class T, class Merge = Add>
 __device__ T reduce_block(T value, Merge merge = {}) {
   auto& by_warp = shared<T[kThreads / kWarp]>();
@@ -112,7 +112,7 @@ __device__ T reduce_block(T value, Merge merge = {}) {
   T total = by_warp[0];
   PADDLE_EXT_DEVICE_UNROLL
   for (int warp = 1; warp < kThreads / kWarp; ++warp) total = merge(total, by_warp[warp]);
-  barrier();  // Before another call writes by_warp.
+  barrier();  // Every thread must read by_warp before the next call writes it.
   return total;
 }
 

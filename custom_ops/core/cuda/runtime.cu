@@ -12,7 +12,7 @@ namespace {
 
 void check(cudaError_t status) {
   if (status == cudaSuccess) return;
-  cudaGetLastError();  // Or the next launch would report it again.
+  cudaGetLastError();  // Clears the error, which the next launch would report again.
   if (status == cudaErrorMemoryAllocation) throw std::bad_alloc();
   throw std::runtime_error(cudaGetErrorString(status));
 }

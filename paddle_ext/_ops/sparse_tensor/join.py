@@ -24,7 +24,7 @@ def join(x: Tensor, y: Tensor, groups: Groups | None, how: How) -> Tensor:
     dtype = dtype_of(x)
     if dtype.startswith("complex"):
         return _join_twin(x, y, groups, how)
-    if dtype not in _checks.FLOATS_AND_HALVES:
+    if dtype not in _checks.ALL_FLOATS:
         return as_dtype(_join_twin(as_dtype(x, "int64"), as_dtype(y, "int64"), groups, how), dtype)
     if not kernels.can_run(x):
         return as_dtype(_join_twin(widen(x), widen(y), groups, how), dtype)

@@ -19,10 +19,10 @@ from .. import _sites
 
 def widened(state: _paddle.NormState, dtype: str) -> _paddle.NormState:
     """With its tensors in the type that values of `dtype` are normalised in."""
-    fitting = (dtype, "float32") if dtype in _checks.HALVES else (dtype,)
+    fitting = (dtype, "float32") if dtype in _checks.HALF_PRECISION else (dtype,)
     held = {"weight": state.weight, "bias": state.bias, "_mean": state.mean, "_variance": state.variance}
     dtypes = {_checks.tensor(name, tensor, fitting) for name, tensor in held.items() if tensor is not None}
-    if dtypes.isdisjoint(_checks.HALVES):
+    if dtypes.isdisjoint(_checks.HALF_PRECISION):
         return state
     weight, bias, mean, variance = (None if tensor is None else widen(tensor) for tensor in held.values())
     return state._replace(weight=weight, bias=bias, mean=mean, variance=variance)

@@ -31,7 +31,7 @@ class Convolution:
 
     def __init__(self, layout: str, x: Tensor, weight: Tensor, bias: Tensor | None, groups: int, *window: Any) -> None:
         """`window` is the stride, padding and dilation."""
-        _checks.tensor("weight", weight, _checks.FLOATS_AND_HALVES)
+        _checks.tensor("weight", weight, _checks.ALL_FLOATS)
         _checks.shape(
             "weight", weight, [*(f"k{axis}" for axis in layout[1:-1]), "in_channels / groups", "out_channels"]
         )
@@ -51,7 +51,7 @@ class Convolution:
 
     def regular(self) -> Convolution:
         geometry = self._window.from_fine(self._sites.grid)
-        self._kind, self._onto = "regular", self._sites.reach(geometry, transposed=False)
+        self._kind, self._onto = "regular", self._sites.output_sites(geometry, transposed=False)
         self._neighbours = self._sites.map_to(self._onto, geometry)
         return self
 
@@ -64,7 +64,7 @@ class Convolution:
         coarse, extra = self._sites, self._window.checked_output_padding(output_padding)
         if like is None:
             geometry = self._window.from_coarse(coarse.grid, extra)
-            fine = coarse.reach(geometry, transposed=True)
+            fine = coarse.output_sites(geometry, transposed=True)
         else:
             fine = _sites.unpack("like", like, [self._window.layout])[0].beside(self.weight)
             geometry = self._window.from_fine(fine.grid)

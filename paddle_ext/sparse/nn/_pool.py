@@ -21,7 +21,7 @@ def _pool_window(layout: str, kernel_size: Any, stride: Any, padding: Any) -> Wi
 def _pool(x: Tensor, window: Window, ceil_mode: bool, mode: str) -> Tensor:
     sites, values = _sites.unpack("x", x, [window.layout])
     geometry = window.from_fine(sites.grid, _checks.flag("ceil_mode", ceil_mode))
-    coarse = sites.reach(geometry, transposed=False)
+    coarse = sites.output_sites(geometry, transposed=False)
     rows, offsets = sites.map_to(coarse, geometry).windows()
     return _sites.pack(coarse, _sites.reduce_rows(values, rows, offsets, mode))
 

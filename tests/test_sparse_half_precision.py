@@ -11,7 +11,7 @@ from paddle_ext import sparse
 from paddle_ext.sparse import nn
 
 GRID = (2, 3, 4, 5)
-halves = pytest.mark.parametrize(("dtype", "step"), [("float16", 2**-10), ("bfloat16", 2**-7)])
+half_precision = pytest.mark.parametrize(("dtype", "step"), [("float16", 2**-10), ("bfloat16", 2**-7)])
 
 
 def drawn(rng, dtype, channels=3):
@@ -20,7 +20,7 @@ def drawn(rng, dtype, channels=3):
     return coo(indices, values, GRID, grad=True), indices, values
 
 
-@halves
+@half_precision
 @pytest.mark.parametrize("converted", [False, True])
 def test_batch_norm_keeps_its_parameters_type(rng, dtype, step, converted, backend):
     (x, _, values), layer = drawn(rng, dtype), nn.BatchNorm(3)
@@ -36,7 +36,7 @@ def test_batch_norm_keeps_its_parameters_type(rng, dtype, step, converted, backe
     close(layer.weight.grad, (normalised * array(upstream)).sum(0), step if converted else 1e-5)
 
 
-@halves
+@half_precision
 @pytest.mark.cpu_only(reason="the emulated device has no stock kernel to add two gradients of a half type")
 def test_to_dense_and_two_branches_have_gradients(rng, dtype, step, backend):
     x, indices, values = drawn(rng, dtype)
@@ -48,7 +48,7 @@ def test_to_dense_and_two_branches_have_gradients(rng, dtype, step, backend):
     close(values.grad, 1 + (array(values) > 0), 0)
 
 
-@halves
+@half_precision
 def test_the_way_back_onto_known_sites(rng, dtype, step, backend):
     (x, indices, _), weight = drawn(rng, dtype), tensor(rng.standard_normal((2, 2, 2, 3, 2)), dtype)
     coarse = nn.MaxPool3D(2)(x)
@@ -72,7 +72,7 @@ class Block(paddle.nn.Layer):
         return nn.ReLU()(self.norm(self.conv(x))).to_dense()
 
 
-@halves
+@half_precision
 def test_a_half_model_is_exported(rng, dtype, step, tmp_path):
     model, (_, indices, values) = Block(dtype), drawn(rng, dtype)
     model.eval()
@@ -83,7 +83,7 @@ def test_a_half_model_is_exported(rng, dtype, step, tmp_path):
 
 def test_half_types_work_with_no_library_at_all():
     code = """
-        import numpy as np, test_sparse_halves as tests
+        import numpy as np, test_sparse_half_precision as tests
         for dtype, step in (("float16", 2**-10), ("bfloat16", 2**-7)):
             rng = np.random.default_rng(0)
             tests.test_batch_norm_keeps_its_parameters_type(rng, dtype, step, False, "composed")

@@ -2,7 +2,7 @@
 // float16 one. The kernels that do so only pass tensors on, so float32's are entered for the half types too.
 #include "paddle/phi/core/kernel_factory.h"
 
-extern "C" void paddle_ext_admit_sparse_halves() {
+extern "C" void paddle_ext_admit_sparse_half_precision() {
   using phi::DataType;
   for (const char* name : {"sparse_coo_tensor", "indices_coo", "values_coo", "values_coo_grad"}) {
     phi::KernelKeyMap& kernels = phi::KernelFactory::Instance().kernels()[name];
@@ -17,7 +17,8 @@ extern "C" void paddle_ext_admit_sparse_halves() {
         };
         retype(kernel.mutable_args_def()->input_defs());
         retype(kernel.mutable_args_def()->output_defs());
-        kernels.emplace(phi::KernelKey(key.backend(), key.layout(), half), kernel);  // Paddle's own stays.
+        kernels.emplace(phi::KernelKey(key.backend(), key.layout(), half),
+                        kernel);  // If Paddle has one, it stays.
       }
     }
   }

@@ -1,4 +1,5 @@
-// Over half storage, a sparse kernel must give its float32 result, rounded once. Usage: sparse_halves ISA
+// Over half storage, a sparse kernel must give its float32 result, rounded once. Usage: sparse_half_precision
+// ISA
 #include <cstdio>
 
 #include "sparse_cases.h"

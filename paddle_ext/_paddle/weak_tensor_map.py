@@ -11,7 +11,7 @@ from paddle import Tensor
 _T = TypeVar("_T")
 
 
-class Notes(Generic[_T]):
+class WeakTensorMap(Generic[_T]):
     """A note for each of some live tensors. Graph values take no attributes, nor do Paddle 2.6's tensors."""
 
     def __init__(self) -> None:

@@ -47,8 +47,8 @@ struct AxisReach {
 
 // Calls take(line, widths, count), for the keys line + widths[i] that sites [begin, end) reach, with repeats.
 template <class Index, class Take>
-void for_keys_reached(const Reach& args, const Grid& grid, const Index* indices, int64_t begin, int64_t end,
-                      const Take& take) {
+void for_keys_reached(const OutputSites& args, const Grid& grid, const Index* indices, int64_t begin,
+                      int64_t end, const Take& take) {
   const Geometry& g = args.geometry;
   const int64_t sites = args.sites.count;
   const AxisReach depth(g, 0, args.transposed, grid.strides[1]),
@@ -95,7 +95,7 @@ int64_t sites_per_task(const Geometry& g) { return greater(1, 2 * kTaskElements 
 
 // In rounds, each of which adds to the distinct keys so far. Rounds grow with those, so the time is linear.
 template <class Index>
-DistinctKeys reach_by_sorting(const Reach& args, const Grid& grid, const Index* indices) {
+DistinctKeys find_by_sorting(const OutputSites& args, const Grid& grid, const Index* indices) {
   const Geometry& g = args.geometry;
   const int64_t sites = args.sites.count, grain = sites_per_task(g);
   int64_t keys_per_site = 1;
@@ -132,9 +132,9 @@ DistinctKeys reach_by_sorting(const Reach& args, const Grid& grid, const Index* 
   return found;
 }
 
-// With a bit for each cell of the grid.
+// Marks the output sites in a bitmap of the whole grid.
 template <class Index>
-DistinctKeys reach_by_marking(const Reach& args, const Grid& grid, const Index* indices) {
+DistinctKeys find_by_marking(const OutputSites& args, const Grid& grid, const Index* indices) {
   constexpr int64_t kWordsPerTask = 1 << 13;
   const Buffer<uint64_t> words(ceil_div(grid.cells, 64));
   parallel_zero(words.data(), words.size());
@@ -170,7 +170,7 @@ DistinctKeys reach_by_marking(const Reach& args, const Grid& grid, const Index* 
 }
 
 template <class Index>
-void reach(const Reach& args, const Index* indices) {
+void output_sites(const OutputSites& args, const Index* indices) {
   const Geometry& g = args.geometry;
   const int64_t sites = args.sites.count;
   const bool transposed = args.transposed;
@@ -178,7 +178,7 @@ void reach(const Reach& args, const Index* indices) {
   const Grid grid(transposed ? g.fine : g.coarse);
   const bool crowded = grid.cells / kCellsWorthMarking < sites;
   const auto [keys, count] =
-      crowded ? reach_by_marking(args, grid, indices) : reach_by_sorting(args, grid, indices);
+      crowded ? find_by_marking(args, grid, indices) : find_by_sorting(args, grid, indices);
   require(count <= kMaxItems, "there may be at most ", kMaxItems, " output sites, got ", count);
   grid.coordinates(keys.data(), count, static_cast<Index*>(args.reserve(count).data));
 }
@@ -187,6 +187,6 @@ void reach(const Reach& args, const Index* indices) {
 }  // namespace paddle_ext::sparse_conv
 
 template <>
-void paddle_ext::run(const sparse_conv::Reach& args) {
-  args.sites.typed([&](const auto* indices) { sparse_conv::reach(args, indices); });
+void paddle_ext::run(const sparse_conv::OutputSites& args) {
+  args.sites.typed([&](const auto* indices) { sparse_conv::output_sites(args, indices); });
 }
