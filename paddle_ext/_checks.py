@@ -13,7 +13,7 @@ import paddle
 from paddle import Tensor
 
 from ._errors import ArgumentTypeError, ArgumentValueError, OutOfMemoryError
-from ._paddle import dtype_of, is_eager, is_initialized, is_tensor
+from ._paddle.tensors import dtype_of, is_eager, is_initialized, is_tensor
 
 FLOATS = ("float32", "float64")
 HALF_PRECISION = ("float16", "bfloat16")

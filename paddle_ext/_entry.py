@@ -10,8 +10,9 @@ import functools
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
-from . import _paddle
 from ._errors import Refusal
+from ._paddle.amp import auto_cast_is_on, without_auto_cast
+from ._paddle.tracing import untraced
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
@@ -26,8 +27,8 @@ def named(op: str) -> Callable[[_F], _F]:
         @functools.wraps(function)
         def call(*args: Any, **kwargs: Any) -> Any:
             try:
-                if _paddle.auto_cast_is_on():  # Asking first saves passing the arguments on twice.
-                    return _paddle.without_auto_cast(function, *args, **kwargs)
+                if auto_cast_is_on():  # Asking first saves passing the arguments on twice.
+                    return without_auto_cast(function, *args, **kwargs)
                 return function(*args, **kwargs)
             except Refusal as refusal:
                 refusal.args = (f"{op}: {refusal.reason}",)
@@ -40,9 +41,9 @@ def named(op: str) -> Callable[[_F], _F]:
 
 def traceable(op: str, short_cut: Callable[..., Any] | None = None) -> Callable[[_F], _F]:
     """For a function that takes eager tensors and graph values alike, so to_static need not rewrite it."""
-    return lambda function: _paddle.untraced(named(op)(function), captured=True, short_cut=short_cut)
+    return lambda function: untraced(named(op)(function), captured=True, short_cut=short_cut)
 
 
 def graph_breaking(op: str, short_cut: Callable[..., Any] | None = None) -> Callable[[_F], _F]:
     """For a function that default to_static must run eagerly. Full-graph capture and export still trace it."""
-    return lambda function: _paddle.untraced(named(op)(function), captured=False, short_cut=short_cut)
+    return lambda function: untraced(named(op)(function), captured=False, short_cut=short_cut)

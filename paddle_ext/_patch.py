@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import inspect
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import paddle
@@ -11,10 +13,65 @@ from . import _checks, nn
 from . import sparse as our_sparse
 from ._entry import named
 from ._ops import kernels
-from ._paddle import wrappers
+from ._paddle.replacing import find, own_kwargs, wrapped
+from ._training import optimizers, replication
 
 _ABSENT = object()
 _originals: dict[tuple[Any, str], Any] = {}
+
+
+def _convert_sync_batchnorm(stock: Callable[..., Any], cls: type, layer: Any) -> Any:
+    """Paddle's calls itself for each sublayer, and would make a dense layer of ours."""
+    return (
+        our_sparse.nn.SyncBatchNorm.convert_sync_batchnorm(layer)
+        if isinstance(layer, our_sparse.nn.BatchNorm)
+        else stock(cls, layer)
+    )
+
+
+# By name within `paddle`. Each takes the original, and then its arguments.
+_WRAPPERS: dict[str, Callable[..., Any]] = {
+    "optimizer.Optimizer._apply_optimize": optimizers.apply_optimize,
+    **{f"optimizer.{name}._append_optimize_op": optimizers.step_table for name in optimizers.TAKE_ROWS},
+    "optimizer.Adam.step": optimizers.adam_step,
+    "nn.ClipGradByNorm._dygraph_clip": optimizers.clip_by_norm,
+    "nn.ClipGradByGlobalNorm._dygraph_clip": optimizers.clip_by_norm,
+    "nn.utils.clip_grad_norm_": optimizers.clip_grad_norm,
+    "amp.AmpScaler.scale": optimizers.scale_loss,
+    "amp.AmpScaler._unscale": optimizers.unscale,
+    "DataParallel.init_reducer": replication.init_reducer,
+    "nn.SyncBatchNorm.convert_sync_batchnorm": _convert_sync_batchnorm,
+    "pir.Block.kwargs": own_kwargs,
+}
+
+
+def _loss_with_log_target() -> Iterator[tuple[Any, str, Any]]:
+    """For Paddle 2.6. The class is changed in place, since programs may have imported it already."""
+    stock_init = paddle.nn.KLDivLoss.__init__
+
+    def init(self: Any, reduction: str = "mean", log_target: bool = False) -> None:
+        stock_init(self, reduction)
+        self.log_target = log_target
+
+    def forward(self: Any, input: paddle.Tensor, label: paddle.Tensor) -> paddle.Tensor:
+        return nn.functional.kl_div(input, label, self.reduction, getattr(self, "log_target", False))
+
+    yield paddle.nn.KLDivLoss, "__init__", init
+    yield paddle.nn.KLDivLoss, "forward", forward
+
+
+def _replacements() -> Iterator[tuple[Any, str, Any]]:
+    """An owner, the name of its attribute, and what to put there. Paddle must be unpatched."""
+    if "log_target" not in inspect.signature(paddle.nn.KLDivLoss.__init__).parameters:
+        yield from _loss_with_log_target()
+    for path, wrapper in _WRAPPERS.items():
+        owner, name = find(path)
+        if owner is not None:
+            yield owner, name, wrapped(inspect.getattr_static(owner, name), wrapper)
+    # Default to_static fails on these methods of a sparse tensor, unless it runs them eagerly.
+    tracing, name = find("jit.sot.utils.paddle_api_config.break_graph_tensor_method")
+    if tracing is not None:
+        yield tracing, name, getattr(tracing, name) | {"values", "indices", "to_dense", "nnz"}
 
 
 def _replace(owner: Any, name: str, value: Any) -> None:
@@ -43,7 +100,7 @@ def patch(sparse: bool = False) -> None:
     """
     swaps_sparse = _checks.flag("sparse", sparse)
     if not _originals:
-        for owner, name, value in wrappers.replacements():
+        for owner, name, value in _replacements():
             _replace(owner, name, value)
     _replace(paddle.nn.functional, "kl_div", nn.functional.kl_div)
     for owner, ours, names in (

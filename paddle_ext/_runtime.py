@@ -11,11 +11,12 @@ from typing import Any
 
 import paddle
 
-from . import _checks, _paddle
+from . import _checks
 from ._entry import named
 from ._errors import ArgumentValueError
 from ._ops import devices, kernels
 from ._paddle.serving import stock_only
+from ._paddle.tracing import forget_partial_graphs, keep_full_graphs_apart
 from ._version import __version__
 
 _MAX_THREADS = 1024
@@ -111,14 +112,14 @@ def stock_ops() -> Iterator[None]:
         >>> with tempfile.TemporaryDirectory() as directory, paddle_ext.stock_ops():
         ...     paddle.jit.save(layer, f"{directory}/model", specs)
     """
-    _paddle.keep_full_graphs_apart(stock_only.get)
-    _paddle.forget_partial_graphs()
+    keep_full_graphs_apart(stock_only.get)
+    forget_partial_graphs()
     before = stock_only.set(True)
     try:
         yield
     finally:
         stock_only.reset(before)
-        _paddle.forget_partial_graphs()
+        forget_partial_graphs()
 
 
 def info() -> dict[str, Any]:

@@ -42,8 +42,8 @@ def pytest_runtest_setup():
 
 
 @pytest.fixture(autouse=True, scope="session")
-def _tried():
-    """Or the first use of the GPU would count the trial's launches, and a failed trial would test the twins."""
+def _self_tested():
+    """Runs the self-test now, so that no test counts its launches, or meets the twins because it failed."""
     assert paddle_ext.info()["devices"][paddle.get_device()]["backend"] == "native"
 
 

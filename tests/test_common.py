@@ -15,7 +15,7 @@ from samples import SAMPLES
 
 import paddle_ext
 from paddle_ext._ops import kernels
-from paddle_ext._paddle import is_coo, is_eager
+from paddle_ext._paddle.tensors import is_coo, is_eager
 from paddle_ext.testing import OpTest
 
 every_sample = pytest.mark.parametrize("sample", SAMPLES, ids=str)

@@ -20,7 +20,7 @@ from samples import SAMPLES
 from paddle_ext import nn
 from paddle_ext._build import extension
 from paddle_ext._ops import kernels
-from paddle_ext._paddle import register_ops, run_custom_op
+from paddle_ext._paddle.custom_ops import register_ops, run_custom_op
 
 MARGIN = 64
 PREFIX = "paddle_ext_"

@@ -1,4 +1,4 @@
-"""What a GPU adds: places, mixed precision, waits and launches, deferred errors, and the trial. On the emulated one."""
+"""What a GPU adds: places, mixed precision, waits and launches, deferred errors, and the self-test."""
 
 import sys
 import warnings
@@ -329,7 +329,7 @@ def test_auto_cast_reaches_no_stock_op_in_a_twin_and_heeds_the_black_list():
 
 
 @pytest.mark.parametrize("fault", ["cannot launch", "wrong"])
-def test_a_device_that_fails_its_trial_gets_the_twins_and_one_warning(fault, monkeypatch):
+def test_a_device_that_fails_its_self_test_gets_the_twins_and_one_warning(fault, monkeypatch):
     right = kl_div.kl_div
 
     def broken(x, *others):
@@ -349,7 +349,7 @@ def test_a_device_that_fails_its_trial_gets_the_twins_and_one_warning(fault, mon
     assert "will be tried" in found[OTHER]["reason"]
 
 
-def test_the_trial_may_come_while_a_graph_is_built_and_draws_no_random_number(monkeypatch):
+def test_the_self_test_may_come_while_a_graph_is_built_and_draws_no_random_number(monkeypatch):
     monkeypatch.setattr(devices, "_verdicts", {})
     expected = paddle.rand([1]).item()
     paddle.seed(0)

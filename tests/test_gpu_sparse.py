@@ -12,9 +12,10 @@ from emulated_gpu import DEVICE, Counts, before_sm_80, take_counts
 from helpers import array, bits, close, cloud, coo, on_cpu, recording, tensor, twins
 from models import UNet
 
-from paddle_ext import _paddle, sparse
+from paddle_ext import sparse
 from paddle_ext._ops import kernels
 from paddle_ext.sparse import nn
+from paddle_ext.sparse.nn import _batch_norm
 from paddle_ext.sparse.nn import functional as F
 
 pytestmark = pytest.mark.gpu_only
@@ -43,7 +44,7 @@ def counts_of(work):
 
     with contextlib.ExitStack() as stack:
         stock_ops = [(paddle, name) for name in ("assign", "concat", "zeros_like")]
-        for owner, name in (*stock_ops, (paddle.Tensor, "astype"), (_paddle, "overwrite")):
+        for owner, name in (*stock_ops, (paddle.Tensor, "astype"), (_batch_norm, "overwrite")):
             stack.enter_context(mock.patch.object(owner, name, as_on_a_gpu(getattr(owner, name))))
         take_counts()
         work()

@@ -11,7 +11,7 @@ from paddle.static import InputSpec
 from samples import SAMPLES
 
 from paddle_ext import nn, sparse, stock_ops
-from paddle_ext._paddle import is_coo
+from paddle_ext._paddle.tensors import is_coo
 from paddle_ext.nn import functional as F
 
 WIDTH = 16

@@ -241,7 +241,7 @@ def test_patching_the_sparse_layers_without_cuda_kernels_warns_once(gpu_paddle, 
 
 
 def test_a_gpu_without_kernels_is_told_once(gpu_paddle, monkeypatch):
-    monkeypatch.setattr(paddle_ext._paddle, "device_of", lambda _: "gpu:0")
+    monkeypatch.setattr(kernels, "device_of", lambda _: "gpu:0")
     x = tensor([[0.5]])
     with pytest.warns(UserWarning, match="slower twins, because .* without CUDA kernels") as caught:
         paddle.nn.functional.kl_div(x, x)

@@ -8,8 +8,9 @@ import pytest
 from helpers import bits, recording, tensor, twins
 from samples import SAMPLES
 
-from paddle_ext import _paddle, nn
+from paddle_ext import nn
 from paddle_ext._ops import kernels
+from paddle_ext._paddle.tensors import is_coo
 from paddle_ext.nn import functional as F
 
 
@@ -23,7 +24,7 @@ def outcome(call):
     except (ValueError, TypeError, IndexError) as error:
         return type(error), str(error)
     outs = outs if isinstance(outs, tuple) else (outs,)
-    return [(out.shape, out.stop_gradient, bits(out.values() if _paddle.is_coo(out) else out)) for out in outs]
+    return [(out.shape, out.stop_gradient, bits(out.values() if is_coo(out) else out)) for out in outs]
 
 
 @pytest.mark.parametrize("sample", SAMPLES, ids=str)
@@ -35,7 +36,7 @@ def test_a_call_without_gradients_has_the_usual_bits(sample, rng):
         paddle.seed(0)
         return sample.call(**{name: tensor(a) for name, a in arrays.items()})
 
-    with recording(_paddle, "run_custom_op") as entries:
+    with recording(kernels, "run_custom_op") as entries:
         direct = outcome(call)
     with usual_way():
         assert isinstance(direct, list) and direct == outcome(call) and not entries

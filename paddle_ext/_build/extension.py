@@ -100,7 +100,9 @@ class _BuildBindings(BuildExtension):
         self.compiler._compile = self._compile_if_changed
         super().build_extensions()
 
-    def _compile_if_changed(self, target: str, source: str, _: str, first: list[str], last: list[str], *__: Any) -> None:
+    def _compile_if_changed(
+        self, target: str, source: str, _: str, first: list[str], last: list[str], *__: Any
+    ) -> None:
         """Runs the command that Paddle chose, unless the object file from the last build is up to date."""
         unit = Unit(Path(source), (*toolchain.default_compiler(), *first, *last))
         try:

@@ -15,8 +15,8 @@ from pathlib import Path
 
 import paddle
 
-from .. import _paddle
 from .._paddle import coo, version
+from .._paddle.custom_ops import register_ops
 from . import cuda as cuda_toolkit
 from . import seal, toolchain
 
@@ -64,7 +64,7 @@ class Library:
         }
         caller = ctypes.PYFUNCTYPE(ctypes.py_object)(("paddle_ext_direct_caller", self.functions))
         self.call_directly: Callable[..., list[paddle.Tensor] | None] | None = caller()
-        _paddle.register_ops(str(path))
+        register_ops(str(path))
         self.functions.paddle_ext_admit_sparse_half_precision()
         coo.holds_half_precision = True
 

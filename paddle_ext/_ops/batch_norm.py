@@ -8,8 +8,8 @@ import paddle
 import paddle.nn.functional as F
 from paddle import Tensor
 
-from .._paddle import as_dtype, device_type, dtype_of, is_eager, wide_dtype
 from .._paddle.stock import scalar, size
+from .._paddle.tensors import as_dtype, device_type, dtype_of, is_eager, wide_dtype
 from . import kernels
 
 # What Paddle's dense kernel is given: the largest epsilon, rows that a CPU sums one by one, and mean over deviation.

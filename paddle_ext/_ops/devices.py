@@ -1,4 +1,4 @@
-"""Which back end each device has, and why. A GPU gets the kernels only after they have passed a trial on it."""
+"""Which back end each device has, and why. A GPU gets the kernels only after they have passed a self-test on it."""
 
 from __future__ import annotations
 
@@ -19,22 +19,22 @@ class Verdict(NamedTuple):
 
 _PASSED = Verdict("native", "the CUDA kernels gave the CPU's results on it")
 _verdicts: dict[str, Verdict] = {}
-_on_trial: set[str] = set()
+_being_tested: set[str] = set()
 _lock = threading.RLock()
 
 
 def _try(device: str) -> Verdict:
-    from .. import _trial  # It needs every op, and they need this module.
+    from . import _self_test  # It calls every op, and each op imports this module.
 
-    _on_trial.add(device)
+    _being_tested.add(device)
     try:
-        _trial.run(device)
+        _self_test.run(device)
     except Exception as error:
         verdict = Verdict("composed", f"the CUDA kernels failed on it: {str(error).strip():.300}")
         warnings.warn(f"paddle_ext: {device} gets the slower twins, because {verdict.reason}", stacklevel=2)
         return verdict
     finally:
-        _on_trial.remove(device)
+        _being_tested.remove(device)
     return _PASSED
 
 
@@ -55,7 +55,7 @@ def verdict_for(library: Library | None, device: str, tries: bool = True) -> Ver
         cause = reason_against_cuda()
         return Verdict("composed", f"paddle_ext was built without CUDA kernels{f': {cause}' if cause else ''}")
     with _lock:
-        if device in _on_trial or not tries:
+        if device in _being_tested or not tries:
             return Verdict("native", "the CUDA kernels will be tried when it is first used")
         if device not in _verdicts:
             _verdicts[device] = _try(device)

@@ -14,10 +14,13 @@ from typing import Any
 import paddle
 from paddle import Tensor
 
-from .. import _checks, _paddle
+from .. import _checks
 from .._build.library import load
 from .._errors import ArgumentIndexError, ArgumentTypeError, ArgumentValueError, OutOfMemoryError
+from .._paddle.custom_ops import run_custom_op
 from .._paddle.serving import stock_only
+from .._paddle.tensors import device_of, is_eager, is_initialized, wide_dtype
+from .._paddle.tracing import in_old_static_mode
 from . import devices
 
 _requested = os.environ.get("PADDLE_EXT_BACKEND") or "native"
@@ -39,7 +42,7 @@ def can_run(tensor: Tensor, *, quiet: bool = False) -> bool:
     """Whether the ops have kernels for this tensor's device. Unless `quiet`, warns if a GPU could have had one."""
     if library is None or stock_only.get():
         return False
-    device = _paddle.device_of(tensor)
+    device = device_of(tensor)
     if device == "cpu":
         return True
     verdict = devices.verdict_for(library, device)
@@ -79,11 +82,11 @@ def call(op: str, *inputs: Tensor | Sequence[Tensor] | None, **attributes: Any) 
             outputs = library.call_directly(op, inputs, attributes, paddle.is_grad_enabled(), False)
             if outputs is not None:
                 return outputs
-        if _paddle.in_old_static_mode():
+        if in_old_static_mode():
             raise ArgumentValueError("there are no kernels for the old static programs: unset FLAGS_enable_pir_api=0")
         names = library.attribute_names[op]
         assert len(names) == len(attributes), f"{op} takes {names}"
-        return _paddle.run_custom_op(f"paddle_ext_{op}", *inputs, *[attributes[name] for name in names])
+        return run_custom_op(f"paddle_ext_{op}", *inputs, *[attributes[name] for name in names])
     except tuple(_REFUSALS) as error:
         if message := _KERNEL_MESSAGE.search(str(error)):
             raise _REFUSALS[type(error)](message[1]) from None
@@ -121,7 +124,7 @@ def real(value: float) -> int:
 
 def optional(value: Tensor | None, like: Tensor) -> Tensor | None:
     """A captured graph cannot differentiate an op that lacks a differentiable input, so it gets an empty one."""
-    return paddle.empty([0], _paddle.wide_dtype(like)) if value is None and not _paddle.is_eager(like) else value
+    return paddle.empty([0], wide_dtype(like)) if value is None and not is_eager(like) else value
 
 
 def constants(values: list[Tensor]) -> list[Tensor]:
@@ -133,5 +136,5 @@ def constants(values: list[Tensor]) -> list[Tensor]:
 
 def prefer_huge_pages(table: Tensor) -> None:
     """For a table that one of our layers owns. Huge pages shorten each lookup's page walk."""
-    if library and _paddle.is_eager(table) and _paddle.is_initialized(table) and table.place.is_cpu_place():
+    if library and is_eager(table) and is_initialized(table) and table.place.is_cpu_place():
         library.functions.paddle_ext_prefer_huge_pages(table.data_ptr(), math.prod(table.shape) * table.element_size())

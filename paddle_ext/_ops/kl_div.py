@@ -13,19 +13,19 @@ import paddle
 from paddle import Tensor
 
 from .._errors import ArgumentValueError
-from .._paddle import as_dtype, device_type, dtype_of, in_old_static_mode, is_eager, stock
+from .._paddle import stock
 from .._paddle.serving import may_meet_onednn
 from .._paddle.stock import append, expm1, keep, reshape, scalar, size, widen, without_last
+from .._paddle.tensors import as_dtype, device_type, dtype_of, is_eager
+from .._paddle.tracing import in_old_static_mode
 from . import kernels, kl_div_moderate
 
 
 def kl_div(input: Tensor, label: Tensor, reduction: str, log_target: bool) -> Tensor:
     # This replaces a stock function, so it must not tie a captured model to our library.
     if is_eager(input) and kernels.can_run(input, quiet=True):
-        needs_grad = kernels.needs_grad(input, label)
-        return kernels.call("kl_div", input, label, reduction=reduction, log_target=log_target, needs_grad=needs_grad)[
-            0
-        ]
+        options = {"reduction": reduction, "log_target": log_target, "needs_grad": kernels.needs_grad(input, label)}
+        return kernels.call("kl_div", input, label, **options)[0]
     old = in_old_static_mode()
     if not label.stop_gradient or 0 in input.shape or (old and not stock.KL_DIV_HAS_LOG_TARGET):
         return _kl_div_twin(input, label, reduction, log_target)

@@ -10,8 +10,8 @@ import math
 import paddle
 from paddle import Tensor
 
-from .._paddle import device_type, is_eager
 from .._paddle.stock import scalar
+from .._paddle.tensors import device_type, is_eager
 
 _LOWEST_LOG = -60.0  # Of a probability, or of its ratio to its row's largest.
 _LARGEST_LOGIT = 1e30

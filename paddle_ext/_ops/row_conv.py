@@ -10,7 +10,6 @@ import paddle.nn.functional as F
 from paddle import Tensor
 
 from .._errors import ArgumentValueError
-from .._paddle import as_dtype, dtype_of, is_eager
 from .._paddle.serving import rearranged
 from .._paddle.stock import (
     append,
@@ -25,6 +24,7 @@ from .._paddle.stock import (
     widen,
     without_last,
 )
+from .._paddle.tensors import as_dtype, dtype_of, is_eager
 from . import kernels
 
 _ALL_FRAMES = 2**62

@@ -13,7 +13,6 @@ from typing import Any, Literal, NamedTuple, Protocol
 import paddle
 from paddle import Tensor
 
-from .._paddle import as_dtype, dtype_of, is_eager
 from .._paddle.stock import (
     Ranking,
     append,
@@ -27,6 +26,7 @@ from .._paddle.stock import (
     widen,
     without_last,
 )
+from .._paddle.tensors import as_dtype, dtype_of, is_eager
 from . import kernels
 from .grid import cell_count, column, keys_of, strides_of, with_sentinel
 

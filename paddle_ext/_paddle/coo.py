@@ -11,9 +11,9 @@ import paddle
 from paddle import Tensor
 
 from .._errors import ArgumentValueError, NotSparseError
-from .weak_tensor_map import WeakTensorMap
 from .tensors import is_coo, is_eager, replace_contents
 from .tracing import in_old_static_mode, untraced
+from .weak_tensor_map import WeakTensorMap
 
 _stock_indices, _stock_values = Tensor.indices, Tensor.values
 _shared_values: WeakTensorMap[Tensor] = WeakTensorMap()

@@ -17,17 +17,6 @@ from .serving import replace_operands, safe_to_serve
 from .stock import detach
 from .tensors import is_eager
 
-__all__ = [
-    "forget_partial_graphs",
-    "in_graph",
-    "in_old_static_mode",
-    "in_to_static_mode",
-    "keep_full_graphs_apart",
-    "traced",
-    "untraced",
-    "writing_in_graph",
-]
-
 _F = TypeVar("_F", bound=Callable[..., Any])
 _MARKER = getattr(paddle.jit, "marker", None)
 

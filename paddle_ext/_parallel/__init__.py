@@ -1,1 +1,1 @@
-"""What passes between ranks: exchanges, replicated tables and sharded ones."""
+"""Exchanges between ranks."""

@@ -10,11 +10,11 @@ from typing import Any
 import paddle
 from paddle import Tensor
 
-from .. import _paddle
 from .._errors import ArgumentValueError
 from .._ops import embedding_bag as op
 from .._ops.embedding_bag import RowGradient, Use
 from .._paddle import autograd
+from .._paddle.amp import without_auto_cast
 from . import gradients, view
 from .state import BackwardPass, find_state, running, state_of
 
@@ -40,7 +40,7 @@ def _backward(run: Callable[[], None]) -> None:
     if not (own.uses or own.replicas or own.fused):
         return
     with running.during(None), paddle.no_grad():
-        _paddle.without_auto_cast(_settle, own, outer)
+        without_auto_cast(_settle, own, outer)
 
 
 def _settle(own: BackwardPass, outer: BackwardPass | None) -> None:
@@ -77,7 +77,7 @@ def _grad(run: Callable[[list[Tensor], bool], list[Any]], inputs: list[Tensor], 
 
 @functools.cache
 def install() -> None:
-    """For good, since tables may hold row-sparse gradients from now on. Other tensors are not affected."""
+    """The wrappers are permanent, because tables need them after `unpatch()` too. Other tensors are not affected."""
     autograd.surround_passes(_backward, _grad)
     autograd.intercept_gradients(
         find_state,

@@ -10,12 +10,12 @@ from typing import Any
 import paddle
 from paddle import Tensor
 
-from .. import _paddle
 from .._ops import embedding_bag as op
 from .._ops.embedding_bag import RowGradient
 from .._paddle import autograd
-from .._paddle.weak_tensor_map import WeakTensorMap
 from .._paddle.stock import set_rows, take_rows, widen
+from .._paddle.tensors import moved_to, selected_values
+from .._paddle.weak_tensor_map import WeakTensorMap
 from .state import BackwardPass, find_state, running, state_of
 
 _rows: WeakTensorMap[RowGradient] = WeakTensorMap()
@@ -36,7 +36,7 @@ def add_to_dense(table: Tensor, dense: Tensor | None, gradient: RowGradient) -> 
     """In place, where it can be. None stands for zeros."""
     rows, values = gradient
     if dense is None:
-        dense = _paddle.moved_to(paddle.zeros_like(table), table.place)
+        dense = moved_to(paddle.zeros_like(table), table.place)
     else:
         dense = dense.contiguous()
         values = widen(take_rows(dense, rows)) + widen(values)
@@ -46,7 +46,7 @@ def add_to_dense(table: Tensor, dense: Tensor | None, gradient: RowGradient) -> 
 
 def _parts(table: Tensor, selected: Tensor) -> list[RowGradient]:
     """The parts of the row-sparse gradient that Paddle holds, which a stock op or the user may have replaced."""
-    parts, values = state_of(table).parts, _paddle.selected_values(selected)
+    parts, values = state_of(table).parts, selected_values(selected)
     if parts and parts[-1].values.data_ptr() == values.data_ptr():
         return parts
     rows = paddle.to_tensor(selected.rows(), "int64", paddle.CPUPlace())
@@ -162,7 +162,7 @@ def add(new: list[tuple[Tensor, RowGradient]]) -> None:
     earlier = [None if state_of(table).cleared else autograd.held_gradient(table) for table in tables]
     for table in tables:
         autograd.set_gradient(table, None)
-    with paddle.enable_grad(), running.during(BackwardPass(asked=set())):  # Which has nothing to settle.
+    with paddle.enable_grad(), running.during(BackwardPass(asked=set())):
         _Deliver.apply([gradient for _, gradient in new], *tables).backward()
     for (table, gradient), held in zip(new, earlier):
         state_of(table).cleared = False
@@ -174,7 +174,7 @@ def _accumulate(table: Tensor, earlier: Tensor | None, rows: Tensor) -> None:
     parts = _parts(table, earlier) if earlier is not None and earlier.is_selected_rows() else []
     dense = None if parts else earlier
     if arrived is not None and arrived.is_selected_rows():
-        parts = [*parts, RowGradient(rows, _paddle.selected_values(arrived))]
+        parts = [*parts, RowGradient(rows, selected_values(arrived))]
     elif arrived is not None:  # A hook made it dense.
         dense = arrived if dense is None else dense + arrived
     if dense is not None:

@@ -7,10 +7,11 @@ from typing import Any, Protocol
 import paddle
 from paddle import Tensor
 
-from .. import _paddle
 from .._ops import embedding_bag as op
 from .._ops.embedding_bag import Bags, Use
-from . import gradients, end_of_backward, versions
+from .._paddle.py_layer import refuse_second_backward, refuse_second_derivative
+from .._paddle.tensors import is_eager
+from . import end_of_backward, gradients, versions
 from .fused import FusedOptimizer
 from .state import BackwardPass, running, state_of
 
@@ -18,7 +19,7 @@ from .state import BackwardPass, running, state_of
 def can_take_rows(table: Tensor) -> bool:
     """Rows cannot flow on through another op, nor through DataParallel's reducer."""
     end_of_backward.install()  # Now, in case this is the first run of a block that a backward pass will recompute.
-    if not (_paddle.is_eager(table) and paddle.is_grad_enabled() and table.is_leaf and not table.stop_gradient):
+    if not (is_eager(table) and paddle.is_grad_enabled() and table.is_leaf and not table.stop_gradient):
         return False
     state = state_of(table)
     return state.replicas is not None or not state.under_data_parallel
@@ -62,7 +63,7 @@ class _Differentiable(paddle.autograd.PyLayer):
 
     @staticmethod
     def backward(ctx: Any, out_grad: Tensor) -> Any:
-        _paddle.refuse_second_derivative("embedding_bag")
+        refuse_second_derivative("embedding_bag")
         if running.current is None:
             raise RuntimeError("embedding_bag: with sparse=True, use Tensor.backward, autograd.backward or paddle.grad")
         weights_grad = ctx.lookup.backward(running.current, out_grad, 1.0, ctx.for_weights)
@@ -76,7 +77,7 @@ def attach(lookup: Pass, weights: Tensor | None, tables: list[Tensor], *more_anc
     anchors = [gradients.watch(table) for table in tables if not table.stop_gradient]
     trained_weights = None if weights is None or weights.stop_gradient else weights
     out = _Differentiable.apply(lookup, trained_weights, *anchors, *more_anchors)
-    return _paddle.refuse_second_backward("embedding_bag with sparse=True, or a collection", out, lookup)
+    return refuse_second_backward("embedding_bag with sparse=True, or a collection", out, lookup)
 
 
 def look_up(tables: list[Tensor], bags: Bags, trains: bool = True, fused: FusedOptimizer | None = None) -> Tensor:

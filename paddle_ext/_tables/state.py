@@ -6,7 +6,7 @@ import contextlib
 import threading
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 from paddle import Tensor
 
@@ -14,8 +14,15 @@ from .._ops.embedding_bag import RowGradient, Use
 from .._paddle.weak_tensor_map import WeakTensorMap
 
 if TYPE_CHECKING:
-    from .._parallel.replication import Replicas
     from .fused import FusedOptimizer
+
+
+class Replicas(Protocol):
+    """The tables of one model under DataParallel."""
+
+    order: int
+
+    def average(self, touched: dict[int, RowGradient], reached_by_other_ops: set[int]) -> None: ...
 
 
 @dataclass

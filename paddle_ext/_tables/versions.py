@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator, Sequence
 
 from paddle import Tensor
 
-from .. import _paddle
 from .._ops.embedding_bag import Bags
+from .._paddle.tensors import declare_write
 from .state import state_of
 
 
@@ -21,7 +21,7 @@ def rescaling(table: Tensor, bags: Bags) -> Iterator[None]:
         return
     before = table.inplace_version
     yield
-    _paddle.declare_write(table)
+    declare_write(table)
     state, settings = state_of(table), (bags.max_norm, bags.norm_type)
     if state.rescaled_by == settings:
         state.repeated_rescalings += table.inplace_version - before

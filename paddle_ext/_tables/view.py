@@ -8,7 +8,7 @@ from typing import Any
 
 from paddle import Tensor
 
-from .. import _paddle
+from .._paddle.tensors import blank, replace_contents, selected_values
 from . import gradients
 
 # Paddle's own methods that read SelectedRows as they are, and those that return new SelectedRows.
@@ -34,8 +34,8 @@ _ALSO_DENSE = {f"__{name}__" for name in [*_DUNDERS, "getitem", "setitem"]}
 
 
 def _as_view(table: Tensor, gradient: Tensor, rows: Tensor) -> Tensor:
-    view = _paddle.blank(_view_type())
-    _paddle.replace_contents(view, gradient)
+    view = blank(_view_type())
+    replace_contents(view, gradient)
     view.table, view.touched = table, rows
     return view
 
@@ -45,7 +45,7 @@ def dense_form(value: Any, user: str) -> Any:
     if not (isinstance(value, _view_type()) and value.is_selected_rows()):
         return value
     gradients.warn_of_dense(user, [value.table])
-    rows = gradients.RowGradient(value.touched, _paddle.selected_values(value))
+    rows = gradients.RowGradient(value.touched, selected_values(value))
     return gradients.add_to_dense(value.table, None, rows)
 
 
@@ -57,9 +57,9 @@ def _on_dense(name: str) -> Any:
         user = f"Tensor.{name}"
         if writes and self.is_selected_rows() and self.is_the_gradient:
             gradients.warn_of_dense(user, [self.table])
-            _paddle.replace_contents(self, gradients.make_dense(self.table))
+            replace_contents(self, gradients.make_dense(self.table))
         elif writes and self.is_selected_rows():
-            _paddle.replace_contents(self, dense_form(self, user))
+            replace_contents(self, dense_form(self, user))
         return method(dense_form(self, user), *(dense_form(value, user) for value in args), **kwargs)
 
     return call

@@ -9,14 +9,15 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from .. import _checks, _paddle
+from .. import _checks
 from .._entry import named, traceable
 from .._errors import ArgumentValueError
 from .._ops import embedding_bag as op
 from .._ops import kernels
 from .._ops.embedding_bag import Bags
-from .._parallel import replication
+from .._paddle.tensors import as_dtype, dtype_of, is_eager, is_initialized, wide_dtype
 from .._tables import lookup
+from .._training import replication
 
 MAX_ROWS = 2**32 - 1
 
@@ -64,9 +65,11 @@ def checked_bags(ids: Any, offsets: Any, weights: Any, dtype: str, options: dict
         for mode in options["features"].modes if "features" in options else [options["mode"]]:
             if mode in ("max", "min"):
                 raise ArgumentValueError(f"per_sample_weights cannot be used with mode {mode!r}")
-        _checks.tensor("per_sample_weights", weights, [dtype] if dtype == "float64" else ["float32", *_checks.HALF_PRECISION])
+        _checks.tensor(
+            "per_sample_weights", weights, [dtype] if dtype == "float64" else ["float32", *_checks.HALF_PRECISION]
+        )
         _checks.shape("per_sample_weights", weights, ids.shape, name)
-        weights = _paddle.as_dtype(weights, _paddle.wide_dtype(weights))
+        weights = as_dtype(weights, wide_dtype(weights))
     return Bags(ids, offsets, weights, **options)
 
 
@@ -136,7 +139,7 @@ def embedding_bag(
         weight.shape[0], mode, padding_idx, include_last_offset, scale_grad_by_freq, max_norm, norm_type
     )
     bags = checked_bags(x, offsets, per_sample_weights, dtype, options)
-    if max_norm is not None and _paddle.is_eager(weight):
+    if max_norm is not None and is_eager(weight):
         if replication.is_replicated(weight):
             raise replication.drift_error("max_norm")
         if not weight.is_contiguous():
@@ -145,13 +148,13 @@ def embedding_bag(
             )
     if _checks.flag("sparse", sparse) and lookup.can_take_rows(weight):
         return lookup.look_up([weight], bags)
-    if max_norm is not None and _paddle.is_eager(weight):
+    if max_norm is not None and is_eager(weight):
         return lookup.look_up_and_rescale(weight, bags)
     return op.embedding_bag(weight, bags)
 
 
 def clear_padding_row(table: Tensor, padding_idx: int | None) -> None:
-    if padding_idx is not None and paddle.in_dynamic_mode() and _paddle.is_initialized(table):
+    if padding_idx is not None and paddle.in_dynamic_mode() and is_initialized(table):
         with paddle.no_grad():
             table[padding_idx] = 0
 
@@ -204,7 +207,7 @@ class EmbeddingBag(paddle.nn.Layer):
         _checks.shape("embeddings", table, ["rows", "dim"])
         options.setdefault("weight_attr", paddle.nn.initializer.Constant())
         layer = cls(*table.shape, **options)
-        if dtype != _paddle.dtype_of(layer.weight):
+        if dtype != dtype_of(layer.weight):
             kernels.prefer_huge_pages(layer.to(dtype=dtype).weight)
         layer.weight.set_value(table.detach().contiguous())
         layer.weight.trainable = not _checks.flag("freeze", freeze)

@@ -12,16 +12,26 @@ import paddle
 from paddle import Tensor
 from paddle.optimizer.lr import LRScheduler
 
-from .. import _checks, _paddle
+from .. import _checks
 from .._entry import graph_breaking, named
 from .._errors import ArgumentValueError
 from .._ops import embedding_bag as op
 from .._ops import kernels
 from .._ops.embedding_bag import Bags, FusedStep, TableStep
-from .._paddle import own_buffers, own_parameters
-from .._parallel import exchange, replication, sharded_gradients, sharding
-from .._tables import lookup
+from .._paddle.layers import (
+    LayerWithTypedBuffers,
+    own_buffers,
+    own_parameters,
+    parameter_dtype,
+    step_settings,
+    to_param_attr,
+)
+from .._paddle.tensors import dtype_of, wide_dtype
+from .._paddle.tracing import in_graph
+from .._parallel import exchange
+from .._tables import lookup, sharding
 from .._tables.fused import FusedOptimizer
+from .._training import replication, sharded_gradients
 from . import _features
 from ._embedding_bag import clear_padding_row
 
@@ -39,7 +49,7 @@ def _checked_rate(rate: Any) -> float:
     return _checks.real("learning_rate", rate() if isinstance(rate, LRScheduler) else rate, 0, 1e30)
 
 
-class EmbeddingBagCollection(_paddle.LayerWithTypedBuffers):
+class EmbeddingBagCollection(LayerWithTypedBuffers):
     """Looks up bags in many tables at once. `weights[t]` is table t.
 
     Without `optimizer`, the tables get row-sparse gradients. With it, the touched rows are updated as each backward
@@ -143,7 +153,7 @@ class EmbeddingBagCollection(_paddle.LayerWithTypedBuffers):
         return [weight for weight in self.weights if weight is not None]
 
     def _add_table(self, table: int, shape: tuple[int, int], weight_attr: Any, shares_attr: bool) -> None:
-        attr = copy.copy(_paddle.to_param_attr(weight_attr))
+        attr = copy.copy(to_param_attr(weight_attr))
         if shares_attr and attr and attr.name:
             attr.name += f".{table}"
         # Held directly, under a ParameterList's keys: paddle.summary overlooks a sublayer that is never called.
@@ -154,9 +164,9 @@ class EmbeddingBagCollection(_paddle.LayerWithTypedBuffers):
         if self._rule:
             for state in self._rule.states:
                 sizes = shape[:1] if self._rule.row_wise else shape
-                states[f"{state}.{table}"] = paddle.zeros(sizes, _paddle.wide_dtype(weight))
+                states[f"{state}.{table}"] = paddle.zeros(sizes, wide_dtype(weight))
             states[f"steps.{table}"] = paddle.zeros([1], "int64")
-            _paddle.step_settings(weight)
+            step_settings(weight)
         own_buffers(self).update(states)
         for value in (weight, *states.values()):
             value.persistable = True
@@ -167,18 +177,14 @@ class EmbeddingBagCollection(_paddle.LayerWithTypedBuffers):
     def _buffer_dtype(self, key: str) -> str | None:
         kind, _, table = key.partition(".")
         if self._rule and kind in self._rule.states and table:
-            return _paddle.wide_dtype(own_parameters(self)[f"weights.{table}"])
+            return wide_dtype(own_parameters(self)[f"weights.{table}"])
         return "int64" if kind == "steps" and table else None
 
     def _unsaved_buffers(self) -> set[str]:
         """Besides the optimizer, only the rounding of half types depends on the steps."""
         if self._rule and self._rule.reads_steps:
             return set()
-        wide = (
-            t
-            for t, weight in enumerate(self.weights)
-            if weight is not None and _paddle.dtype_of(weight) in _checks.FLOATS
-        )
+        wide = (t for t, weight in enumerate(self.weights) if weight is not None and dtype_of(weight) in _checks.FLOATS)
         return {f"steps.{table}" for table in wide}
 
     @named("EmbeddingBagCollection")
@@ -187,7 +193,7 @@ class EmbeddingBagCollection(_paddle.LayerWithTypedBuffers):
         rate, buffers, steps = _checked_rate(self._learning_rate), own_buffers(self), []
         for table, weight in enumerate(self.weights):
             if weight is not None:
-                factor, l1, l2 = _paddle.step_settings(weight)
+                factor, l1, l2 = step_settings(weight)
                 states = [buffers[f"{state}.{table}"] for state in self._rule.states]
                 steps.append(TableStep(rate * factor, l1, l2, states, buffers[f"steps.{table}"], number=table))
         return FusedStep(self._optimizer, steps, self._weight_decay, self._betas)
@@ -202,11 +208,11 @@ class EmbeddingBagCollection(_paddle.LayerWithTypedBuffers):
     def forward(self, ids: Tensor, offsets: Tensor, per_sample_weights: Tensor | None = None) -> Tensor:
         """`ids` and `offsets` (features × batch + 1 entries) run feature after feature. Returns `[batch, Σ dim]`."""
         tables = self._tables()
-        dtype = _paddle.dtype_of(tables[0]) if tables else _paddle.parameter_dtype(self)
+        dtype = dtype_of(tables[0]) if tables else parameter_dtype(self)
         trains = paddle.is_grad_enabled() and (self.training or not self._optimizer)
         fused = FusedOptimizer(self._order, self._sharded, self._tables, self._fused_step) if self._optimizer else None
         if not paddle.in_dynamic_mode():
-            return self._capture(_paddle.in_graph(tables), self._checked(ids, offsets, per_sample_weights, dtype))
+            return self._capture(in_graph(tables), self._checked(ids, offsets, per_sample_weights, dtype))
         if not self._sharded:
             bags = self._checked(ids, offsets, per_sample_weights, dtype)
             return (

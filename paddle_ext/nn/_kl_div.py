@@ -5,10 +5,11 @@ from __future__ import annotations
 import paddle
 from paddle import Tensor
 
-from .. import _checks, _paddle
+from .. import _checks
 from .._entry import named, traceable
 from .._errors import ArgumentValueError
 from .._ops import kl_div as op
+from .._paddle.tensors import as_dtype
 
 _REDUCTIONS = ("mean", "sum", "none", "batchmean")
 _LEAST_BETA = 1e-20  # Below it, float32 cannot hold the mixture.
@@ -26,8 +27,8 @@ def _pair(input: Tensor, label: Tensor, label_grad: bool) -> tuple[Tensor, Tenso
     if not _checks.flag("label_grad", label_grad) and not label.stop_gradient:
         label = label.detach()
     if "float64" in (input_dtype, label_dtype):
-        return _paddle.as_dtype(input, "float64"), _paddle.as_dtype(label, "float64")
-    return input if input_dtype == label_dtype else _paddle.as_dtype(input, "float32"), label
+        return as_dtype(input, "float64"), as_dtype(label, "float64")
+    return input if input_dtype == label_dtype else as_dtype(input, "float32"), label
 
 
 def checked_beta(beta: float) -> float:

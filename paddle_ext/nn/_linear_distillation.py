@@ -9,11 +9,14 @@ from typing import Any
 import paddle
 from paddle import Tensor
 
-from .. import _checks, _paddle
+from .. import _checks
 from .._entry import graph_breaking
 from .._errors import ArgumentIndexError, ArgumentValueError
 from .._ops import kl_div as op
+from .._paddle.amp import auto_cast
+from .._paddle.py_layer import refuse_second_backward, refuse_second_derivative
 from .._paddle.stock import keep, positions, scalar, size, widen
+from .._paddle.tensors import as_dtype, device_type, dtype_of, is_eager, moved_to, wide_dtype
 from ._kl_div import checked_beta, checked_mask, checked_temperature
 
 # Enough rows for a matrix product to run at full speed, unless there are so few classes that more cost nothing.
@@ -87,21 +90,21 @@ class _InChunks(paddle.autograd.PyLayer):
             if needs[1]:
                 weight_grad = _plus_product(weight_grad, x[rows], gradient)
             del gradient
-        ctx.objective, ctx.count, ctx.dtype = objective, count, _paddle.dtype_of(x)
+        ctx.objective, ctx.count, ctx.dtype = objective, count, dtype_of(x)
         ctx.grads = [paddle.concat(x_grads) if needs[0] else None, weight_grad]
-        return (total / count).astype(_paddle.wide_dtype(x))
+        return (total / count).astype(wide_dtype(x))
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> Any:
-        _paddle.refuse_second_derivative("linear_distillation_loss")
+        refuse_second_derivative("linear_distillation_loss")
         grads, ctx.grads, factor = ctx.grads, None, upstream / scalar(ctx.count, upstream.dtype)
-        return tuple(None if grad is None else _paddle.as_dtype(grad.scale_(factor), ctx.dtype) for grad in grads)
+        return tuple(None if grad is None else as_dtype(grad.scale_(factor), ctx.dtype) for grad in grads)
 
 
 def _checked_operands(x: Tensor, weight: Tensor, teacher_x: Tensor, teacher_weight: Tensor) -> list[Tensor]:
     """In the one type that they are multiplied in."""
     given = {"x": x, "weight": weight, "teacher_x": teacher_x, "teacher_weight": teacher_weight}
-    given = {name: _paddle.auto_cast("linear_distillation_loss", value) for name, value in given.items()}
+    given = {name: auto_cast("linear_distillation_loss", value) for name, value in given.items()}
     dtypes = {_checks.tensor(name, value, _checks.ALL_FLOATS) for name, value in given.items()}
     if x.ndim == 0:
         raise ArgumentValueError("x must have shape [..., hidden], got []")
@@ -113,11 +116,11 @@ def _checked_operands(x: Tensor, weight: Tensor, teacher_x: Tensor, teacher_weig
             f"the weights must not be empty, got {list(weight.shape)} and {list(teacher_weight.shape)}"
         )
     # Only a GPU multiplies half types.
-    keeps = len(dtypes) == 1 and _paddle.device_type(weight) == "gpu"
+    keeps = len(dtypes) == 1 and device_type(weight) == "gpu"
     common = min(dtypes) if keeps else "float64" if "float64" in dtypes else "float32"
-    if _paddle.is_eager(weight):
-        given = {name: _paddle.moved_to(value, weight.place) for name, value in given.items()}
-    return [_paddle.as_dtype(value, common) for value in given.values()]
+    if is_eager(weight):
+        given = {name: moved_to(value, weight.place) for name, value in given.items()}
+    return [as_dtype(value, common) for value in given.values()]
 
 
 def _check_classes(labels: Tensor, classes: int) -> None:
@@ -137,7 +140,7 @@ def _whole(x: Tensor, weight: Tensor, objective: _Objective, mask: Tensor | None
     logits = paddle.matmul(x, weight)
     losses = [(share, term(logits, slice(None), mask)) for share, term in objective.terms()]
     total = sum(loss * scalar(share, loss.dtype) for share, loss in losses)
-    dtype = _paddle.wide_dtype(x)
+    dtype = wide_dtype(x)
     return total / (scalar(size(x), dtype) if mask is None else mask.astype(dtype).sum()).clip(min=1)
 
 
@@ -184,7 +187,7 @@ def linear_distillation_loss(
         raise ArgumentValueError(f"hard_weight = {hard_weight} needs hard_labels, got None")
     mask = None if mask is None else op.as_flags(mask).flatten()
     x, teacher_x = x.reshape([-1, weight.shape[0]]), teacher_x.detach().reshape([-1, teacher_weight.shape[0]])
-    if not _paddle.is_eager(x):
+    if not is_eager(x):
         return _whole(x, weight, _Objective(teacher_x, teacher_weight.detach(), labels, *settings), mask)
 
     if mask is not None and x.shape[0]:
@@ -197,6 +200,4 @@ def linear_distillation_loss(
         _check_classes(labels, weight.shape[1])
     objective = _Objective(teacher_x, teacher_weight.detach(), labels, *settings)
     needs = tuple(paddle.is_grad_enabled() and not value.stop_gradient for value in (x, weight))
-    return _paddle.refuse_second_backward(
-        "linear_distillation_loss", _InChunks.apply(x, weight, objective, needs), objective
-    )
+    return refuse_second_backward("linear_distillation_loss", _InChunks.apply(x, weight, objective, needs), objective)

@@ -8,11 +8,12 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from .. import _checks, _paddle
+from .. import _checks
 from .._entry import named, traceable
 from .._errors import ArgumentTypeError, ArgumentValueError, OutOfMemoryError
 from .._ops import embedding_bag as op
 from .._ops import kernels
+from .._paddle.layers import LayerWithTypedBuffers
 from ._embedding_bag import MAX_ROWS, EmbeddingBag, checked_bags, checked_options
 
 WIDEST = 2**24
@@ -68,7 +69,7 @@ def _look_up(
     return op.quantized_embedding_bag(table, bags, bits, dim)
 
 
-class QuantizedEmbeddingBag(_paddle.LayerWithTypedBuffers):
+class QuantizedEmbeddingBag(LayerWithTypedBuffers):
     """An `EmbeddingBag` whose rows are stored as `code · scale + offset`, and looked up as they are.
 
     The buffer `weight` is uint8, `[rows, ⌈dim · bits / 8⌉ + 8]`. Fill it with `from_float` or `set_state_dict`.

@@ -6,17 +6,19 @@ from collections.abc import Sequence
 
 from paddle import Tensor
 
-from .. import _checks, _paddle
+from .. import _checks
 from .._entry import graph_breaking, named
 from .._errors import ArgumentTypeError, ArgumentValueError
 from .._ops import embedding_bag as op
-from .._paddle import own_buffers
+from .._paddle.layers import LayerWithTypedBuffers, own_buffers
+from .._paddle.tensors import is_eager
+from .._paddle.tracing import in_graph
 from . import _features
 from ._embedding_bag_collection import EmbeddingBagCollection
 from ._quantized_embedding_bag import WIDEST, blank_table, packed_rows
 
 
-class QuantizedEmbeddingBagCollection(_paddle.LayerWithTypedBuffers):
+class QuantizedEmbeddingBagCollection(LayerWithTypedBuffers):
     """An `EmbeddingBagCollection` whose tables are stored as `QuantizedEmbeddingBag`'s is. Outputs are float32.
 
     Fill it with `from_float` or `set_state_dict`. It takes the collection's arguments, and `bits`: 8 or 4.
@@ -81,7 +83,7 @@ class QuantizedEmbeddingBagCollection(_paddle.LayerWithTypedBuffers):
     def forward(self, ids: Tensor, offsets: Tensor, per_sample_weights: Tensor | None = None) -> Tensor:
         """See `EmbeddingBagCollection`."""
         bags = _features.checked_batch(self._layout, ids, offsets, per_sample_weights, "float32")
-        tables = self.weights if _paddle.is_eager(bags.ids) else _paddle.in_graph(self.weights)
+        tables = self.weights if is_eager(bags.ids) else in_graph(self.weights)
         return op.quantized_collection(tables, bags, self._bits, self._dims)
 
     def _buffer_dtype(self, key: str) -> str | None:

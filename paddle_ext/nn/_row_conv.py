@@ -8,19 +8,22 @@ from typing import Any
 import paddle
 from paddle import Tensor
 
-from .. import _checks, _paddle
+from .. import _checks
 from .._entry import graph_breaking, named, traceable
 from .._errors import ArgumentValueError
 from .._ops import row_conv as op
+from .._paddle.amp import auto_cast, auto_cast_is_on, half_dtype
+from .._paddle.layers import parameter_of
 from .._paddle.stock import size
+from .._paddle.tensors import dtype_of, is_eager, is_tensor
 
 _ACTIVATIONS = (None, "relu", "tanh", "sigmoid", "silu")
 
 
 def _checked_filter(x: Tensor, weight: Tensor, bias: Tensor | None, act: str | None) -> op.Filter:
     """x has been through `auto_cast`, and its channels are its last axis."""
-    weight, bias = _paddle.auto_cast("row_conv", weight), _paddle.auto_cast("row_conv", bias)
-    dtype, shape = _checks.tensor("weight", weight, [_paddle.dtype_of(x)]), list(x.shape)
+    weight, bias = auto_cast("row_conv", weight), auto_cast("row_conv", bias)
+    dtype, shape = _checks.tensor("weight", weight, [dtype_of(x)]), list(x.shape)
     _checks.shape("weight", weight, ["taps", shape[-1]], f"x of shape {shape}")
     if weight.shape[0] == 0:
         raise ArgumentValueError(f"weight must have at least one row, got shape {list(weight.shape)}")
@@ -41,9 +44,9 @@ def _checked_lengths(lengths: Any, x: Tensor) -> Tensor | None:
 
 
 def _plain_push(self: RowConv, chunk: Any, history: Any = None, lengths: Any = None) -> tuple[Tensor, ...] | None:
-    if lengths is not None or _paddle.auto_cast_is_on():
+    if lengths is not None or auto_cast_is_on():
         return None
-    outputs = op.try_push(chunk, history, _paddle.parameter_of(self, "weight"), self.bias, self._act)
+    outputs = op.try_push(chunk, history, parameter_of(self, "weight"), self.bias, self._act)
     return tuple(outputs) if outputs else None
 
 
@@ -75,7 +78,7 @@ def row_conv(
         >>> paddle_ext.nn.functional.row_conv(x, weight, lengths=[3, 1]).tolist()
         [[321.0], [32.0], [3.0], [4.0]]
     """
-    x = _paddle.auto_cast("row_conv", x)
+    x = auto_cast("row_conv", x)
     _checks.tensor("x", x, _checks.ALL_FLOATS)
     if x.ndim not in (2, 3):
         raise ArgumentValueError(
@@ -142,16 +145,14 @@ class RowConv(paddle.nn.Layer):
             >>> list(paddle_ext.nn.RowConv(8, 2).initial_state(3).shape)
             [3, 0, 8]
         """
-        count = (
-            batch if _paddle.is_tensor(batch) and not _paddle.is_eager(batch) else _checks.integer("batch", batch, 0)
-        )
-        return _paddle.auto_cast("row_conv", paddle.zeros([count, self._past, self._channels], self.weight.dtype))
+        count = batch if is_tensor(batch) and not is_eager(batch) else _checks.integer("batch", batch, 0)
+        return auto_cast("row_conv", paddle.zeros([count, self._past, self._channels], self.weight.dtype))
 
     def _checked_frames(
         self, name: str, frames: Tensor, batch: int | str = "batch", count: int | str = "frames"
     ) -> Tensor:
-        frames, own = _paddle.auto_cast("row_conv", frames), _paddle.dtype_of(self.weight)
-        _checks.tensor(name, frames, [own if own == "float64" else _paddle.half_dtype("row_conv") or own])
+        frames, own = auto_cast("row_conv", frames), dtype_of(self.weight)
+        _checks.tensor(name, frames, [own if own == "float64" else half_dtype("row_conv") or own])
         _checks.shape(name, frames, [batch, count, self._channels])
         if name == "state" and frames.shape[1] > self._context:
             raise ArgumentValueError(f"state may hold at most {self._context} frames, got shape {list(frames.shape)}")

@@ -8,11 +8,13 @@ from collections.abc import Sequence
 import paddle
 from paddle import Tensor
 
-from .. import _checks, _paddle
+from .. import _checks
 from .._entry import graph_breaking
 from .._errors import ArgumentTypeError, ArgumentValueError
 from .._ops import sparse_tensor as op
+from .._paddle.amp import half_dtype
 from .._paddle.stock import SPARSE_ARITHMETIC, scalar, widen
+from .._paddle.tensors import as_dtype, dtype_of, is_coo, is_csr, is_dense
 from . import _sites
 from ._sites import DTYPES, Sites
 
@@ -21,8 +23,8 @@ def _join(first: tuple[Sites, Tensor], second: tuple[Sites, Tensor], how: op.How
     (sites, x), (other, y) = first, second
     groups, other = None, other.beside(x)
     if not sites.matches(other):
-        dtype = max(_paddle.dtype_of(sites.own), _paddle.dtype_of(other.own))  # int64, if either is.
-        both = paddle.concat([_paddle.as_dtype(part.own, dtype) for part in (sites, other)], 1)
+        dtype = max(dtype_of(sites.own), dtype_of(other.own))  # int64, if either is.
+        both = paddle.concat([as_dtype(part.own, dtype) for part in (sites, other)], 1)
         groups = op.group_sites(both, sites.grid, "intersection" if how == "multiply" else "union")
         sites = Sites(groups.sites, sites.grid)
     return sites, _sites.from_matrix(op.join(_sites.as_matrix(x), _sites.as_matrix(y), groups, how), x)
@@ -30,7 +32,7 @@ def _join(first: tuple[Sites, Tensor], second: tuple[Sites, Tensor], how: op.How
 
 def _promoted(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
     """As Paddle does, between floats or with a complex number."""
-    dtypes = _paddle.dtype_of(x), _paddle.dtype_of(y)
+    dtypes = dtype_of(x), dtype_of(y)
     if dtypes[0] == dtypes[1]:
         return x, y
     if not (set(dtypes) <= set(_checks.ALL_FLOATS) or "complex" in "".join(dtypes)):
@@ -39,7 +41,7 @@ def _promoted(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
     common = (
         ("complex128" if wide else "complex64") if "complex" in "".join(dtypes) else "float64" if wide else "float32"
     )
-    return _paddle.as_dtype(x, common), _paddle.as_dtype(y, common)
+    return as_dtype(x, common), as_dtype(y, common)
 
 
 def _with_channels(x: Tensor, y: Tensor, how: op.How) -> Tensor:
@@ -49,15 +51,15 @@ def _with_channels(x: Tensor, y: Tensor, how: op.How) -> Tensor:
         raise ArgumentValueError(f"x must have one dense axis to meet a dense y, got shape {list(x.shape)}")
     values, y = _promoted(values, y)
     combine = getattr(paddle, how)
-    if _paddle.dtype_of(y) in _checks.HALF_PRECISION:  # The CPU has no kernels for them.
+    if dtype_of(y) in _checks.HALF_PRECISION:  # The CPU has no kernels for them.
         return _sites.pack(sites, combine(widen(values), widen(y)).astype(y.dtype))
     return _sites.pack(sites, combine(values, y))
 
 
 def _arithmetic(x: Tensor, y: Tensor, how: op.How) -> Tensor:
-    if _paddle.is_csr(x) and _paddle.is_csr(y) and list(x.shape) == list(y.shape):
+    if is_csr(x) and is_csr(y) and list(x.shape) == list(y.shape):
         return SPARSE_ARITHMETIC[how](x, y)
-    if _paddle.is_coo(x) and _paddle.is_dense(y) and list(y.shape) == [x.shape[-1]]:
+    if is_coo(x) and is_dense(y) and list(y.shape) == [x.shape[-1]]:
         return _with_channels(x, y, how)
     (x_sites, x_values), (y_sites, y_values) = _sites.merged("x", x, DTYPES), _sites.merged("y", y, DTYPES)
     if list(x.shape) != list(y.shape) or x_sites.grid != y_sites.grid:
@@ -108,12 +110,12 @@ def multiply(x: Tensor, y: Tensor | float, name: str | None = None) -> Tensor:
     """
     if not isinstance(y, numbers.Real):
         return _arithmetic(x, y, "multiply")
-    if _paddle.is_csr(x):
+    if is_csr(x):
         return SPARSE_ARITHMETIC["multiply"](x, float(y))
     sites, values = _sites.merged("x", x, DTYPES)
-    dtype = _paddle.dtype_of(values)
+    dtype = dtype_of(values)
     wide = values if dtype.startswith(("complex", "float32")) else values.astype("float64")
-    return _sites.pack(sites, _paddle.as_dtype(wide * scalar(float(y), wide.dtype), dtype))
+    return _sites.pack(sites, as_dtype(wide * scalar(float(y), wide.dtype), dtype))
 
 
 @graph_breaking("concat")
@@ -135,10 +137,10 @@ def concat(tensors: Sequence[Tensor]) -> Tensor:
     joined = _sites.unpack("tensors[0]", tensors[0])
     for place, tensor in enumerate(tensors[1:], 1):
         sites, values = _sites.unpack(f"tensors[{place}]", tensor)
-        if _paddle.half_dtype("concat"):  # Convolutions then give half types, and other layers may not.
+        if half_dtype("concat"):  # Convolutions then give half types, and other layers may not.
             first, values = _promoted(joined[1], values)
             joined = joined[0], first
-        _checks.tensor(f"tensors[{place}]", values, [_paddle.dtype_of(joined[1])])
+        _checks.tensor(f"tensors[{place}]", values, [dtype_of(joined[1])])
         if sites.grid != joined[0].grid:
             raise ArgumentValueError(
                 f"tensors[{place}] must have the grid {list(joined[0].grid)}, got {list(sites.grid)}"

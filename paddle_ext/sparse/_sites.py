@@ -18,15 +18,16 @@ from typing import Any
 import paddle
 from paddle import Tensor
 
-from .. import _checks, _paddle
+from .. import _checks
 from .._errors import ArgumentValueError, NotSparseError, OutOfMemoryError
 from .._ops import embedding_bag, sparse_conv, sparse_tensor
 from .._ops.sparse_conv import Geometry, NeighbourMap
 from .._ops.sparse_tensor import Groups
 from .._paddle import coo
-from .._paddle.weak_tensor_map import WeakTensorMap
 from .._paddle.serving import stock_only
 from .._paddle.stock import append, size, sum_by
+from .._paddle.tensors import device_of, dtype_of, is_coo, is_eager, is_initialized, is_tensor, moved_to, on_same_device
+from .._paddle.weak_tensor_map import WeakTensorMap
 
 LAYOUTS = ("NDHWC", "NHWC")
 # Those for which Paddle can make a sparse tensor.
@@ -51,7 +52,7 @@ def _hold(x: Tensor, sites: Sites, values: Tensor | None = None) -> Tensor:
 
 def _buffer_key(indices: Tensor, grid: tuple[int, ...]) -> Any:
     count = indices.shape[1]
-    return indices.data_ptr() if count else 0, count, _paddle.dtype_of(indices), grid
+    return indices.data_ptr() if count else 0, count, dtype_of(indices), grid
 
 
 def same_indices(a: Tensor, b: Tensor) -> bool:
@@ -73,7 +74,7 @@ class Sites:
     def __init__(self, own: Tensor, grid: Sequence[int], given: Tensor | None = None) -> None:
         # What `own` was copied from. Were its memory reused, other indices would be compared with ours in vain.
         self._given = given
-        self.grid, self.eager = tuple(grid), _paddle.is_eager(own)
+        self.grid, self.eager = tuple(grid), is_eager(own)
         self.own = own.contiguous() if self.eager else own
         self._reached: dict[tuple[Geometry, bool], Sites] = {}
         self._maps: dict[Geometry, tuple[weakref.ref[Sites], NeighbourMap]] = {}
@@ -93,11 +94,11 @@ class Sites:
 
     def beside(self, tensor: Tensor) -> Sites:
         """These sites on that tensor's device."""
-        if not self.eager or _paddle.on_same_device(self.own, tensor) or 0 in (*self.own.shape, *tensor.shape):
+        if not self.eager or on_same_device(self.own, tensor) or 0 in (*self.own.shape, *tensor.shape):
             return self
-        device = _paddle.device_of(tensor)
+        device = device_of(tensor)
         if device not in self._elsewhere:
-            self._elsewhere[device] = Sites(_paddle.moved_to(self.own, tensor.place), self.grid)
+            self._elsewhere[device] = Sites(moved_to(self.own, tensor.place), self.grid)
         return self._elsewhere[device]
 
     def output_sites(self, geometry: Geometry, transposed: bool) -> Sites:
@@ -121,7 +122,7 @@ def _indices_for_the_user(x: Tensor) -> Tensor:
     if packed := _in_stock_graph(x):
         return packed[0].own
     indices = coo.indices_of(x)
-    if not _paddle.is_eager(x):
+    if not is_eager(x):
         return indices
     if _half_values(x) is not None:  # Without our library, Paddle cannot put other indices into it.
         return indices.clone()
@@ -137,7 +138,7 @@ def _indices_for_the_user(x: Tensor) -> Tensor:
 
 
 def _is_half(x: Tensor) -> bool:
-    return _paddle.dtype_of(x) in _checks.HALF_PRECISION
+    return dtype_of(x) in _checks.HALF_PRECISION
 
 
 def _half_values(x: Tensor) -> Tensor | None:
@@ -147,7 +148,7 @@ def _half_values(x: Tensor) -> Tensor | None:
 
 def _in_stock_graph(x: Tensor) -> tuple[Sites, Tensor | None] | None:
     """What was packed into `x`. Reading that leaves no sparse op in the graph, and paddle2onnx converts none."""
-    held = _held.get(x) if stock_only.get() and not _paddle.is_eager(x) else None
+    held = _held.get(x) if stock_only.get() and not is_eager(x) else None
     return held if held and held[1] is not None else None
 
 
@@ -160,7 +161,7 @@ def _values(x: Tensor) -> Tensor | None:
 
 def _to_dense(x: Tensor) -> Tensor | None:
     """Paddle's has no kernel for bfloat16, on the CPU no gradient for float16, and does not read shared values."""
-    dtype = _paddle.dtype_of(x)
+    dtype = dtype_of(x)
     is_held = coo.shared_values(x) is not None or _in_stock_graph(x)
     ours = dtype == "float16" or (dtype in _checks.ALL_FLOATS and is_held)
     return densify(x, channels_first=False) if dtype == "bfloat16" or (ours and _held.get(x)) else None
@@ -207,7 +208,7 @@ def from_matrix(matrix: Tensor, like: Tensor) -> Tensor:
 
 def sum_groups(values: Tensor, groups: Groups) -> Tensor:
     """Takes values of any shape and dtype, as Paddle's constructor does."""
-    dtype = _paddle.dtype_of(values)
+    dtype = dtype_of(values)
     if dtype in _checks.ALL_FLOATS:
         return from_matrix(reduce_rows(as_matrix(values), groups.members, groups.offsets), values)
     if dtype.startswith("complex"):
@@ -223,7 +224,7 @@ def _unchanged(values: Tensor) -> Tensor:
 def find_sites(indices: Tensor, grid: tuple[int, ...]) -> tuple[Sites, Callable[[Tensor], Tensor]]:
     """The distinct sites, in order of first occurrence, and what sums rows of values to match them."""
     checked_grid("shape", grid)
-    if not _paddle.is_eager(indices):
+    if not is_eager(indices):
         groups = sparse_tensor.group_sites(indices, grid)
         return Sites(groups.sites, grid), functools.partial(sum_groups, groups=groups)
     indices = indices.contiguous()
@@ -243,13 +244,13 @@ def find_sites(indices: Tensor, grid: tuple[int, ...]) -> tuple[Sites, Callable[
 
 def split(name: str, x: Any) -> tuple[Sites, Tensor, Callable[[Tensor], Tensor]]:
     """The distinct sites, the values as stored, and what sums rows of values to match the sites."""
-    if not _paddle.is_coo(x):
-        kind = "a dense or CSR Tensor" if _paddle.is_tensor(x) else type(x).__name__
+    if not is_coo(x):
+        kind = "a dense or CSR Tensor" if is_tensor(x) else type(x).__name__
         raise NotSparseError(f"{name} must be a SparseCooTensor, got {kind}")
     if (held := _held.get(x)) and held[1] is not None:
         return held[0], held[1], _unchanged
     indices, values = coo.indices_of(x), coo.values_of(x)
-    if held and _paddle.is_eager(x) and held[0].owns(indices) and len(values.shape) > 1:
+    if held and is_eager(x) and held[0].owns(indices) and len(values.shape) > 1:
         return held[0], values, _unchanged
     _checks.tensor(f"{name}'s indices", indices, _checks.INDICES)
     _checks.shape(f"{name}'s indices", indices, ["axes", values.shape[0] if values.ndim else 0], "its values")
@@ -292,7 +293,7 @@ def _on_own_sites(sites: Sites, given_out: list[Tensor], grad: Tensor) -> Tensor
     """A stock op may give the gradient other sites, or make it dense."""
     own = sites.own
     if not grad.is_sparse_coo():
-        return _construct(sites, paddle.gather_nd(grad, own.T)) if _paddle.is_initialized(grad) else grad
+        return _construct(sites, paddle.gather_nd(grad, own.T)) if is_initialized(grad) else grad
     indices = coo.indices_of(grad)
     if same_indices(indices, own):
         return grad

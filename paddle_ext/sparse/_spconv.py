@@ -10,9 +10,10 @@ import numpy as np
 import paddle
 from paddle.nn import Layer
 
-from .. import _paddle
 from .._entry import named
 from .._errors import ArgumentTypeError, ArgumentValueError
+from .._paddle.layers import sublayer_at
+from .._paddle.tensors import is_tensor
 from .nn._conv_layers import ConvLayer
 
 _OUR_NAMES = {"running_mean": "_mean", "running_var": "_variance"}
@@ -22,7 +23,7 @@ _COUNTERS = ("num_batches_tracked", "max_num_voxels_during_training")
 def _as_array(key: str, value: Any) -> np.ndarray:
     if hasattr(value, "detach"):  # NumPy has no bfloat16, and reads neither a GPU nor a tensor that needs a gradient.
         value = value.detach().cpu()
-        value = (value.astype("float64") if _paddle.is_tensor(value) else value.double()).numpy()
+        value = (value.astype("float64") if is_tensor(value) else value.double()).numpy()
     if not isinstance(value, (np.ndarray, np.generic)) or value.dtype.kind not in "fiu":
         raise ArgumentTypeError(f"state_dict[{key!r}] must be an array or tensor of numbers, got {value!r:.60}")
     return np.asarray(value)
@@ -79,7 +80,7 @@ def load_spconv(model: Layer, state_dict: Mapping[str, Any]) -> None:
     loaded = {}
     for key, target in ours.items():
         *path, name = key.split(".")
-        owner, theirs = _paddle.sublayer_at(model, path), their_keys[key]
+        owner, theirs = sublayer_at(model, path), their_keys[key]
         array = _in_our_layout(theirs, _as_array(theirs, state_dict[theirs]), owner, name, list(target.shape))
         loaded[key] = paddle.to_tensor(np.array(array, order="C"), place=paddle.CPUPlace()).astype(target.dtype)
     model.set_state_dict(loaded)

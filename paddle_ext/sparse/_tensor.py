@@ -8,19 +8,20 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from .. import _checks, _paddle
+from .. import _checks
 from .._entry import graph_breaking
 from .._errors import ArgumentTypeError, ArgumentValueError
 from .._ops import sparse_tensor as op
 from .._paddle import coo, stock
 from .._paddle.stock import size
+from .._paddle.tensors import is_eager, is_tensor, moved_to
 from . import _sites
 from ._sites import DTYPES
 
 
 def _fit_to_shape(shape: Any, indices: Tensor, values: Tensor) -> tuple[tuple[int, ...], Tensor, Tensor]:
     """The sparse axes' sizes. The tensors come back with the sizes that `shape` gives, which a graph may not know."""
-    if shape is None and _paddle.is_eager(indices):
+    if shape is None and is_eager(indices):
         return tuple(max(0, int(extent) + 1) for extent in indices.numpy().max(1, initial=-1)), indices, values
     sizes = [_checks.integer("each size in shape", extent, 0) for extent in _checks.sequence("shape", shape)]
     if indices.shape[0] < 0 < len(sizes) - values.ndim + 1:
@@ -54,7 +55,7 @@ def sparse_coo_tensor(
     detached = _checks.flag("stop_gradient", stop_gradient)
     dtype = None if dtype is False else dtype  # As in Paddle, whose own tests pass it.
     indices = _checks.index_tensor("indices", indices)
-    if not _paddle.is_tensor(values):
+    if not is_tensor(values):
         if not isinstance(values, (list, tuple, np.ndarray)):
             raise ArgumentTypeError(f"values must be a Tensor, an array or a list, got {values!r}")
         values = paddle.to_tensor(values, dtype)
@@ -67,9 +68,9 @@ def sparse_coo_tensor(
         )
     _checks.shape("values", values, [indices.shape[1], *values.shape[1:]], "indices")
     grid, indices, values = _fit_to_shape(shape, indices, values)
-    if _paddle.is_eager(values):
+    if is_eager(values):
         target = values.place if place is None else place
-        indices, values = _paddle.moved_to(indices, target), _paddle.moved_to(values, target)
+        indices, values = moved_to(indices, target), moved_to(values, target)
     sites, merge = _sites.find_sites(indices, grid)
     out = _sites.pack(sites, merge(stock.detach(values) if detached else values))
     if not detached and sites.eager:

@@ -11,11 +11,12 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from .. import _checks, _paddle
+from .. import _checks
 from .._entry import graph_breaking
 from .._errors import ArgumentIndexError, ArgumentValueError
 from .._ops import sparse_tensor as op
 from .._paddle.stock import concat
+from .._paddle.tensors import as_dtype, dtype_of, wide_dtype
 from . import _sites
 
 
@@ -77,7 +78,7 @@ def _batch(name: str, given: Any) -> list[Tensor]:
         raise ArgumentValueError(f"{name} must not be an empty list")
     for place, part in enumerate(parts):
         label = f"{name}[{place}]" if listed else name
-        _checks.tensor(label, part, [_paddle.dtype_of(parts[0])] if place else _checks.ALL_FLOATS)
+        _checks.tensor(label, part, [dtype_of(parts[0])] if place else _checks.ALL_FLOATS)
         _checks.shape(label, part, ["points", parts[0].shape[1] if place else "columns"])
     return parts
 
@@ -123,11 +124,9 @@ def voxelize(
     cells = concat([op.cells(cloud, sample, sizes, bounds) for sample, cloud in enumerate(clouds)], 1)
     groups = op.group_sites(cells, grid, "sorted", drop_outside=True)
     # Features are often coordinates far from the origin, whose float32 sum would lose the digits within a voxel.
-    features = _paddle.as_dtype(concat(parts), _paddle.dtype_of(parts[0]) if reduce == "max" else "float64")
+    features = as_dtype(concat(parts), dtype_of(parts[0]) if reduce == "max" else "float64")
     values = _sites.reduce_rows(features, groups.members, groups.offsets, reduce)
-    return _sites.pack(
-        _sites.Sites(groups.sites, grid), _paddle.as_dtype(values, _paddle.dtype_of(parts[0]))
-    ), groups.group_of
+    return _sites.pack(_sites.Sites(groups.sites, grid), as_dtype(values, dtype_of(parts[0]))), groups.group_of
 
 
 @graph_breaking("hard_voxelize")
@@ -164,7 +163,7 @@ def hard_voxelize(
     _checks.shape("points", points, ["points", "columns"])
     _check_columns(points)
     sizes, bounds = _sizes_and_bounds(voxel_size, point_range)
-    grid = _grid(1, _hard_extents(sizes, bounds, _paddle.wide_dtype(points)), sizes, bounds)
+    grid = _grid(1, _hard_extents(sizes, bounds, wide_dtype(points)), sizes, bounds)
     if max(grid) > 2**31:
         raise ArgumentValueError(f"point_range and voxel_size give the grid {list(grid[1:])}, too long for int32 cells")
     limits = _checks.integer("max_points", max_points, 1, 2**24), _checks.integer("max_voxels", max_voxels, 0)

@@ -13,7 +13,7 @@ from paddle import Tensor
 
 from .._checks import HALF_PRECISION
 from .._errors import ArgumentValueError
-from .._paddle import dtype_of, gradient_of, height_of
+from .._paddle.tensors import dtype_of, gradient_of, height_of
 
 # By dtype: check_output's tolerance, check_grad's, and the step of the differences.
 _OUTPUT_TOLERANCE = {"float64": 1e-9, "float32": 1e-5, "float16": 2e-3, "bfloat16": 2e-2}

@@ -49,7 +49,14 @@ def _max_norm(limit):
         return plain.oracle(x, np.where(norms > limit, weight * limit / (norms + 1e-7), weight), offsets)
 
     return Sample(
-        "embedding_bag", "max_norm", draw, partial(plain.call, max_norm=limit), oracle, (), half_precision=False, captured=True
+        "embedding_bag",
+        "max_norm",
+        draw,
+        partial(plain.call, max_norm=limit),
+        oracle,
+        (),
+        half_precision=False,
+        captured=True,
     )
 
 

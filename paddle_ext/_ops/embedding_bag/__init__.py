@@ -7,7 +7,9 @@ import math
 import paddle
 from paddle import Tensor
 
-from ... import _paddle
+from ..._paddle import tensors
+from ..._paddle.tensors import is_eager
+from ..._paddle.tracing import writing_in_graph
 from .. import kernels
 from . import kernel, twin
 from .bags import MODES, Bags, FusedStep, Layout, RowGradient, TableLookup, TableStep, Use, check_bags
@@ -43,10 +45,10 @@ __all__ = [
 
 def embedding_bag(table: Tensor, bags: Bags) -> Tensor:
     """The table's gradient is dense."""
-    if bags.max_norm == math.inf or _paddle.is_eager(table):
+    if bags.max_norm == math.inf or is_eager(table):
         return _embedding_bag(table, bags)
     same = {"max_norm": kernels.real(bags.max_norm), "norm_type": kernels.real(bags.norm_type)}
-    with _paddle.writing_in_graph(table, lambda attributes: all(attributes.get(key) == same[key] for key in same)):
+    with writing_in_graph(table, lambda attributes: all(attributes.get(key) == same[key] for key in same)):
         return _embedding_bag(table, bags)
 
 
@@ -111,4 +113,4 @@ def selected_rows(gradient: RowGradient, height: int) -> Tensor:
     """The gradient as Paddle's optimizers take it."""
     if kernels.can_run(gradient.values):
         return kernel.selected_rows(gradient, height)
-    return _paddle.selected_rows(gradient.rows, gradient.values, height)
+    return tensors.selected_rows(gradient.rows, gradient.values, height)

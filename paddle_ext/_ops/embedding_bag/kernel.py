@@ -12,7 +12,8 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from ... import _paddle
+from ..._paddle.tensors import alias, as_dtype, blank_selected_rows, is_eager, moved_to, stretch
+from ..._paddle.tracing import in_to_static_mode
 from .. import kernels
 from ..kernels import real
 from .bags import MODES, Bags, FusedStep, Layout, RowGradient, Use
@@ -59,10 +60,10 @@ def _look_up_collection(tables: list[Tensor], bags: Bags, needs_grad: int, froze
 
 
 def embedding_bag(table: Tensor, bags: Bags) -> Tensor:
-    if bags.max_norm < math.inf and _paddle.is_eager(table):
-        table = _paddle.alias(table)  # Or autograd would refuse it after a second lookup like this.
+    if bags.max_norm < math.inf and is_eager(table):
+        table = alias(table)  # Or autograd would refuse it after a second lookup like this.
     # A frozen table's gradient would cost as much as the table. to_static traces again if it is unfrozen.
-    trained = None if table.stop_gradient and _paddle.in_to_static_mode() else table
+    trained = None if table.stop_gradient and in_to_static_mode() else table
     op = "embedding_bag_trusted" if bags.trusted else "embedding_bag"
     out, winners = _look_up(op, table, bags, kernels.needs_grad(trained, bags.weights))
     winners.stop_gradient = True
@@ -85,7 +86,7 @@ def try_plain_lookup(table: Any, ids: Any, offsets: Any, mode: str, include_last
 
 
 def collection(tables: list[Tensor], bags: Bags) -> Tensor:
-    may_thaw = not (paddle.in_dynamic_mode() or _paddle.in_to_static_mode())
+    may_thaw = not (paddle.in_dynamic_mode() or in_to_static_mode())
     frozen = [int(table.stop_gradient and not may_thaw) for table in tables]
     trained = tables[frozen.index(0)] if 0 in frozen else None
     out, winners = _look_up_collection(tables, bags, kernels.needs_grad(trained, bags.weights), frozen)
@@ -131,8 +132,8 @@ class _TableLookup:
         for table, count in zip(self.tables, counts.tolist()):
             size = count * table.shape[1]
             if size:
-                own = _paddle.stretch(values, first_value, [count, table.shape[1]])
-                gradients.append(RowGradient(_paddle.stretch(rows, first_row, [count]), own))
+                own = stretch(values, first_value, [count, table.shape[1]])
+                gradients.append(RowGradient(stretch(rows, first_row, [count]), own))
             else:
                 gradients.append(None)
             first_row += count
@@ -166,12 +167,12 @@ def _joined(lookups: list[_TableLookup], uses: list[Use]) -> Use:
         [
             paddle.arange(count) * bags.ids.shape[-1]
             if bags.offsets is None
-            else _paddle.as_dtype(bags.offsets, "int64")[:count]
+            else as_dtype(bags.offsets, "int64")[:count]
             for bags, count in zip(all_bags, counts)
         ]
     )
     starts += paddle.to_tensor(np.repeat(np.cumsum([0, *sizes[:-1]]), counts))
-    ids = paddle.concat([_paddle.as_dtype(bags.ids, "int64").flatten() for bags in all_bags])
+    ids = paddle.concat([as_dtype(bags.ids, "int64").flatten() for bags in all_bags])
     weights = [bags.weights.flatten() for bags in all_bags if bags.weights is not None]
     joined = all_bags[0]._replace(
         ids=ids, offsets=starts, weights=paddle.concat(weights) if weights else None, include_last_offset=False
@@ -213,13 +214,11 @@ def can_descend(table: Tensor) -> bool:
 
 def descend(table: Tensor, gradient: RowGradient, learning_rate: float) -> None:
     """A step of SGD, in place. It has no twin and no CUDA kernel, since Paddle's own serves there."""
-    rows = _paddle.moved_to(gradient.rows, "cpu")
+    rows = moved_to(gradient.rows, "cpu")
     kernels.call("embedding_bag_descend", table, rows, gradient.values, learning_rate=real(learning_rate))
 
 
 def selected_rows(gradient: RowGradient, height: int) -> Tensor:
-    target = _paddle.blank_selected_rows(gradient.values)
-    kernels.call(
-        "embedding_bag_selected_rows", target, _paddle.moved_to(gradient.rows, "cpu"), gradient.values, height=height
-    )
+    target = blank_selected_rows(gradient.values)
+    kernels.call("embedding_bag_selected_rows", target, moved_to(gradient.rows, "cpu"), gradient.values, height=height)
     return target

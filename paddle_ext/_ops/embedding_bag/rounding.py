@@ -8,7 +8,7 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from ..._paddle import moved_to
+from ..._paddle.tensors import moved_to
 
 # The spacing of the numbers just above 1, and the least normal number.
 _FORMATS = {"float16": (2.0**-10, 2.0**-14), "bfloat16": (2.0**-7, 2.0**-126)}

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import paddle
 from paddle import Tensor
 
-from ..._paddle import as_dtype, dtype_of, is_eager
 from ..._paddle.stock import concat, keep, scalar, set_rows, take_rows, widen
+from ..._paddle.tensors import as_dtype, dtype_of, is_eager
 from .bags import Bags, FusedStep, RowGradient, TableStep, check_bags, split_features
 from .optimizers import OPTIMIZERS
 from .rounding import round_stochastically

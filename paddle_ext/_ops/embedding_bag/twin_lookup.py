@@ -8,7 +8,6 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from ..._paddle import dtype_of, is_eager, wide_dtype
 from ..._paddle.serving import stock_only
 from ..._paddle.stock import (
     Ranking,
@@ -27,6 +26,7 @@ from ..._paddle.stock import (
     widen,
     without_last,
 )
+from ..._paddle.tensors import dtype_of, is_eager, wide_dtype
 from .bags import Bags
 
 # As in the kernels, long sums go in runs of this many ids, so that rounding does not grow with the count.

@@ -10,8 +10,8 @@ import paddle
 from paddle import Tensor
 
 from ..._errors import ArgumentIndexError
-from ..._paddle import is_eager
 from ..._paddle.stock import append, count_of, count_up_to, distinct, keep, positions, scalar, size, stable_order
+from ..._paddle.tensors import is_eager
 from .. import kernels
 from ..grid import keys_of, with_sentinel
 

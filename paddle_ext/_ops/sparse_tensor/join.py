@@ -8,8 +8,9 @@ import paddle
 from paddle import Tensor
 
 from ... import _checks
-from ..._paddle import as_dtype, dtype_of, stock
+from ..._paddle import stock
 from ..._paddle.stock import append, size, sum_by, widen, without_last
+from ..._paddle.tensors import as_dtype, dtype_of
 from .. import kernels
 from .groups import Groups
 

@@ -9,19 +9,20 @@ from typing import Any
 import paddle
 from paddle import Tensor
 
-from ... import _paddle
-from ..._paddle import as_dtype, dtype_of, refuse_second_backward, refuse_second_derivative
+from ..._paddle.custom_ops import CUSTOM_OPS_TAKE_SPARSE
+from ..._paddle.py_layer import refuse_second_backward, refuse_second_derivative
 from ..._paddle.stock import append, keep, sum_by, widen, without_last
+from ..._paddle.tensors import as_dtype, dtype_of, replace_contents
 from .. import kernels
 from ..grid import cell_count, keys_of, with_sentinel
 
 
 def link_to_values(sparse: Tensor, values: Tensor, align: Callable[[Tensor], Tensor]) -> Tensor:
     """`sparse`, such that the values of `align(its gradient)` become the gradient of `values`."""
-    if not (_paddle.CUSTOM_OPS_TAKE_SPARSE and kernels.can_run(values)):
+    if not (CUSTOM_OPS_TAKE_SPARSE and kernels.can_run(values)):
         return _link_twin(sparse, values, align)
     (out,) = kernels.call("sparse_pack", values)
-    _paddle.replace_contents(out, sparse)
+    replace_contents(out, sparse)
     out.register_hook(align)
     return out
 

@@ -8,9 +8,9 @@ from typing import Any
 import paddle
 from paddle import Tensor
 
-from ..._paddle import as_dtype, dtype_of
 from ..._paddle.serving import rearranged
 from ..._paddle.stock import append, keep, positions, scalar, size, widen, without_last
+from ..._paddle.tensors import as_dtype, dtype_of
 from .. import kernels
 from ..grid import column
 from .groups import Groups

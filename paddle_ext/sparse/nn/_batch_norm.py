@@ -8,16 +8,27 @@ from typing import Any
 import paddle
 from paddle import Tensor
 
-from ... import _checks, _paddle
+from ... import _checks
 from ..._entry import graph_breaking, named
 from ..._errors import ArgumentTypeError, ArgumentValueError
 from ..._ops import batch_norm as op
+from ..._paddle.layers import (
+    NormState,
+    StockSparseBatchNorm,
+    StockSparseSyncBatchNorm,
+    init_batch_norm,
+    is_dense_batch_norm,
+    norm_state,
+    share_norm_state,
+)
+from ..._paddle.py_layer import refuse_second_backward, refuse_second_derivative
 from ..._paddle.stock import scalar, widen
+from ..._paddle.tensors import as_dtype, dtype_of, is_eager, overwrite
 from ..._parallel import exchange
 from .. import _sites
 
 
-def widened(state: _paddle.NormState, dtype: str) -> _paddle.NormState:
+def widened(state: NormState, dtype: str) -> NormState:
     """With its tensors in the type that values of `dtype` are normalised in."""
     fitting = (dtype, "float32") if dtype in _checks.HALF_PRECISION else (dtype,)
     held = {"weight": state.weight, "bias": state.bias, "_mean": state.mean, "_variance": state.variance}
@@ -28,7 +39,7 @@ def widened(state: _paddle.NormState, dtype: str) -> _paddle.NormState:
     return state._replace(weight=weight, bias=bias, mean=mean, variance=variance)
 
 
-class BatchNorm(_paddle.StockSparseBatchNorm):
+class BatchNorm(StockSparseBatchNorm):
     """Normalises each channel over the stored points. Checkpoints are interchangeable with stock Paddle's.
 
     Args:
@@ -56,7 +67,7 @@ class BatchNorm(_paddle.StockSparseBatchNorm):
         use_global_stats: bool | None = None,
         name: str | None = None,
     ) -> None:
-        _paddle.init_batch_norm(
+        init_batch_norm(
             self,
             _checks.integer("num_features", num_features, 1, 2**31),
             _checks.real("momentum", momentum, 0, 1),
@@ -72,19 +83,19 @@ class BatchNorm(_paddle.StockSparseBatchNorm):
     def forward(self, input: Tensor) -> Tensor:
         """Takes a SparseCooTensor whose only dense axis is the channels."""
         sites, values = _sites.merged("input", input)
-        state = _paddle.norm_state(self)
+        state = norm_state(self)
         if values.ndim != 2 or values.shape[1] != state.channels:
             raise ArgumentValueError(
                 f"input must have one dense axis of {state.channels} channels, got shape {list(input.shape)}"
             )
         measures = state.measures
-        out, next_mean, next_variance = self._normalise(values, widened(state, _paddle.dtype_of(values)), measures)
+        out, next_mean, next_variance = self._normalise(values, widened(state, dtype_of(values)), measures)
         if measures and self.training:
             for running, value in ((state.mean, next_mean), (state.variance, next_variance)):
-                _paddle.overwrite(running, _paddle.as_dtype(value, _paddle.dtype_of(running)))
+                overwrite(running, as_dtype(value, dtype_of(running)))
         return _sites.pack(sites, out)
 
-    def _normalise(self, values: Tensor, state: _paddle.NormState, measures: bool) -> op.Normalised:
+    def _normalise(self, values: Tensor, state: NormState, measures: bool) -> op.Normalised:
         parameters = (state.weight, state.bias, state.mean, state.variance)
         return op.batch_norm(values, *parameters, state.epsilon, state.momentum, measures)
 
@@ -109,7 +120,7 @@ class _ThroughJointStatistics(paddle.autograd.PyLayer):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> Any:
-        _paddle.refuse_second_derivative("SyncBatchNorm")
+        refuse_second_derivative("SyncBatchNorm")
         x, weight = ctx.saved_tensor()
         joint: _Joint = ctx.joint
         sums = exchange.all_gather(paddle.stack(grads).astype("float64")).sum(0)
@@ -119,7 +130,7 @@ class _ThroughJointStatistics(paddle.autograd.PyLayer):
         return x_grad, *(None if frozen else grad for frozen, grad in zip(ctx.frozen, grads))
 
 
-class SyncBatchNorm(BatchNorm, _paddle.StockSparseSyncBatchNorm):
+class SyncBatchNorm(BatchNorm, StockSparseSyncBatchNorm):
     """A `BatchNorm` whose statistics cover every rank's points. Ranks may hold different numbers of them, or none.
 
     Tensors are NDHWC, whatever `data_format` says. In a single process it is a `BatchNorm`.
@@ -143,10 +154,10 @@ class SyncBatchNorm(BatchNorm, _paddle.StockSparseSyncBatchNorm):
     ) -> None:
         super().__init__(num_features, momentum, epsilon, weight_attr, bias_attr, name=name)
 
-    def _normalise(self, values: Tensor, state: _paddle.NormState, measures: bool) -> op.Normalised:
+    def _normalise(self, values: Tensor, state: NormState, measures: bool) -> op.Normalised:
         if not measures or exchange.world_size() == 1:
             return super()._normalise(values, state, measures)
-        if not _paddle.is_eager(values):
+        if not is_eager(values):
             raise ArgumentValueError(
                 "SyncBatchNorm cannot train across ranks inside a full graph: call eval() before exporting"
             )
@@ -163,7 +174,7 @@ class SyncBatchNorm(BatchNorm, _paddle.StockSparseSyncBatchNorm):
         if not values.stop_gradient:
             joint = _Joint(mean, variance, state.epsilon, divisor)
             weight, bias = _ThroughJointStatistics.apply(values, weight, bias, joint)
-            _paddle.refuse_second_backward("SyncBatchNorm", weight, joint)
+            refuse_second_backward("SyncBatchNorm", weight, joint)
         out = op.batch_norm(values, weight, bias, mean, variance, state.epsilon).out
         kept = paddle.where(count > 0, scalar(state.momentum, "float64"), scalar(1, "float64"))
         next_mean, next_variance = (
@@ -185,13 +196,13 @@ class SyncBatchNorm(BatchNorm, _paddle.StockSparseSyncBatchNorm):
             raise ArgumentTypeError(f"convert_sync_batchnorm: layer must be a Layer, got {type(layer).__name__}")
         if isinstance(layer, SyncBatchNorm):
             return layer
-        if isinstance(layer, (_paddle.StockSparseBatchNorm, _paddle.StockSparseSyncBatchNorm)):
-            state = _paddle.norm_state(layer)
+        if isinstance(layer, (StockSparseBatchNorm, StockSparseSyncBatchNorm)):
+            state = norm_state(layer)
             converted = cls(state.channels, state.momentum, state.epsilon, weight_attr=False, bias_attr=False)
-            _paddle.share_norm_state(converted, layer)
+            share_norm_state(converted, layer)
             return converted
         # Paddle's dense SyncBatchNorm has no CPU kernel, so there a dense layer keeps working as it is.
-        if _paddle.is_dense_batch_norm(layer) and paddle.get_device() != "cpu":
+        if is_dense_batch_norm(layer) and paddle.get_device() != "cpu":
             return paddle.nn.SyncBatchNorm.convert_sync_batchnorm(layer)
         for name, child in layer.named_children():
             layer.add_sublayer(name, cls.convert_sync_batchnorm(child))

@@ -6,10 +6,12 @@ from typing import Any
 
 from paddle import Tensor
 
-from ... import _checks, _paddle
+from ... import _checks
 from ..._errors import ArgumentValueError
 from ..._ops import sparse_block
 from ..._ops.sparse_conv import Kind, NeighbourMap
+from ..._paddle.amp import auto_cast
+from ..._paddle.tensors import dtype_of
 from .. import _sites
 from ._window import window_of
 
@@ -42,8 +44,8 @@ class Convolution:
         self._window = window_of(layout, kernel, *window)
         sites, values = _sites.unpack("x", x, [layout], depth * self._groups)
         self._sites = sites.beside(weight)
-        values, weight, bias = (_paddle.auto_cast("sparse_conv", value) for value in (values, weight, bias))
-        self.dtype = _checks.tensor("weight", weight, [_paddle.dtype_of(values)])
+        values, weight, bias = (auto_cast("sparse_conv", value) for value in (values, weight, bias))
+        self.dtype = _checks.tensor("weight", weight, [dtype_of(values)])
         if bias is not None:
             _checks.tensor("bias", bias, [self.dtype])
             _checks.shape("bias", bias, [self.channels], "weight")

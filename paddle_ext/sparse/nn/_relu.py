@@ -5,10 +5,10 @@ from __future__ import annotations
 import paddle
 from paddle import Tensor
 
-from ... import _paddle
 from ..._entry import graph_breaking
 from ..._ops import sparse_tensor as op
 from ..._paddle.stock import sparse_relu
+from ..._paddle.tensors import is_csr
 from .. import _sites
 
 
@@ -21,7 +21,7 @@ def relu(x: Tensor, name: str | None = None) -> Tensor:
         >>> paddle_ext.sparse.nn.functional.relu(x).values().tolist()
         [0.0, 2.0]
     """
-    if _paddle.is_csr(x):
+    if is_csr(x):
         return sparse_relu(x)
     sites, values = _sites.merged("x", x)
     return _sites.pack(sites, op.relu(values))

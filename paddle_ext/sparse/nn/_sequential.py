@@ -9,11 +9,14 @@ import paddle
 from paddle import Tensor
 from paddle.nn import Layer
 
-from ... import _checks, _paddle
+from ... import _checks
 from ..._entry import named
 from ..._errors import NotSparseError
 from ..._ops.sparse_block import Epilogue
 from ..._paddle import coo
+from ..._paddle.layers import has_hooks, layers_in_order, norm_state
+from ..._paddle.tensors import is_coo
+from ..._paddle.tracing import traced, untraced
 from .. import _sites
 from ._batch_norm import BatchNorm, SyncBatchNorm, widened
 from ._conv_layers import Conv2D, Conv2DTranspose, Conv3D, Conv3DTranspose, ConvLayer, SubmConv2D, SubmConv3D
@@ -33,19 +36,19 @@ def _fusable(layers: list[Layer]) -> int:
     """How many of the first layers one kernel can stand for. A subclass or a hook must see what passes between them."""
     count = 0
     for layer, kinds in zip(layers, _FUSED):
-        if type(layer) not in kinds or layer.training or _paddle.has_hooks(layer):
+        if type(layer) not in kinds or layer.training or has_hooks(layer):
             break
         count += 1
     if count < 2:
         return 0
-    norm = _paddle.norm_state(layers[1])
+    norm = norm_state(layers[1])
     return count if not norm.measures and norm.channels == layers[0].weight.shape[-1] else 0
 
 
 @named("Sequential")
 def _run_fused(x: Tensor, conv: ConvLayer, norm: BatchNorm, relu: ReLU | None = None) -> Tensor:
     call = conv._plan(x)
-    state = widened(_paddle.norm_state(norm), call.dtype)
+    state = widened(norm_state(norm), call.dtype)
     return call.run(Epilogue(state.weight, state.bias, state.mean, state.variance, state.epsilon, relu is not None))
 
 
@@ -66,12 +69,12 @@ def _run_dense(layer: Layer, x: Tensor) -> Tensor:
     sites, values = _unpacked(x)
     coo.stand_ins.set(values, True)
     try:
-        out = _paddle.traced(layer)(values)
+        out = traced(layer)(values)
     except NotSparseError:  # It holds no sparse layer, but calls sparse functions.
         out = None
     finally:
         coo.stand_ins.discard(values)
-    return _paddle.traced(layer)(x) if out is None else _repacked(layer, sites, values, out)
+    return traced(layer)(x) if out is None else _repacked(layer, sites, values, out)
 
 
 def _run(layers: list[Layer], x: Any) -> Any:
@@ -79,10 +82,10 @@ def _run(layers: list[Layer], x: Any) -> Any:
         count = _fusable(layers)
         if count:
             x = _run_fused(x, *layers[:count])
-        elif _paddle.is_coo(x) and not _is_sparse(layers[0]):
+        elif is_coo(x) and not _is_sparse(layers[0]):
             x = _run_dense(layers[0], x)
         else:
-            x = _paddle.traced(layers[0])(x)
+            x = traced(layers[0])(x)
         layers = layers[max(1, count) :]
     return x
 
@@ -101,7 +104,7 @@ class Sequential(paddle.nn.Sequential):
     """
 
     # Unlike our other entries it leaves `auto_cast` and errors alone, which are its layers' own.
-    @functools.partial(_paddle.untraced, captured=False)
+    @functools.partial(untraced, captured=False)
     def forward(self, input: Any) -> Any:
         """Once a layer has returned something that is not sparse, the later ones get that as it is."""
-        return _run(_paddle.layers_in_order(self), input)
+        return _run(layers_in_order(self), input)

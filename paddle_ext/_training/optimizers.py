@@ -10,12 +10,13 @@ import paddle
 from paddle import Tensor
 
 from .._ops.embedding_bag import RowGradient, can_descend, descend
-from .._parallel import exchange, sharded_gradients
+from .._paddle import autograd
+from .._paddle.stock import set_rows, take_rows
+from .._paddle.tensors import device_of, device_type, dtype_of, is_eager, replace_contents, wide_dtype
+from .._parallel import exchange
 from .._tables import gradients
 from .._tables.state import running
-from . import autograd
-from .stock import set_rows, take_rows
-from .tensors import device_of, device_type, dtype_of, is_eager, replace_contents, wide_dtype
+from . import sharded_gradients
 
 _Stock = Callable[..., Any]
 _Pairs = list[tuple[Tensor, Any]]

@@ -8,9 +8,9 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from . import _paddle
-from ._ops import batch_norm, kl_div, row_conv, sparse_conv, sparse_tensor
-from ._ops import embedding_bag as bag
+from .._paddle.tensors import eagerly_on, tensor_from
+from . import batch_norm, kl_div, row_conv, sparse_conv, sparse_tensor
+from . import embedding_bag as bag
 
 _Put = Callable[..., Tensor]
 
@@ -103,8 +103,8 @@ def run(device: str) -> None:
     for family in (_row_conv, _losses, _tables, _sparse):
         results = []
         for name in (device, "cpu"):
-            with _paddle.eagerly_on(name), paddle.enable_grad():
-                results.append([value.numpy() for value in family(_paddle.tensor_from)])
+            with eagerly_on(name), paddle.enable_grad():
+                results.append([value.numpy() for value in family(tensor_from)])
         for actual, expected in zip(*results):
             if actual.shape != expected.shape or not np.allclose(actual, expected, rtol=1e-4, atol=1e-5):
                 raise RuntimeError(f"{family.__name__.lstrip('_')} gave other results than on the CPU")

@@ -8,9 +8,10 @@ from typing import Any
 import paddle
 from paddle import Tensor
 
-from .. import _paddle
 from .._errors import ArgumentValueError
-from . import exchange, replication
+from .._paddle.tensors import wide_dtype
+from .._parallel import exchange
+from . import replication
 
 # Set on each sharded table that gets a gradient: whether every rank holds a table of its layer.
 _SHARDED = "_paddle_ext_sharded"
@@ -39,7 +40,7 @@ def marker() -> Tensor:
 
 
 def must_join(parameters: Sequence[Tensor], is_whole_list: bool = False) -> bool:
-    """Whether all ranks are now measuring gradients together. Replicas are stepped on all, so they say so too."""
+    """Whether every rank is now clipping or unscaling. A replicated parameter shows it, since every rank steps one."""
     if not _in_use:
         return False
     sharded = [getattr(parameter, _SHARDED) for parameter in parameters if _is_sharded(parameter)]
@@ -57,7 +58,7 @@ def must_join(parameters: Sequence[Tensor], is_whole_list: bool = False) -> bool
 
 def _joint_norm(gradients: Sequence[Tensor], order: float) -> Tensor:
     """Of all ranks' gradients, with the same bits on each."""
-    own = [paddle.linalg.norm(gradient.astype(_paddle.wide_dtype(gradient)).flatten(), order) for gradient in gradients]
+    own = [paddle.linalg.norm(gradient.astype(wide_dtype(gradient)).flatten(), order) for gradient in gradients]
     norms = paddle.stack([paddle.zeros([], "float64"), *(norm.astype("float64") for norm in own)])
     by_rank = exchange.all_gather(paddle.linalg.norm(norms, order).reshape([1])).flatten()
     return paddle.linalg.norm(by_rank, order).reshape([1]).astype("float32")

@@ -4,21 +4,21 @@ from __future__ import annotations
 
 import itertools
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import paddle
 from paddle import Tensor
 
-from .. import _paddle
 from .._errors import ArgumentValueError
 from .._ops import embedding_bag as op
 from .._ops.embedding_bag import RowGradient
 from .._paddle import autograd
 from .._paddle.stock import widen
-from .._tables import gradients, end_of_backward
+from .._paddle.tensors import as_dtype, dtype_of, is_eager, wide_dtype
+from .._parallel import exchange
+from .._tables import end_of_backward, gradients
 from .._tables.state import find_state, running, state_of
-from . import exchange
 
 # Set where a table's `no_sync` is ours, and not the user's. Unlike the table's state, its copies keep it.
 _TAKEN = "_paddle_ext_taken_from_reducer"
@@ -51,7 +51,7 @@ class Replicas:
                 running.current.replicas.add(self)
 
         for out in paddle.utils.flatten(outputs):
-            if _paddle.is_eager(out) and not out.stop_gradient and not out.is_leaf:
+            if is_eager(out) and not out.stop_gradient and not out.is_leaf:
                 out.register_hook(join)
 
     def average(self, touched: dict[int, RowGradient], reached_by_other_ops: set[int]) -> None:
@@ -85,15 +85,15 @@ class Replicas:
         share = widen(paddle.zeros_like(table) if dense is None else dense.contiguous()) / self._group.nranks
         paddle.distributed.all_reduce(share, group=self._group)
         state_of(table).cleared = False
-        autograd.set_gradient(table, _paddle.as_dtype(share, _paddle.dtype_of(table)))
+        autograd.set_gradient(table, as_dtype(share, dtype_of(table)))
 
     def _average_rows(self, table: Tensor, own: RowGradient | None, counts: list[int]) -> RowGradient:
         rows = paddle.zeros([max(counts)], "int64")
-        values = paddle.zeros([max(counts), table.shape[1]], _paddle.wide_dtype(table))
+        values = paddle.zeros([max(counts), table.shape[1]], wide_dtype(table))
         if own:
             rows[: own.rows.shape[0]], values[: own.rows.shape[0]] = own.rows, widen(own.values)
         rows, values = (exchange.all_gather(padded, self._group) for padded in (rows, values))
-        values = _paddle.as_dtype(values, _paddle.dtype_of(table))
+        values = as_dtype(values, dtype_of(table))
         parts = [RowGradient(rows[rank, :count], values[rank, :count]) for rank, count in enumerate(counts) if count]
         return op.sum_rows(table, parts, 1 / self._group.nranks)
 
@@ -115,3 +115,20 @@ def replicate(model: paddle.nn.Layer, tables: Sequence[Tensor], group: Any) -> N
         if not table.stop_gradient:
             gradients.watch(table)
     model.register_forward_post_hook(lambda _layer, _inputs, outputs: replicas.join_when_reached(outputs))
+
+
+class _NoReducer:
+    """DataParallel insists on a parameter to reduce, and a model may have only tables."""
+
+    def prepare_for_backward(self, outputs: Any) -> None:
+        pass
+
+
+def init_reducer(stock: Callable[..., None], self: Any) -> None:
+    """It runs after the first broadcast, which `no_sync` would have skipped if set earlier."""
+    ours = [layer for layer in self.sublayers() if hasattr(layer, "_self_synchronised_tables")]
+    replicate(self, [table for layer in ours for table in layer._self_synchronised_tables()], self.group)
+    if ours and all(getattr(weight, "no_sync", False) or not weight.trainable for weight in self.parameters()):
+        self._reducer = _NoReducer()
+    else:
+        stock(self)

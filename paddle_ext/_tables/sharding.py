@@ -10,13 +10,13 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from .. import _paddle
 from .._errors import ArgumentValueError, Refusal
 from .._ops.embedding_bag import Bags, Layout
-from .._tables.fused import FusedOptimizer
-from .._tables.lookup import Lookup
-from .._tables.state import BackwardPass
-from .exchange import all_gather, exchange, rank, world_size
+from .._paddle.tensors import as_dtype
+from .._parallel.exchange import all_gather, exchange, rank, world_size
+from .fused import FusedOptimizer
+from .lookup import Lookup
+from .state import BackwardPass
 
 # What each rank tells the others of its batch.
 _REFUSED, _NO_WEIGHTS, _CONSTANT_WEIGHTS, _TRAINED_WEIGHTS = range(4)
@@ -151,13 +151,13 @@ class ShardedLookup:
                 weights=None if weights is None else self.received.by_column(weights),
             )
             self.lookup = Lookup(self.tables, joined, self.trains, self.fused)
-            out = _paddle.as_dtype(self.lookup.forward(), self.wide).flatten()
+            out = as_dtype(self.lookup.forward(), self.wide).flatten()
             outs = _Pieces(np.array(self.batches)[:, None] * self.widths[me]).by_row(out)
 
         # Columns travel transposed on this side, so that each feature's are one piece.
         blocks = [_transposed(block, batch) for block in exchange(outs, self.order)]
         out = self._columns().by_column(blocks).reshape([sum(self.dims), batch]).T
-        return _paddle.as_dtype(out.contiguous(), self.dtype)
+        return as_dtype(out.contiguous(), self.dtype)
 
     def _columns(self) -> _Pieces:
         return _Pieces(self.owned * np.array(self.dims) * self.lengths.shape[1])
@@ -165,15 +165,13 @@ class ShardedLookup:
     def backward(self, current: BackwardPass, out_grad: Tensor, scale: float, for_weights: bool) -> Tensor | None:
         if self.fused and current.asked is None:
             current.fused.setdefault(self.fused, [])  # A rank with no table has its say in skipping a step.
-        blocks = self._columns().by_row(_paddle.as_dtype(out_grad, self.wide).T.flatten())
+        blocks = self._columns().by_row(as_dtype(out_grad, self.wide).T.flatten())
         upstream = exchange([_transposed(block, width) for block, width in zip(blocks, self.widths)], self.number)
         weights_grads = [paddle.empty([0], self.wide)] * self.ranks
         if self.lookup:
             joined = paddle.concat(upstream).reshape([sum(self.batches), self.widths[rank()]])
             # The tables see all batches, so they average. Each rank's weights belong to its own loss alone.
-            weights_grad = self.lookup.backward(
-                current, _paddle.as_dtype(joined, self.dtype), scale / self.ranks, for_weights
-            )
+            weights_grad = self.lookup.backward(current, as_dtype(joined, self.dtype), scale / self.ranks, for_weights)
             if for_weights:
                 weights_grads = self.received.by_row(weights_grad)
         return self.sent.by_column(exchange(weights_grads, self.number)) if for_weights else None

@@ -1,0 +1,1 @@
+"""What joins our tables to Paddle's optimizers, clipping, scalers and DataParallel."""
