@@ -47,20 +47,16 @@ def as_bags(texts: list[np.ndarray]) -> tuple[Tensor, Tensor]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("file", nargs="?", type=Path)
-    parser.add_argument("--encoding", help="by default UTF-8; for example gbk, cp1252 or utf-16")
+    parser.add_argument("--encoding", default="utf-8-sig", help="by default UTF-8; for example gbk, cp1252 or utf-16")
     parser.add_argument("--label-column", help="its name in the header, or its number from 1")
     parser.add_argument("--text-column", help="likewise")
     parser.add_argument("--header", choices=["yes", "no"], help="whether the first row names columns given by number")
     parser.add_argument("--quotes", choices=["yes", "no"], help="whether a TSV's quotation marks enclose cells")
+    parser.add_argument("--quote-char", default='"', help="the character that encloses cells, if not a quotation mark")
     parser.add_argument("--epochs", type=int, default=4)
     options = parser.parse_args()
-    records = (
-        read_labelled_text(
-            options.file, options.encoding, options.label_column, options.text_column, options.header, options.quotes
-        )
-        if options.file
-        else wordnet()
-    )
+    layout = options.label_column, options.text_column, options.header, options.quotes, options.quote_char
+    records = read_labelled_text(options.file, options.encoding, *layout) if options.file else wordnet()
     classes, labels = np.unique([label for label, _ in records], return_inverse=True)
     if len(classes) < 2 or len(records) < 5:
         raise InputError(f"training needs two labels and five rows; there are {len(classes)} and {len(records)}")

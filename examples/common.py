@@ -20,6 +20,16 @@ class InputError(Exception):
     """A file that cannot be used. The message names the cause."""
 
 
+def read_text(path: Path, encoding: str) -> str:
+    try:
+        return path.read_text(encoding)
+    except (UnicodeError, LookupError) as error:
+        raise InputError(
+            f"{path} cannot be read as {encoding} text ({error}): pass its --encoding, such as gbk, cp1252 or utf-16. "
+            "A spreadsheet or an archive must first be saved as plain text or CSV"
+        ) from None
+
+
 def run(main: Callable[[], None]) -> None:
     paddle.seed(0)
     try:

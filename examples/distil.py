@@ -25,18 +25,10 @@ WORDNET = Path("/usr/share/wordnet/data.noun")
 VOCABULARY, LENGTH, BATCH = 2000, 32, 24
 
 
-def read_text(path: Path | None, encoding: str) -> str:
-    if path is None:
-        if not WORDNET.exists():
-            raise InputError(f"{WORDNET} is missing: run `make example-data`, or pass your own file")
-        return "\n".join(re.findall(r"\| (.*)", WORDNET.read_text()))
-    try:
-        text = path.read_text(encoding)
-    except (UnicodeError, LookupError) as error:
-        raise InputError(f"{path} cannot be read as {encoding}, so pass --encoding: {error}") from None
-    if "\0" in text:
-        raise InputError(f"{path} is not text in {encoding}, so pass --encoding")
-    return text
+def wordnet() -> str:
+    if not WORDNET.exists():
+        raise InputError(f"{WORDNET} is missing: run `make example-data`, or pass your own file")
+    return "\n".join(re.findall(r"\| (.*)", WORDNET.read_text()))
 
 
 def as_passages(text: str) -> np.ndarray:
@@ -95,7 +87,7 @@ def main() -> None:
     parser.add_argument("--share", type=float, default=0.03, help="of the text, that the students see")
     parser.add_argument("--steps", type=int, default=1000)
     options = parser.parse_args()
-    passages = as_passages(read_text(options.text, options.encoding))
+    passages = as_passages(common.read_text(options.text, options.encoding) if options.text else wordnet())
     held_out, known = np.split(passages, [min(1000, len(passages) // 10)])
     few, perplexities = known[: max(1, int(options.share * len(known)))], {}
 

@@ -8,7 +8,7 @@ import re
 import unicodedata
 from pathlib import Path
 
-from common import InputError
+from common import InputError, read_text
 
 SEPARATORS = {",": "commas", ";": "semicolons", "\t": "tabs", "|": "bars"}
 LABEL_NAMES = ("label", "labels", "class", "category", "target", "tag", "topic", "sentiment", "intent")
@@ -28,32 +28,19 @@ Rows = list[tuple[int, list[str]]]
 """Each row that is not empty, with the line it starts on."""
 
 
-def _decode(data: bytes, encoding: str | None) -> str:
-    if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")):
-        raise InputError("this is a spreadsheet or an archive, not text: save it as CSV")
-    advice = "pass its --encoding, such as gbk, cp1252 or utf-16"
-    try:
-        text = data.decode(encoding or "utf-8")
-    except LookupError:
-        raise InputError(f"--encoding {encoding} is not a known encoding") from None
-    except UnicodeError as error:
-        raise InputError(f"the text is not valid {encoding or 'UTF-8'} ({error}): {advice}") from None
-    if "\x00" in text.rstrip("\x00"):
-        raise InputError(f"the text holds NUL characters: {advice}")
-    return text.replace("\ufeff", "").rstrip("\x00\x1a")
-
-
 def _normalised(cell: str) -> str:
     return unicodedata.normalize("NFKC", cell).strip()
 
 
-def _split(text: str, separator: str, quoted: bool) -> Rows:
+def _split(text: str, separator: str, quote: str | None) -> Rows:
+    """With no `quote`, no character encloses a cell."""
     csv.field_size_limit(2**31 - 1)
-    unpadded = re.sub(rf'(?<=") +(?={re.escape(separator)}|\r|\n|\Z)', "", text) if quoted else text
+    unpadded = re.sub(rf"(?<={re.escape(quote)}) +(?={re.escape(separator)}|\n|\Z)", "", text) if quote else text
     reader = csv.reader(
-        io.StringIO(unpadded, newline=None),
+        io.StringIO(unpadded),
         delimiter=separator,
-        quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
+        quotechar=quote,
+        quoting=csv.QUOTE_MINIMAL if quote else csv.QUOTE_NONE,
         skipinitialspace=True,
         strict=True,
     )
@@ -70,14 +57,12 @@ def _split(text: str, separator: str, quoted: bool) -> Rows:
     return rows
 
 
-def _split_tabs(text: str, quotes: str | None) -> Rows:
+def _split_tabs(text: str, quote: str) -> Rows:
     """Tab-separated files are often written with no quoting, and then a quotation mark is just text."""
-    if quotes:
-        return _split(text, "\t", quotes == "yes")
     try:
-        rows = _split(text, "\t", quoted=True)
+        rows = _split(text, "\t", quote)
     except InputError:
-        return _split(text, "\t", quoted=False)
+        return _split(text, "\t", None)
     for line, cells in rows:
         if any("\n" in cell and "\t" in cell for cell in cells):
             raise InputError(
@@ -160,7 +145,7 @@ def _by_number(tables: dict[str, Rows], columns: list[int], header: str | None) 
 
 
 def _parse(
-    text: str, label_column: str | None, text_column: str | None, header: str | None, quotes: str | None
+    text: str, label_column: str | None, text_column: str | None, header: str | None, quotes: str | None, quote: str
 ) -> list[tuple[str, str]]:
     if not text.strip():
         raise InputError("the file is empty")
@@ -170,7 +155,10 @@ def _parse(
     tables, refusals = {}, []
     for separator in SEPARATORS:
         try:
-            rows = _split_tabs(text, quotes) if separator == "\t" else _split(text, separator, quotes != "no")
+            if separator == "\t" and not quotes:
+                rows = _split_tabs(text, quote)
+            else:
+                rows = _split(text, separator, None if quotes == "no" else quote)
         except InputError as error:
             refusals.append((text.count(separator), str(error)))
             continue
@@ -190,14 +178,20 @@ def _parse(
 
 def read_labelled_text(
     path: Path,
-    encoding: str | None = None,
+    encoding: str = "utf-8-sig",
     label_column: str | None = None,
     text_column: str | None = None,
     header: str | None = None,
     quotes: str | None = None,
+    quote_char: str = '"',
 ) -> list[tuple[str, str]]:
     """(label, text) for each row. Labels that differ only in letter case or a final full stop are the same."""
+    if len(quote_char) != 1 or quote_char in SEPARATORS or quote_char.isspace():
+        raise InputError(f"--quote-char must be one character, and no separator or space, got {quote_char!r}")
+    text = read_text(path, encoding).replace("\ufeff", "")  # Joined files have a byte-order mark at each join.
     try:
-        return _parse(_decode(path.read_bytes(), encoding), label_column, text_column, header, quotes)
+        return _parse(text, label_column, text_column, header, quotes, quote_char)
     except InputError as error:
-        raise InputError(f"{path}: {error}") from None
+        apostrophes = quote_char != "'" and re.search(r"(^|[,;\t|])'", text, re.MULTILINE)
+        advice = """. If apostrophes enclose its cells, pass --quote-char "'" first""" if apostrophes else ""
+        raise InputError(f"{path}: {error}{advice}") from None

@@ -5,6 +5,7 @@ A call gives the oracle's result or a clear error.
 
 import inspect
 import re
+from functools import partial
 
 import numpy as np
 import oracles
@@ -40,19 +41,27 @@ def test_an_internal_error_is_no_refusal(monkeypatch):
 @pytest.mark.parametrize(
     "sample", [s for s in SAMPLES if not s.op.startswith(("BatchNorm", "Sequential", "Quantized", "RowConv"))], ids=str
 )
-@fuzz()
-@given(data=st.data())
-def test_damaged_samples(sample, data):
-    arrays = sample.draw(np.random.default_rng(0), False)
-    name = data.draw(st.sampled_from(sorted(arrays)))
-    arrays[name] = damage(data, arrays[name])
-    inputs = {n: tensor(a, grad=n in sample.differentiable and a.dtype.kind == "f") for n, a in arrays.items()}
-    if (out := attempt(lambda: sample.call(**inputs))) is None:
-        return
-    out = out.values() if out.is_sparse() else out
-    close(out, sample.oracle(**arrays), 1e-5)
-    if not out.stop_gradient:
-        out.backward(paddle.ones_like(out))
+def test_damaged_samples(sample):
+    whole, refusals = sample.draw(np.random.default_rng(0), False), []
+
+    def is_accepted(arrays):
+        inputs = {n: tensor(a, grad=n in sample.differentiable and a.dtype.kind == "f") for n, a in arrays.items()}
+        if (out := attempt(lambda: sample.call(**inputs))) is None:
+            return False
+        out = out.values() if out.is_sparse() else out
+        close(out, sample.oracle(**arrays), 1e-5)
+        if not out.stop_gradient:
+            out.backward(paddle.ones_like(out))
+        return True
+
+    @fuzz()
+    @given(data=st.data())
+    def check(data):
+        name = data.draw(st.sampled_from(sorted(whole)))
+        refusals.append(not is_accepted(whole | {name: damage(data, whole[name])}))
+
+    check()
+    assert any(refusals) and is_accepted(whole)
 
 
 def junk():
@@ -153,10 +162,10 @@ def test_every_argument_meets_every_kind_of_junk(function, arguments, inputs):
     assert function(**valid) is not None
     passed_to_paddle = {"name", "weight_attr", "bias_attr", "dtype", "place", "name_scope", "options", "args", "kwargs"}
     for name in set(signature.parameters) - passed_to_paddle:
-        for value in values:
-            result = attempt(lambda: function(**{**valid, name: value}))  # noqa: B023
-            if result is not None and inputs:
-                attempt(lambda: result(*inputs))  # noqa: B023
+        results = [attempt(partial(function, **{**valid, name: value})) for value in values]
+        if inputs:
+            results = [None if layer is None else attempt(partial(layer, *inputs)) for layer in results]
+        assert any(result is None for result in results), f"{name} takes anything"
 
 
 @fuzz(5)

@@ -3,31 +3,60 @@ import paddle
 import pytest
 from helpers import bits, close, cloud, run_python, tensor
 from paddle.jit.sot.utils import strict_mode_guard
+from paddles_names import changed_since, located, snapshot
 
 import paddle_ext
 
 pytestmark = pytest.mark.usefixtures("stock")
-OWNERS = [paddle.nn, paddle.nn.functional, paddle.sparse, paddle.sparse.nn, paddle.sparse.nn.functional]
-OWNERS += [
-    paddle.optimizer.Optimizer,
-    paddle.nn.utils,
-    paddle.nn.ClipGradByValue,
-    paddle.DataParallel,
-    paddle.nn.KLDivLoss,
-]
 GRID = (2, 9, 10, 11)
+
+# Everything that importing the package replaces or adds, by its name within `paddle`.
+ADDED = ["nn.EmbeddingBag", "nn.RowConv", "nn.functional.embedding_bag", "nn.functional.row_conv"]
+WRAPPED = [
+    "DataParallel.init_reducer",
+    "amp.AmpScaler._unscale",
+    "amp.AmpScaler.scale",
+    "jit.sot.utils.paddle_api_config.break_graph_tensor_method",
+    "nn.ClipGradByGlobalNorm._dygraph_clip",
+    "nn.ClipGradByNorm._dygraph_clip",
+    "nn.SyncBatchNorm.convert_sync_batchnorm",
+    "nn.utils.clip_grad_norm_",
+    "optimizer.Adam.step",
+    "optimizer.Optimizer._apply_optimize",
+    *(f"optimizer.{name}._append_optimize_op" for name in ("SGD", "Adagrad", "Adam", "Momentum", "RMSProp", "Lamb")),
+    "pir.Block.kwargs",
+]
+ON_IMPORT = [*ADDED, *WRAPPED, "nn.functional.kl_div"]
+WITH_SPARSE = [
+    *(f"sparse.{name}" for name in ("add", "multiply", "sparse_coo_tensor", "subtract")),
+    *(f"sparse.nn.{name}" for name in paddle_ext.sparse.nn.__all__ if name != "functional"),
+    *(f"sparse.nn.functional.{name}" for name in paddle_ext.sparse.nn.functional.__all__),
+]
+
+
+def test_the_import_changes_only_the_listed_names():
+    code = f"""
+        from paddles_names import changed_since, located, snapshot
+        before = snapshot()
+        import paddle_ext
+        assert changed_since(before) == located({ON_IMPORT}), changed_since(before) ^ located({ON_IMPORT})
+        paddle_ext.unpatch()
+        assert not changed_since(before), changed_since(before)
+    """
+    run_python(code=code)
 
 
 def test_patch_and_unpatch_are_safe_to_repeat():
-    before = [dict(vars(owner)) for owner in OWNERS]
+    before = snapshot()
     for sparse in (False, True, True, False):
         paddle_ext.patch(sparse)
+    assert changed_since(before) == located([*ON_IMPORT, *WITH_SPARSE])
     assert paddle.nn.functional.kl_div is paddle_ext.nn.functional.kl_div and paddle.nn.RowConv is paddle_ext.nn.RowConv
     assert paddle.sparse.add is paddle_ext.sparse.add
     assert float(paddle.nn.KLDivLoss(log_target=True)(tensor([-1.0]), tensor([-float("inf")]))) == 0
     paddle_ext.unpatch()
     paddle_ext.unpatch()
-    assert [dict(vars(owner)) for owner in OWNERS] == before
+    assert not changed_since(before)
 
 
 def test_paddles_own_names_win(monkeypatch):
@@ -45,22 +74,17 @@ def test_the_patch_works_in_a_static_program():
     close(value, 4 * np.log(2))
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        "optimizer.LBFGS._gather_flat_grad",
-        "optimizer.Optimizer._apply_optimize",
-        "optimizer.Lamb._append_optimize_op",
-        "amp.AmpScaler._unscale",
-        "DataParallel.init_reducer",
-        "jit.sot.utils.paddle_api_config.break_graph_tensor_method",
-    ],
-)
-def test_a_paddle_without_a_name_that_we_wrap(name, monkeypatch):
-    monkeypatch.delattr(f"paddle.{name}")
+@pytest.mark.parametrize("name", WRAPPED)
+def test_a_paddle_without_a_name_that_we_wrap_gets_all_the_others(name, monkeypatch):
+    ((owner, attribute),) = located([name])
+    for holder in getattr(owner, "__mro__", [owner]):
+        if attribute in vars(holder):
+            monkeypatch.delattr(holder, attribute)
+    before = snapshot()
     paddle_ext.patch()
-    assert paddle.nn.functional.kl_div is paddle_ext.nn.functional.kl_div
+    assert changed_since(before) == located(ON_IMPORT) - {(owner, attribute)}
     paddle_ext.unpatch()
+    assert not changed_since(before)
 
 
 def test_the_old_static_programs():

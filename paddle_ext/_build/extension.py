@@ -106,7 +106,7 @@ class _BuildBindings(BuildExtension):
         """Runs the command that Paddle chose, unless the object file from the last build is up to date."""
         unit = Unit(Path(source), (*toolchain.default_compiler(), *first, *last))
         try:
-            shutil.copy(*toolchain.compile_units([unit], self.objects), target)
+            shutil.copy(toolchain.compile_units([unit], self.objects)[0], target)
         except BuildError as error:
             print(error, file=sys.stderr)
             raise CCompilerError(source) from error

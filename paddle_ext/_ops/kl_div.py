@@ -76,8 +76,6 @@ def _plus_infinity(condition: Tensor, loss: Tensor) -> Tensor:
 def _constant_label_twin(input: Tensor, label: Tensor, reduction: str, log_target: bool) -> Tensor:
     """As cheap as stock Paddle, whose kernel is right for probabilities."""
     log_q, target = widen(input), widen(label)
-    if log_target and reduction != "none" and (total := kl_div_moderate.total_from_logs(log_q, target)) is not None:
-        return total / {"sum": 1, "mean": math.prod(input.shape), "batchmean": input.shape[0]}[reduction]
     p = target.exp() if log_target else target
     if log_target and device_type(input) == "cpu":  # Elsewhere it is not worth four more kernels.
         p = p + target.isfinite().astype(p.dtype) * float(np.finfo("float32").tiny)  # An underflow is not a 0.

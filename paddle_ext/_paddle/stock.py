@@ -112,8 +112,7 @@ class Ranking(NamedTuple):
 
     @classmethod
     def of(cls, keys: Tensor) -> Ranking:
-        on_host = is_eager(keys) and keys.place.is_cpu_place()  # NumPy sorts three times as fast.
-        order = paddle.to_tensor(keys.numpy().argsort(), place=keys.place) if on_host else paddle.argsort(keys)
+        order = paddle.argsort(keys)
         ordered = paddle.gather(keys, order)
         previous = paddle.gather(ordered, (positions(size(keys)) - 1).clip(min=0))
         ranks = (ordered != previous).astype("int64").cumsum(0)
@@ -135,18 +134,8 @@ def stable_order(ranks: Tensor) -> Tensor:
     return paddle.argsort(ranks * size(ranks) + positions(size(ranks)))
 
 
-def _can_sum_as_embedding_grad(values: Tensor) -> bool:
-    """That kernel adds whole rows, several times as fast as a scatter, but has no gradient of its own."""
-    if not (is_eager(values) and values.stop_gradient and hasattr(paddle._C_ops, "embedding_grad")):
-        return False
-    return values.ndim == 2 and 0 not in values.shape and dtype_of(values) in ("float32", "float64")
-
-
 def sum_by(places: Tensor, values: Tensor, count: Any, onto: Tensor | None = None) -> Tensor:
     """out[places[i]] += values[i], into `count` rows that start as `onto`, or as zeros."""
-    if onto is None and _can_sum_as_embedding_grad(values):
-        like = paddle.empty([int(count), values.shape[1]], values.dtype)
-        return paddle._C_ops.embedding_grad(places, like, values, -1, False)
     if onto is None:
         onto = paddle.zeros([count, *values.shape[1:]], values.dtype)
         onto.stop_gradient = values.stop_gradient  # Paddle 2.6's backward needs a target with a gradient.
@@ -174,8 +163,6 @@ def count_up_to(values: Tensor, count: Any) -> Tensor:
 
 def search(ordered: Tensor, keys: Tensor) -> Tensor:
     """For each key, how many of `ordered` are less."""
-    if is_eager(keys):
-        return paddle.searchsorted(ordered, keys)
     values, places = distinct(paddle.concat([ordered, keys]))
     return paddle.gather(count_up_to(places[: size(ordered)] + 1, size(values)), places[size(ordered) :])
 

@@ -79,7 +79,7 @@ def _block(relu):
         out = oracles.batch_norm(convolve(indices, values, GRID, weight, bias)[1], scale, shift, mean, variance)
         return np.maximum(out, 0) if relu else out
 
-    # Half types round between the three; test_sparse_networks.py holds them to the bits of the three apart.
+    # Half types round between the three; test_sparse_sequential.py holds them to the bits of the three apart.
     differentiable, call = ("values", "weight", "bias", "scale", "shift"), partial(_call_block, models)
     return Sample("Sequential", "relu" if relu else "strided", draw, call, oracle, differentiable, half_precision=False)
 

@@ -81,8 +81,7 @@ class Lookup:
             self.ids, self.bag_of = paddle.gather(self.ids, places), paddle.gather(self.bag_of, places)
             self.weights = None if self.weights is None else paddle.gather(self.weights, places)
             self.lengths = count_of(self.bag_of, self.count)
-        all_short = is_eager(ids) and int(self.lengths.max()) <= _RUN
-        self._steps = [(self.bag_of, self.count)] if all_short else self._through_runs()
+        self._steps = self._through_runs()
 
     def _through_runs(self) -> list[tuple[Tensor, int]]:
         """Runs are counted from their bag's start, so its sum does not depend on the other bags."""
@@ -104,11 +103,8 @@ class Lookup:
     def _needs_runs_for_gradient(self, table: Tensor) -> bool:
         if table.stop_gradient or (is_eager(table) and not paddle.is_grad_enabled()):
             return False
-        if dtype_of(table) != wide_dtype(table):
-            return True
-        if is_eager(table):
-            return bool(np.bincount(self.ids.numpy()).max() > _RUN)
-        return not stock_only.get()  # Such a graph is for serving, where a sort would be waste.
+        is_for_serving = stock_only.get() and not is_eager(table)
+        return dtype_of(table) != wide_dtype(table) or not is_for_serving
 
     def reduce(self, values: Tensor) -> Tensor:
         if self.bags.scale_grad_by_freq and not values.stop_gradient:

@@ -38,9 +38,7 @@ def group_sites(indices: Tensor, grid: Sequence[int], order: Order = "first", dr
 
 def copy_if_ascending(indices: Tensor, grid: Sequence[int]) -> Tensor | None:
     """A short cut for eager indices, which are often sorted and distinct, and then need no grouping."""
-    if not kernels.can_run(indices):
-        return _copy_if_ascending_twin(indices, grid)
-    if not indices.place.is_cpu_place():
+    if not (kernels.can_run(indices) and indices.place.is_cpu_place()):
         return None
     (sites,) = kernels.call("sparse_ascending", indices, shape=list(grid))
     return sites if sites.ndim == 2 else None
@@ -52,14 +50,6 @@ def group_samples(indices: Tensor, batch: int) -> tuple[Tensor, Tensor]:
         return _group_samples_twin(indices, batch)
     members, offsets = kernels.constants(kernels.call("sparse_samples", indices, batch=batch))
     return members, offsets
-
-
-def _copy_if_ascending_twin(indices: Tensor, grid: Sequence[int]) -> Tensor | None:
-    try:
-        keys = np.ravel_multi_index(tuple(indices.numpy()), tuple(grid))
-    except ValueError:  # Grouping says which site is outside the grid.
-        return None
-    return indices.clone() if (keys[1:] > keys[:-1]).all() else None
 
 
 def _group_sites_twin(indices: Tensor, grid: Sequence[int], order: Order, drop_outside: bool) -> Groups:

@@ -137,13 +137,16 @@ def test_a_computed_table_gets_the_dense_gradient():
 
 @pytest.mark.parametrize("sparse", [False, True])
 def test_ids_changed_before_backward_raise(backend, sparse):
-    ids = tensor(IDS)
-    out = twins()[not sparse](ids)
+    ids, layer = tensor(IDS), twins()[not sparse]
+    (expected,) = paddle.grad(layer(ids).sum(), layer.weight)
+    out = layer(ids)
     ids.add_(tensor(1))
-    if backend == "composed" and not sparse:  # Its graph holds a copy.
-        return out.sum().backward()
-    with pytest.raises((RuntimeError, OSError), match=r"in ?place"):
+    if backend == "composed" and not sparse:  # Its graph holds a copy of the ids.
         out.sum().backward()
+        close(layer.weight.grad, expected)
+    else:
+        with pytest.raises((RuntimeError, OSError), match=r"in ?place"):
+            out.sum().backward()
 
 
 SHAPES = [(7, 3), (40, 37), (5, 16)]

@@ -83,7 +83,7 @@ def test_a_half_model_is_exported(rng, dtype, step, tmp_path):
 
 def test_half_types_work_with_no_library_at_all():
     code = """
-        import numpy as np, test_sparse_half_precision as tests
+        import numpy as np, sparse.test_sparse_half_precision as tests
         for dtype, step in (("float16", 2**-10), ("bfloat16", 2**-7)):
             rng = np.random.default_rng(0)
             tests.test_batch_norm_keeps_its_parameters_type(rng, dtype, step, False, "composed")

@@ -39,7 +39,7 @@ def separated(separator):
         CSV.replace("\n", "\r"),
         "Reviews, 2026\n\n" + CSV.replace("label,text", " Label , TEXT ") + ",\n\n",
         "sep=;\n" + separated(";"),
-        CSV + "LABEL,TEXT\n",
+        CSV + "\ufeffLABEL,TEXT\n",
         CSV.replace("pos,ok", "Pos.,ok").replace("très ", "très\xa0").replace('bon"', 'bon" '),
         'Review,id,Class\n"café, très bon",1,pos\n"two\nlines; ""quoted""",2,neg\nok,3,pos',
     ],
@@ -58,11 +58,15 @@ def test_another_encoding_is_asked_for_and_never_guessed(tmp_path, encoding):
 
 def test_columns_by_number_or_by_any_name(tmp_path):
     rows, expected = "1,好,a\n2,差,b\n3,好,c\n", [("好", "a"), ("差", "b"), ("好", "c")]
-    assert read_labelled_text(saved(tmp_path, rows), None, "2", "3") == expected
+    assert read_labelled_text(saved(tmp_path, rows), "utf-8", "2", "3") == expected
     path = saved(tmp_path, "id,情感（正负）,text\n" + rows)
-    assert read_labelled_text(path, None, "情感（正负）") == read_labelled_text(path, None, "2", "3", "yes") == expected
+    assert (
+        read_labelled_text(path, "utf-8", "情感（正负）")
+        == read_labelled_text(path, "utf-8", "2", "3", "yes")
+        == expected
+    )
     with pytest.raises(InputError, match="--header"):
-        read_labelled_text(path, None, "2", "3")
+        read_labelled_text(path, "utf-8", "2", "3")
 
 
 def test_quotation_marks_that_would_swallow_rows_of_a_tsv(tmp_path):
@@ -70,6 +74,15 @@ def test_quotation_marks_that_would_swallow_rows_of_a_tsv(tmp_path):
     with pytest.raises(InputError, match=r"line 3 .* --quotes"):
         read_labelled_text(path)
     assert len(read_labelled_text(path, quotes="no")) == 6 and len(read_labelled_text(path, quotes="yes")) == 3
+
+
+def test_cells_that_apostrophes_enclose(tmp_path):
+    path = saved(tmp_path, "Web;'Eins; zwei'\nWeb;\"Drei\" geht\nSport;'Wie geht''s'\nSport;Vier\n")
+    expected = [("web", "Eins; zwei"), ("web", '"Drei" geht'), ("sport", "Wie geht's"), ("sport", "Vier")]
+    assert read_labelled_text(path, quote_char="'") == expected
+    for quote_char in ('"', "", ";"):
+        with pytest.raises(InputError, match="--quote-char"):
+            read_labelled_text(path, quote_char=quote_char)
 
 
 def test_text_files_without_a_header_or_quoting_or_in_another_code_page(tmp_path):
@@ -87,7 +100,7 @@ def test_text_files_without_a_header_or_quoting_or_in_another_code_page(tmp_path
     ("data", "cause"),
     [
         ("", "empty"),
-        (b"PK\x03\x04", "spreadsheet"),
+        (b"PK\x03\x04\x14\x00\x08\x00\xb5\x55", "spreadsheet"),
         ("label,text\n好,非常好吃的饭菜\n".encode("gbk"), "--encoding"),
         ("label,text\n好,a\n差,b\n".encode("gbk"), "--encoding"),
         ("label,text\na,\n", "no row has any text"),
