@@ -61,12 +61,13 @@ class BuildOps(build_ext):
             stale.unlink()
         environment = users_environment() if PADDLE else dict(os.environ)
         tools = [entry for entry in sys.path if os.path.isabs(entry) and Path(entry) != ROOT]
-        imports = [sys.executable, "-c", "import sys; sys.path += sys.argv[1:]; import paddle", *tools]
+        python = [sys.executable, "-W", "ignore:No ccache found"]
+        imports = [*python, "-c", "import sys; sys.path += sys.argv[1:]; import paddle", *tools]
         if subprocess.run(imports, env=environment, check=False).returncode:  # As in an image built without a driver.
             self.warn("Paddle cannot be imported here, so the kernels will be built when paddle_ext is first imported")
             return
         places = map(str, (ROOT / "paddle_ext", target, ROOT / "build" / "objects"))
-        subprocess.run([sys.executable, "-c", BUILD, *places, *tools], env=environment, check=True)
+        subprocess.run([*python, "-c", BUILD, *places, *tools], env=environment, check=True)
 
     def get_outputs(self) -> list[str]:
         return []

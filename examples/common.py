@@ -5,12 +5,16 @@ from __future__ import annotations
 import re
 import sys
 import time
+import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import paddle
+
+with warnings.catch_warnings():
+    warnings.filterwarnings("ignore", "No ccache found")  # Importing Paddle looks for it, though nothing is compiled.
+    import paddle
 
 # Chinese and Japanese are written without spaces, so each of their characters counts as a word.
 WORD = re.compile(r"[\u3040-\u30ff\u4e00-\u9fff]|[^\W\u3040-\u30ff\u4e00-\u9fff]+")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -107,6 +108,7 @@ def main() -> None:
     ours = [step_time(build(True), loss_of) for _, build, loss_of, _ in results]
     # Stock Paddle gets the better of one thread, its default, and all.
     stock = []
+    warnings.filterwarnings("ignore", "When training")  # Stock's sparse BatchNorm warns at every training step.
     for threads in (1, paddle_ext.get_num_threads()):
         paddle.base.core.set_num_threads(threads)
         stock.append([step_time(build(False), loss_of) for _, build, loss_of, _ in results])

@@ -14,7 +14,7 @@ def snapshot():
     """The attributes of each of Paddle's modules, and of each class in them."""
     modules = [module for name, module in list(sys.modules.items()) if name.split(".")[0] == "paddle"]
     values = [value for module in modules for value in vars(module).values()]
-    classes = [value for value in values if isinstance(value, type) and "paddle" in str(value.__module__)]
+    classes = [value for value in values if isinstance(value, type) and "paddle" in repr(value)]
     return {owner: dict(vars(owner)) for owner in (*modules, *classes, paddle.Tensor)}
 
 

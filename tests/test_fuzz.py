@@ -165,7 +165,8 @@ def test_every_argument_meets_every_kind_of_junk(function, arguments, inputs):
         results = [attempt(partial(function, **{**valid, name: value})) for value in values]
         if inputs:
             results = [None if layer is None else attempt(partial(layer, *inputs)) for layer in results]
-        assert any(result is None for result in results), f"{name} takes anything"
+        has_no_effect = name == "key" or (function, name) == (sparse.nn.SyncBatchNorm, "data_format")
+        assert has_no_effect or any(result is None for result in results), f"{name} takes anything"
 
 
 @fuzz(5)

@@ -59,6 +59,7 @@ def test_forks_during_and_after_parallel_work():
     assert run_python(code=code).stdout == "0" * 12
 
 
+@pytest.mark.slow
 def test_many_forks_while_another_thread_frees_outputs():
     code = """
         import os, signal, threading
@@ -86,6 +87,7 @@ def test_live_outputs_of_varying_sizes_keep_their_values():
 
 
 @pytest.mark.parametrize("order", ["torch, paddle_ext", "paddle_ext, torch"])
+@pytest.mark.slow
 def test_torch_before_or_after_us(order):
     code = f"""
         import {order}, test_runtime
@@ -211,6 +213,7 @@ def test_without_a_compiler_there_is_one_warning(other_paddle, monkeypatch):
 
 
 @pytest.mark.parametrize("system", ["Darwin", "Windows"])
+@pytest.mark.slow
 def test_another_system_installs_with_no_compiler_and_runs_the_twins(system, tmp_path):
     source = tmp_path / "source"
     shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "build", "tests", "*.so", "*.egg-info"))

@@ -67,8 +67,8 @@ def defined_names(tree):
             yield from (line.targets[0].id for line in node.body if isinstance(line, ast.Assign))
 
 
-def test_private_paddle_names_and_version_branches_stay_in_one_package():
-    others = {name: tree for name, tree in MODULES.items() if not name.startswith("_paddle/")}
+def test_private_paddle_names_and_version_branches_stay_in_two_packages():
+    others = {name: tree for name, tree in MODULES.items() if not name.startswith(("_paddle/", "_training/"))}
     ours = {"_replace", "_asdict"}.union(*map(defined_names, others.values()))
     for name, tree in others.items():
         attributes = {node.attr for node in ast.walk(tree) if isinstance(node, ast.Attribute)}

@@ -119,6 +119,7 @@ OPS = [name.removeprefix(PREFIX) for name in sorted(kernels.library.schemas) if 
 
 @pytest.mark.xdist_group("bindings")
 @pytest.mark.parametrize("op", [op for op in OPS if op not in WITHOUT_KERNELS])
+@pytest.mark.slow
 def test_an_op_stays_within_its_inputs(op):
     calls, outcomes = valid_calls()[op], set()
     assert all(replay(op, *call, filler=1) is not None for call in calls)

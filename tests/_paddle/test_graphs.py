@@ -87,6 +87,7 @@ class Reusing(After):
 
 
 @pytest.mark.parametrize("op", OPS)
+@pytest.mark.slow
 def test_a_twin_in_the_default_predictor_leaves_its_input_alone(op, rng, tmp_path):
     model, x = Reusing(BEFORE["NCL"]()[0], OPS[op]), rng.standard_normal((1, WIDTH, WIDTH), np.float32)
     model.eval()
@@ -111,6 +112,7 @@ class Exported(paddle.nn.Layer):
     "sample", [s for s in SAMPLES if hasattr(sparse, s.op) or "2" in s.op or "Pool" in s.op], ids=str
 )
 @pytest.mark.parametrize("twin", [False, True])
+@pytest.mark.slow
 def test_a_sparse_op_is_exported_for_any_number_of_points(sample, twin, rng, tmp_path):
     def drawn(seed):
         arrays = sample.draw(np.random.default_rng(seed), False)

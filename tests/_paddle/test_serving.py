@@ -86,6 +86,7 @@ def assert_same(outputs, expected):
 
 
 @pytest.mark.xdist_group("serving")
+@pytest.mark.slow
 def test_the_default_predictor_runs_an_export_without_us(exported):
     directory, records = exported
     code = f"""
@@ -109,6 +110,7 @@ def test_the_default_predictor_runs_an_export_without_us(exported):
 
 
 @pytest.mark.xdist_group("serving")
+@pytest.mark.slow
 def test_onnx_runtime_gives_the_kernels_results(exported):
     directory, records = exported
     code = """

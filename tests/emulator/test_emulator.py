@@ -32,6 +32,7 @@ def program():
 
 @pytest.mark.xdist_group("compilers")
 @pytest.mark.parametrize("name", FAULTS)
+@pytest.mark.slow
 def test_a_planted_fault_is_caught(program, name):
     assert standalone.run(program, name, "sound") == ""
     assert FAULTS[name] in standalone.run(program, name, "faulty")

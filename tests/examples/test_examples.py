@@ -203,11 +203,15 @@ def scores(output):
     return [float(score) for score in re.findall(r"([\d.]+)%", output)]
 
 
+@pytest.mark.slow
 def test_demo(tmp_path):
-    found = scores(example("demo.py", cwd=tmp_path))
+    done = run_python(ROOT / "examples" / "demo.py", cwd=tmp_path)
+    found = scores(done.stdout)
+    assert "Warning" not in done.stderr
     assert len(found) == 6 and min(found[::2]) > 85 and max(found[1::2]) < 15
 
 
+@pytest.mark.slow
 def test_distil(tmp_path):
     """On the reference manual that comes with Python."""
     text = saved(tmp_path, "".join(pydoc_data.topics.topics.values()))
@@ -222,6 +226,7 @@ def test_distil_reads_the_same_words_however_they_are_encoded():
     np.testing.assert_array_equal(distil.as_passages(other), distil.as_passages(plain))
 
 
+@pytest.mark.slow
 def test_classify_text(tmp_path):
     rows = "".join(
         f"{label},thing {row} is {word}\n" for row in range(30) for label, word in (("a", "fine"), ("b", "bad"))
@@ -229,6 +234,7 @@ def test_classify_text(tmp_path):
     assert scores(example("classify_text.py", saved(tmp_path, rows), cwd=tmp_path))[1:] == [100] * 3
 
 
+@pytest.mark.slow
 def test_segment_cloud(tmp_path):
     ply = PlyData.read(io.BytesIO(cloud_files()[1]["binary.ply"]))
     ply["vertex"].data["intensity"][[3, 7]] = np.nan
@@ -239,6 +245,7 @@ def test_segment_cloud(tmp_path):
     assert (predicted == ply["vertex"]["label"]).mean() > 0.75
 
 
+@pytest.mark.slow
 def test_detect_cars(tmp_path):
     street = streets.scan(np.random.default_rng(5))
     np.save(tmp_path / "scan.npy", street.points - [0, 0, 1.7])
@@ -249,6 +256,7 @@ def test_detect_cars(tmp_path):
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.slow
 def test_recommend(ranks, tmp_path):
     launch = ("-m", "paddle.distributed.launch", "--nproc_per_node", ranks) if ranks > 1 else ()
     done = run_python(*launch, ROOT / "examples" / "recommend.py", cwd=tmp_path, timeout=200, **LOOPBACK)

@@ -11,7 +11,7 @@ from native import standalone
 
 from paddle_ext._build import cuda, extension, toolchain
 
-pytestmark = pytest.mark.xdist_group("compilers")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("compilers")]
 every_isa = pytest.mark.parametrize("isa", standalone.host_isas())
 needs_nvcc = pytest.mark.skipif(not cuda.find_nvcc(), reason="no nvcc: the CUDA kernels were not compiled")
 
