@@ -14,7 +14,6 @@ from . import sparse as our_sparse
 from ._entry import named
 from ._ops import kernels
 from ._paddle.replacing import find, own_kwargs, wrapped
-from ._training import optimizers, replication
 
 _ABSENT = object()
 _originals: dict[tuple[Any, str], Any] = {}
@@ -31,15 +30,6 @@ def _convert_sync_batchnorm(stock: Callable[..., Any], cls: type, layer: Any) ->
 
 # By name within `paddle`. Each takes the original, and then its arguments.
 _WRAPPERS: dict[str, Callable[..., Any]] = {
-    "optimizer.Optimizer._apply_optimize": optimizers.apply_optimize,
-    **{f"optimizer.{name}._append_optimize_op": optimizers.step_table for name in optimizers.TAKE_ROWS},
-    "optimizer.Adam.step": optimizers.adam_step,
-    "nn.ClipGradByNorm._dygraph_clip": optimizers.clip_by_norm,
-    "nn.ClipGradByGlobalNorm._dygraph_clip": optimizers.clip_by_norm,
-    "nn.utils.clip_grad_norm_": optimizers.clip_grad_norm,
-    "amp.AmpScaler.scale": optimizers.scale_loss,
-    "amp.AmpScaler._unscale": optimizers.unscale,
-    "DataParallel.init_reducer": replication.init_reducer,
     "nn.SyncBatchNorm.convert_sync_batchnorm": _convert_sync_batchnorm,
     "pir.Block.kwargs": own_kwargs,
 }
@@ -84,9 +74,8 @@ def patch(sparse: bool = False) -> None:
     """Makes Paddle's own names reach our operators. Importing the package calls it, and it is safe to repeat.
 
     It replaces `paddle.nn.functional.kl_div`, which `paddle.nn.KLDivLoss` then uses. It adds `EmbeddingBag`,
-    `RowConv`, `embedding_bag` and `row_conv` where Paddle has no such name. It wraps the optimizers, clipping and
-    DataParallel, so that they take or clearly refuse our row-sparse gradients. It lets default `to_static` read a
-    sparse tensor's values, on which it would otherwise fail.
+    `RowConv`, `embedding_bag` and `row_conv` where Paddle has no such name. It lets default `to_static`
+    read a sparse tensor's values, on which it would otherwise fail.
 
     Args:
         sparse: Also swap in the layers and functions of `paddle.sparse`. Call it before any

@@ -27,7 +27,8 @@ def tensor(value, dtype=None, grad=False):
 def array(value):
     """Any tensor, dense, row-sparse or of a half type, as a float64 array."""
     if value.is_selected_rows():
-        dense = np.zeros((value.value().get_selected_rows().height(), value.shape[1]))
+        height = value.table.shape[0] if hasattr(value, "table") else value.value().get_selected_rows().height()
+        dense = np.zeros((height, value.shape[1]))
         np.add.at(dense, value.rows(), array(paddle.to_tensor(value.numpy())))
         return dense
     return value.astype("float64").numpy()
@@ -58,6 +59,26 @@ def line(points, width=8, grad=False):
     values = tensor(np.array([[value] for _, value in points], np.float32).reshape(-1, 1), grad=grad)
     indices = np.array([[0, 0, 0, site] for site, _ in points], np.int64).reshape(-1, 4).T
     return coo(indices, values, [1, 1, 1, width], grad), values
+
+
+def ones_table(rows, dim=2, **options):
+    ones = paddle.nn.initializer.Constant(1)
+    return paddle_ext.nn.EmbeddingBag(rows, dim, "sum", weight_attr=ones, **{"sparse": True, **options})
+
+
+def ones_collection(tables=1, rows=3, **options):
+    ones = paddle.nn.initializer.Constant(1)
+    return paddle_ext.nn.EmbeddingBagCollection([(rows, 1)] * tables, weight_attr=ones, learning_rate=1.0, **options)
+
+
+def scaler_on_any_device(scale, enable=True):
+    """Paddle turns a GradScaler off on the CPU, though its kernels run there."""
+    place = mock.Mock(**{"is_gpu_place.return_value": True})
+    tracer = mock.Mock(_expected_place=place)
+    with mock.patch.object(sys.modules["paddle.amp.grad_scaler"], "_dygraph_tracer", lambda: tracer):
+        scaler = paddle.amp.GradScaler(enable, scale, use_dynamic_loss_scaling=False)
+    assert scaler.is_enable() == enable
+    return scaler
 
 
 def twins():

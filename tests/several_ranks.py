@@ -9,7 +9,9 @@ import paddle
 import paddle.distributed as dist
 import programs
 import pytest
-from helpers import array, close, cloud, coo, tensor
+from helpers import array, close, cloud, coo, scaler_on_any_device, tensor
+from paddle.distributed.fleet.utils.hybrid_parallel_util import fused_allreduce_gradients
+from paddle.nn.utils import clip_grad_norm_
 
 from paddle_ext import nn, sparse
 from paddle_ext._parallel import exchange
@@ -132,6 +134,11 @@ def sharding():
             for ours, theirs in zip(layer.weights, single.weights):
                 if ours is not None and theirs.grad is not None:
                     close(ours.grad, theirs.grad)
+        none = tensor(np.zeros(0, "int64")), tensor([0])
+        out = layer(*(map(tensor, bags(0, features)[0][:2]) if rank == 0 else none))
+        (0 * out).sum().backward()
+        layer.set_state_dict(single.state_dict())
+        assert out.shape[0] == (3 if rank == 0 else 0)
         ids, offsets, _ = bags(0, features)[rank]
         with pytest.raises(IndexError if rank == 1 else ValueError, match=r"the id 99|rank 1"):
             layer(tensor(ids * 0 + 99 * (rank == 1)), tensor(offsets))
@@ -173,9 +180,9 @@ def random_programs():
 
 
 class Headed(paddle.nn.Layer):
-    def __init__(self, shapes, shard):
+    def __init__(self, shapes, shard, fused=None):
         super().__init__()
-        self.tables = nn.EmbeddingBagCollection(shapes, shard=shard)
+        self.tables = nn.EmbeddingBagCollection(shapes, shard=shard, optimizer=fused, learning_rate=0.5)
         self.head = paddle.nn.Linear(sum(dim for _, dim in shapes), 2)
 
     def forward(self, ids, offsets, weights):
@@ -183,9 +190,9 @@ class Headed(paddle.nn.Layer):
 
 
 def sharded_clipping():
-    for shapes, by_function in itertools.product((SHAPES, SHAPES[:1]), (False, True)):
+    for shapes, by_function, fused in itertools.product((SHAPES, SHAPES[:1]), (False, True), (None, "sgd")):
         paddle.seed(0)
-        single, model = Headed(shapes, False), Headed(shapes, True)
+        single, model = Headed(shapes, False), Headed(shapes, True, fused)
         model.set_state_dict(single.state_dict())
         parallel = paddle.DataParallel(model)
         clip = None if by_function else paddle.nn.ClipGradByGlobalNorm(0.3)
@@ -195,12 +202,68 @@ def sharded_clipping():
             squares(parallel, batches[dist.get_rank()]).backward()
             (sum(squares(single, batch) for batch in batches) / len(batches)).backward()
             if by_function:
-                close(*(paddle.nn.utils.clip_grad_norm_(each.parameters(), 0.3) for each in (model, single)))
+                close(*(clip_grad_norm_(each.parameters(), 0.3) for each in (model, single)))
             for optimizer in optimizers:
                 optimizer.step()
                 optimizer.clear_grad()
         compare(model, single)
         assert not np.ptp(array(exchange.all_gather(model.head.weight.detach())), axis=0).any()
+
+
+def sharded_scaling():
+    """One rank's overflow skips the step on all, whoever holds the tables."""
+    for shapes, held in itertools.product((SHAPES, SHAPES[:1]), (False, True)):
+        paddle.seed(0)
+        single, model = Headed(shapes, False), Headed(shapes, True, "sgd")
+        model.set_state_dict(single.state_dict())
+        parallel, scaler = paddle.DataParallel(model), scaler_on_any_device(32.0)
+        ours = paddle.optimizer.SGD(0.5, (model if held else model.head).parameters())
+        theirs = paddle.optimizer.SGD(0.5, single.parameters())
+        for seed, overflows in enumerate([False, True, False]):
+            batches = bags(seed, len(shapes))
+            out = model.tables(*map(tensor, batches[dist.get_rank()]))
+            extra = out.sum() * (np.inf if overflows and dist.get_rank() == 1 else 0)
+            scaler.scale(squares(parallel, batches[dist.get_rank()]) / 50 + extra).backward()
+            scaler.step(ours)
+            ours.clear_grad()
+            if not overflows:
+                (sum(squares(single, batch) for batch in batches) / len(batches) / 50).backward()
+                theirs.step()
+                theirs.clear_grad()
+        compare(model, single)
+
+
+def no_sync():
+    """Rank r makes r + 1 passes that are not exchanged. In the last round, rank 0 touches no row."""
+    rank, ranks = dist.get_rank(), dist.get_world_size()
+    layer = nn.EmbeddingBag(7, 1, "sum", sparse=True, padding_idx=6)
+    parallel = paddle.DataParallel(layer)
+    for by_fleet, first in ((False, 0), (True, 0), (True, 1)):
+        with parallel.no_sync():
+            for _ in range(rank + 1):
+                parallel(tensor([[rank if rank >= first else 6]])).sum().backward()
+        if by_fleet:
+            fused_allreduce_gradients(layer.parameters(), None)
+        else:
+            parallel(tensor([[6]])).sum().backward()
+            assert layer.weight.grad.rows() == list(range(ranks))
+        close(array(layer.weight.grad)[:, 0], [(row + 1) / ranks * (first <= row < ranks) for row in range(7)])
+        layer.clear_gradients()
+
+
+def a_plain_parameter_in_a_model_that_is_older_than_the_wrappers():
+    class Plain(paddle.nn.Layer):
+        def __init__(self):
+            super().__init__()
+            self.table = self.create_parameter([3, 1])
+
+        def forward(self, ids):
+            return nn.functional.embedding_bag(ids, self.table, sparse=True)
+
+    model, ranks = Plain(), dist.get_world_size()
+    parallel = paddle.DataParallel(model)
+    parallel(tensor([[dist.get_rank()]])).sum().backward()
+    close(model.table.grad[:, 0], [(row < ranks) / ranks for row in range(3)])
 
 
 def sharded_seeds_and_order():
@@ -231,12 +294,15 @@ def join(batches, tables):
 def main():
     dist.init_parallel_env()
     for check in (
+        a_plain_parameter_in_a_model_that_is_older_than_the_wrappers,
         data_parallel,
+        no_sync,
         tables_used_differently,
         random_programs,
         sync_batch_norm,
         sharding,
         sharded_clipping,
+        sharded_scaling,
         sharded_seeds_and_order,
     ):
         paddle.seed(dist.get_rank())

@@ -13,17 +13,8 @@ GRID = (2, 9, 10, 11)
 # Everything that importing the package replaces or adds, by its name within `paddle`.
 ADDED = ["nn.EmbeddingBag", "nn.RowConv", "nn.functional.embedding_bag", "nn.functional.row_conv"]
 WRAPPED = [
-    "DataParallel.init_reducer",
-    "amp.AmpScaler._unscale",
-    "amp.AmpScaler.scale",
     "jit.sot.utils.paddle_api_config.break_graph_tensor_method",
-    "nn.ClipGradByGlobalNorm._dygraph_clip",
-    "nn.ClipGradByNorm._dygraph_clip",
     "nn.SyncBatchNorm.convert_sync_batchnorm",
-    "nn.utils.clip_grad_norm_",
-    "optimizer.Adam.step",
-    "optimizer.Optimizer._apply_optimize",
-    *(f"optimizer.{name}._append_optimize_op" for name in ("SGD", "Adagrad", "Adam", "Momentum", "RMSProp", "Lamb")),
     "pir.Block.kwargs",
 ]
 ON_IMPORT = [*ADDED, *WRAPPED, "nn.functional.kl_div"]

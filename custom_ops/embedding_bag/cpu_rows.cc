@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "core/cpu/math.h"
+#include "core/cpu/scratch.h"
 #include "embedding_bag/by_row.h"
 #include "embedding_bag/optimizers.h"
 #include "embedding_bag/update.h"
@@ -46,17 +47,20 @@ class RowGradients {
     }
   }
 
+  int64_t scratch_size() const { return lesser(kGroupUses, uses.touched_rows) * table.dim; }
+
   // Calls visit(group, rows, gradients), where `gradients` is [group.rows, dim]. If `visit` writes to those
   // rows of a `target` shaped like the table, they are fetched while their gradients are summed.
   template <class Visit>
-  void for_each_group(const S* target, const Visit& visit) const {
+  void for_each_group(ThreadScratch<T>& scratch, const S* target, const Visit& visit) const {
     parallel_blocks(uses.groups.size(), 4, [&](int64_t begin, int64_t end) {
       uint32_t rows[kGroupUses];
-      const Buffer<T> gradients(lesser(kGroupUses, uses.touched_rows) * table.dim);
-      for (int64_t index = begin; index < end; ++index) {
-        compute(uses.groups[index], target, rows, gradients.data());
-        visit(uses.groups[index], rows, gradients.data());
-      }
+      scratch.borrow([&](T* gradients) {
+        for (int64_t index = begin; index < end; ++index) {
+          compute(uses.groups[index], target, rows, gradients);
+          visit(uses.groups[index], rows, gradients);
+        }
+      });
     });
   }
 
@@ -145,6 +149,39 @@ class RowGradients {
   const Upstream<S>& upstream_;
   const Buffer<Source> sources_;
   bool has_winners_ = false;
+};
+
+// Does all that can fail for the wanted tables, so that an update changes all of them or none.
+template <class S>
+class SortedTables {
+ public:
+  template <class Wanted>
+  SortedTables(const Upstream<S>& upstream, const Wanted& is_wanted) : bags_(upstream.problem.bags) {
+    check_all_ids(upstream.problem);
+    readers_ = readers_by_table(upstream.problem);
+    tables = std::vector<std::optional<RowGradients<S>>>(readers_.size());
+    for_tables(bags_, readers_, [&](int64_t t) {
+      if (is_wanted(t)) tables[t].emplace(upstream, t, readers_[t]);
+    });
+    int64_t largest = 0;
+    for (const auto& table : tables) largest = greater(largest, table ? table->scratch_size() : 0);
+    scratch_.emplace(largest);
+  }
+
+  // Calls body(t, gradients, scratch) for each wanted table.
+  template <class Body>
+  void each(const Body& body) {
+    for_tables(bags_, readers_, [&](int64_t t) {
+      if (tables[t]) body(t, *tables[t], *scratch_);
+    });
+  }
+
+  std::vector<std::optional<RowGradients<S>>> tables;
+
+ private:
+  const Bags& bags_;
+  std::vector<Readers> readers_;
+  std::optional<ThreadScratch<Wide<S>>> scratch_;
 };
 
 constexpr int kRowsAhead = 32;
@@ -272,29 +309,26 @@ void kernel(Target, const embedding_bag::DenseBackward<S>& args) {
     const RowGradients<S> gradients(args.upstream, t, readers[t]);
     const int64_t dim = gradients.table.dim;
     parallel_zero(grad, gradients.table.rows * dim);
-    gradients.for_each_group(grad, [&](const RowGroup& group, const uint32_t* rows, const Wide<S>* values) {
-      for (int64_t i = 0; i < group.rows; ++i) narrow_into(grad + rows[i] * dim, values + i * dim, dim);
-    });
+    ThreadScratch<Wide<S>> scratch(gradients.scratch_size());
+    gradients.for_each_group(scratch, grad,
+                             [&](const RowGroup& group, const uint32_t* rows, const Wide<S>* values) {
+                               for (int64_t i = 0; i < group.rows; ++i)
+                                 narrow_into(grad + rows[i] * dim, values + i * dim, dim);
+                             });
   }
 }
 
 template <class S>
 void kernel(Target, const embedding_bag::RowsBackward<S>& args) {
-  const Problem<S>& p = args.upstream.problem;
-  check_all_ids(p);
-  const std::vector<Readers> readers = readers_by_table(p);
-  std::vector<std::optional<RowGradients<S>>> gradients(readers.size());
-  std::vector<int64_t> counts(readers.size());
-  for_tables(p.bags, readers, [&](int64_t t) {
-    gradients[t].emplace(args.upstream, t, readers[t]);
-    counts[t] = gradients[t]->uses.touched_rows;
-  });
-  std::vector<RowsOutput<S>> outputs(readers.size());
+  SortedTables<S> sorted(args.upstream, [](int64_t) { return true; });
+  std::vector<int64_t> counts;
+  for (const auto& gradients : sorted.tables) counts.push_back(gradients->uses.touched_rows);
+  std::vector<RowsOutput<S>> outputs(counts.size());
   args.reserve(args.context, counts.data(), outputs.data());
-  for_tables(p.bags, readers, [&](int64_t t) {
-    const int64_t dim = gradients[t]->table.dim;
-    gradients[t]->for_each_group(
-        nullptr, [&](const RowGroup& group, const uint32_t* rows, const Wide<S>* values) {
+  sorted.each([&](int64_t t, const RowGradients<S>& gradients, auto& scratch) {
+    const int64_t dim = gradients.table.dim;
+    gradients.for_each_group(
+        scratch, nullptr, [&](const RowGroup& group, const uint32_t* rows, const Wide<S>* values) {
           std::copy_n(rows, group.rows, outputs[t].rows + group.rows_before);
           narrow_into(outputs[t].values + group.rows_before * dim, values, group.rows * dim);
         });
@@ -303,15 +337,11 @@ void kernel(Target, const embedding_bag::RowsBackward<S>& args) {
 
 template <class S>
 void kernel(Target, const embedding_bag::FusedUpdate<S>& args) {
-  const Problem<S>& p = args.upstream.problem;
-  check_all_ids(p);
-  const std::vector<Readers> readers = readers_by_table(p);
-  for_tables(p.bags, readers, [&](int64_t t) {
+  SortedTables<S> sorted(args.upstream, [&](int64_t t) { return !args.steps[t].frozen; });
+  sorted.each([&](int64_t t, const RowGradients<S>& gradients, auto& scratch) {
     const TableStep<Wide<S>>& own = args.steps[t];
-    if (own.frozen) return;
-    const RowGradients<S> gradients(args.upstream, t, readers[t]);
     gradients.for_each_group(
-        gradients.table.data, [&](const RowGroup& group, const uint32_t* rows, Wide<S>* values) {
+        scratch, gradients.table.data, [&](const RowGroup& group, const uint32_t* rows, Wide<S>* values) {
           Optimizers::with(args.optimizer, [&](auto rule) {
             const auto now = rule.schedule(own.learning_rate, args.betas, uint64_t(*own.steps) + 1);
             update_rows<decltype(rule)>(gradients.table, own, now, rows, group.rows, values);

@@ -2,7 +2,6 @@
 #include "embedding_bag/batch.h"
 #include "embedding_bag/optimizers.h"
 #include "paddle/phi/core/dense_tensor.h"
-#include "paddle/phi/core/selected_rows.h"
 
 namespace paddle_ext::embedding_bag {
 namespace {
@@ -45,15 +44,6 @@ struct DescentAttributes {
   template <class Visit>
   void each(Visit visit) {
     visit("learning_rate", learning_rate);
-  }
-};
-
-struct SelectedRowsAttributes {
-  int64_t height;
-
-  template <class Visit>
-  void each(Visit visit) {
-    visit("height", height);
   }
 };
 
@@ -164,19 +154,6 @@ Tensors descend(const DescentAttributes& attributes, const Tensor& weight, const
   return nothing;
 }
 
-// Fills `target`, which Python made: an op cannot output SelectedRows, and setting them from Python is slow.
-Tensors fill_selected_rows(const SelectedRowsAttributes& attributes, const Tensor& target, const Tensor& rows,
-                           const Tensor& values) {
-  if (!target.is_selected_rows()) fail(Error::kType, "target must be SelectedRows");
-  const int64_t count = shape_like(values, "values", {kAny, kAny})[0];
-  const int64_t* ids = kCpu.data<int64_t>(rows, "rows", {count});
-  auto* selected = static_cast<phi::SelectedRows*>(target.impl().get());
-  selected->mutable_rows()->assign(ids, ids + count);
-  selected->set_height(attributes.height);
-  *selected->mutable_value() = *static_cast<const phi::DenseTensor*>(values.impl().get());
-  return {kCpu.empty({1}, DType::BOOL)};
-}
-
 const std::string kTables = paddle::Vec("Weights");
 
 const Registration step_op({"embedding_bag_step",
@@ -191,11 +168,6 @@ const Registration touched_op({"embedding_bag_touched_rows",
 
 const Registration descend_op(
     {"embedding_bag_descend", {"Weight", "Rows", "Values"}, {"Nothing"}, binding<kName, descend>()});
-
-const Registration selected_rows_op({"embedding_bag_selected_rows",
-                                     {"Target", "Rows", "Values"},
-                                     {"Nothing"},
-                                     binding<kName, fill_selected_rows>()});
 
 }  // namespace
 }  // namespace paddle_ext::embedding_bag

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
+import numpy as np
 import paddle
 from paddle import Tensor
 from paddle.nn import Layer
@@ -97,13 +98,38 @@ class LayerWithTypedBuffers(Layer):
         for key, buffer in typed.items():
             self._buffers[key] = self._transform(buffer, device, self._buffer_dtype(key), blocking)
 
-    def _state_dict_impl(self, *args: Any, **kwargs: Any) -> Any:
+    def _state_dict_impl(
+        self,
+        destination: Any = None,
+        include_sublayers: bool = True,
+        structured_name_prefix: str = "",
+        include_non_persistable_buffer: bool = False,
+        use_hook: bool = True,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
         always = self._non_persistable_buffer_names_set
         self._non_persistable_buffer_names_set = always | self._unsaved_buffers()
         try:
-            return super()._state_dict_impl(*args, **kwargs)
+            options = include_sublayers, structured_name_prefix, include_non_persistable_buffer, use_hook
+            state = super()._state_dict_impl(destination, *options, *args, **kwargs)
         finally:
             self._non_persistable_buffer_names_set = always
+        if not (use_hook or include_non_persistable_buffer) and paddle.in_dynamic_mode():  # `set_state_dict` is asking.
+            for key, buffer in self._buffers.items():
+                if self._buffer_dtype(key) == "int64" and structured_name_prefix + key in state:
+                    state[structured_name_prefix + key] = _Counter(buffer)
+        return state
+
+
+class _Counter:
+    """Loads a count from any type of number, since a moving average of checkpoints makes it a real one."""
+
+    def __init__(self, buffer: Tensor) -> None:
+        self._buffer, self.name, self.shape = buffer, buffer.name, buffer.shape
+
+    def set_value(self, value: Any) -> None:
+        self._buffer.set_value(np.rint(np.array(value, "float64")).astype("int64"))
 
 
 class NormState(NamedTuple):

@@ -36,3 +36,15 @@ def find(path: str) -> tuple[Any, str]:
     except AttributeError:
         return None, name
     return operator.attrgetter(owner)(paddle), name
+
+
+def wrap(path: str, wrapper: Callable[..., Any]) -> None:
+    owner, name = find(path)
+    setattr(owner, name, wrapped(getattr(owner, name), wrapper))
+
+
+def inner_cell(path: str) -> Any:
+    """Where a decorated function keeps the one that it calls, or None."""
+    outer = getattr(*find(path), None)
+    cells = getattr(outer, "__closure__", None) or ()
+    return next((cell for cell in cells if cell.cell_contents is getattr(outer, "__wrapped__", None)), None)

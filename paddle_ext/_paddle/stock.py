@@ -6,7 +6,9 @@ Graphs get only ops that paddle2onnx converts, which rules out searchsorted, ind
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+import operator
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import paddle
@@ -16,7 +18,7 @@ from paddle.sparse.binary import add, multiply, subtract
 from paddle.sparse.nn.functional.activation import relu
 
 from .serving import may_meet_onednn, rearranged
-from .tensors import as_dtype, dtype_of, is_eager, moved_to, wide_dtype
+from .tensors import as_dtype, copy_of, dtype_of, is_eager, moved_to, wide_dtype
 from .version import PADDLE_VERSION
 
 # Paddle's own, whatever `patch` has put in their public places.
@@ -176,17 +178,54 @@ def take_rows(table: Tensor, rows: Tensor) -> Tensor:
     return paddle._C_ops.embedding(rows, table, -1, False)  # The public function refuses a height that is unknown.
 
 
+def row_writer(table: Tensor, rows: Tensor, values: Tensor) -> Callable[[], Any]:
+    """A call of Paddle's C++ that sets rows of an eager table. The CPU's scatter has no kernels for half types."""
+    # Otherwise Paddle would move the table to them.
+    rows, values = moved_to(rows, table.place), moved_to(as_dtype(values, dtype_of(table)).detach(), table.place)
+    if dtype_of(table) == wide_dtype(table):
+        return functools.partial(paddle._C_ops.scatter_, table.detach(), rows, values, True)
+    return functools.partial(paddle._C_ops.index_put_, table.detach(), [rows], values, False)
+
+
+def contents_writer(target: Tensor, source: Tensor) -> Callable[[], Any]:
+    """A call of Paddle's C++ that makes `target` hold what `source` does."""
+    return functools.partial(source._share_underline_tensor_to, target)
+
+
+def write_together(writers: Iterable[Callable[[], Any]]) -> None:
+    """Prepares them all, and then runs them with no Python in between, where a signal handler could run or raise."""
+    list(map(operator.methodcaller("__call__"), list(writers)))
+
+
 @paddle.no_grad()
 def set_rows(table: Tensor, rows: Tensor, values: Tensor) -> None:
-    """In place. On the CPU, scatter is the faster, but has no kernels for half types."""
-    values, frozen = as_dtype(values, dtype_of(table)), table.stop_gradient
+    """In place."""
     if not is_eager(table):
-        paddle.assign(paddle.scatter(table, rows, values), table)
+        frozen = table.stop_gradient
+        paddle.assign(paddle.scatter(table, rows, as_dtype(values, dtype_of(table))), table)
         table.stop_gradient = frozen
-        return
-    # Otherwise Paddle would move the table to them.
-    rows, values = moved_to(rows, table.place), moved_to(values, table.place)
-    if rows.shape[0] and dtype_of(table) == wide_dtype(table):
-        table.detach().scatter_(rows, values)
     elif rows.shape[0]:
-        table.detach().index_put_((rows,), values)
+        row_writer(table, rows, values)()
+
+
+class GatheredRows:
+    """Copies of some rows of a table and of its optimizer's state, so that a step that fails changes none of them."""
+
+    def __init__(self, rows: Tensor) -> None:
+        self._rows = rows
+        self._copies: list[tuple[Tensor, Tensor, bool]] = []
+
+    def of(self, whole: Tensor, by_row: bool = True) -> Tensor:
+        """A state that is not `by_row`, such as a count of steps, is copied whole."""
+        if not by_row:
+            part = copy_of(whole)
+        else:
+            part = take_rows(whole, self._rows) if whole.ndim == 2 else whole.gather(moved_to(self._rows, whole.place))
+        self._copies.append((whole, part, by_row))
+        return part
+
+    def writers(self) -> list[Callable[[], Any]]:
+        return [
+            row_writer(whole, self._rows, part) if by_row else contents_writer(whole, part)
+            for whole, part, by_row in self._copies
+        ]

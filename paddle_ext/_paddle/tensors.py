@@ -12,7 +12,7 @@ import paddle
 from paddle import Tensor
 from paddle.base import core
 from paddle.base.data_feeder import convert_dtype
-from paddle.base.framework import _current_expected_place, _dygraph_place_guard, _get_paddle_place
+from paddle.base.framework import EagerParamBase, _current_expected_place, _dygraph_place_guard, _get_paddle_place
 
 _GRAPH_VALUES = (paddle.static.Variable, getattr(paddle.pir, "Value", paddle.static.Variable))
 _EagerTensor = core.eager.Tensor
@@ -164,22 +164,25 @@ def declare_write(value: Tensor) -> None:
     value._bump_inplace_version()
 
 
-def blank_selected_rows(like: Tensor) -> Tensor:
-    """SelectedRows is Paddle's row-sparse gradient: some of a table's row numbers, and a row of values for each."""
-    return core.eager.Tensor(like.dtype, [], "", core.VarDesc.VarType.SELECTED_ROWS, False)
+def copy_of(value: Tensor) -> Tensor:
+    """On the value's own device, which need not be the current one."""
+    return value._copy_to(value.place, True)
 
 
-def selected_rows(rows: Tensor, values: Tensor, height: int) -> Tensor:
-    target = blank_selected_rows(values)
-    selected = target.value().get_selected_rows()
-    selected.set_rows(rows.tolist())
-    selected.set_height(height)
-    selected.get_tensor()._share_data_with(values.value().get_tensor())
-    return target
+def shares_memory(a: Any, b: Tensor) -> bool:
+    return is_eager(a) and is_initialized(a) and bool(a._is_shared_buffer_with(b))
+
+
+def plain_parameter(parameter: Tensor) -> Tensor:
+    """One of Paddle's own class, with the same memory, name and settings."""
+    plain = EagerParamBase([1], parameter.dtype, name=parameter.name, trainable=parameter.trainable)
+    vars(plain).update(vars(parameter))
+    replace_contents(plain, parameter)
+    return plain
 
 
 def selected_values(selected: Tensor) -> Tensor:
-    """The rows of values that some SelectedRows hold, not copied."""
+    """The values in SelectedRows, which is the gradient of Paddle's own sparse Embedding. They are not copied."""
     return selected._get_tensor_from_selected_rows()
 
 

@@ -1,1 +1,1 @@
-"""Training tables by their touched rows. A table's gradient is settled once, when the backward pass ends."""
+"""Training tables by their touched rows. The rows belong to the table, and Paddle only ever holds a dense gradient."""

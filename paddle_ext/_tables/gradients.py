@@ -1,88 +1,134 @@
-"""A table's `.grad`: adding rows to it, reading it, and making it dense. Its rows are sorted, and each appears once."""
+"""A table's gradient: adding rows to it, reading it as rows, and making it dense."""
 
 from __future__ import annotations
 
 import warnings
-import weakref
 from collections.abc import Sequence
-from typing import Any
 
+import numpy as np
 import paddle
 from paddle import Tensor
 
 from .._ops import embedding_bag as op
-from .._ops.embedding_bag import RowGradient
-from .._paddle import autograd
+from .._ops.embedding_bag import RowGradient, Use
+from .._paddle.autograd import held_gradient, set_gradient
 from .._paddle.stock import set_rows, take_rows, widen
-from .._paddle.tensors import moved_to, selected_values
-from .._paddle.weak_tensor_map import WeakTensorMap
-from .state import BackwardPass, find_state, running, state_of
-
-_rows: WeakTensorMap[RowGradient] = WeakTensorMap()
+from .._paddle.tensors import as_dtype, dtype_of, moved_to, selected_values
+from .state import TableState, lock, state_of
 
 
-def as_selected_rows(table: Tensor, gradient: RowGradient) -> Tensor:
-    selected = op.selected_rows(gradient, table.shape[0])
-    _rows.set(selected, gradient)
-    return selected
+def rows_by_table(uses: list[Use]) -> list[tuple[Tensor, RowGradient]]:
+    """The sum of the uses' gradients, for each trained table that they touch."""
+    found: dict[int, tuple[Tensor, list[RowGradient]]] = {}
+    for use in op.join_uses(uses):
+        for table, rows in zip(use.lookup.tables, use.lookup.row_gradients(use.out_grad, use.scale)):
+            if rows and not table.stop_gradient:
+                found.setdefault(id(table), (table, []))[1].append(rows)
+    return [(table, op.merge_rows(table, parts)) for table, parts in found.values()]
 
 
-def rows_of(gradient: Tensor | None) -> RowGradient | None:
-    """For what `read` and `as_selected_rows` return."""
-    return _rows.get(gradient)
-
-
-def add_to_dense(table: Tensor, dense: Tensor | None, gradient: RowGradient) -> Tensor:
-    """In place, where it can be. None stands for zeros."""
-    rows, values = gradient
-    if dense is None:
-        dense = moved_to(paddle.zeros_like(table), table.place)
-    else:
-        dense = dense.contiguous()
-        values = widen(take_rows(dense, rows)) + widen(values)
-    set_rows(dense, rows, values)
+def as_dense(table: Tensor, gradient: RowGradient | None, onto: Tensor | None = None) -> Tensor:
+    """The rows, added to zeros or, in place where it can be, to `onto`."""
+    dense = moved_to(paddle.zeros_like(table), table.place) if onto is None else onto.contiguous()
+    if gradient:
+        rows, values = gradient
+        set_rows(dense, rows, values if onto is None else widen(take_rows(dense, rows)) + widen(values))
+        if state_of(table).fused():
+            state_of(table).touched.append(rows)
     return dense
 
 
-def _parts(table: Tensor, selected: Tensor) -> list[RowGradient]:
-    """The parts of the row-sparse gradient that Paddle holds, which a stock op or the user may have replaced."""
-    parts, values = state_of(table).parts, selected_values(selected)
-    if parts and parts[-1].values.data_ptr() == values.data_ptr():
-        return parts
-    rows = paddle.to_tensor(selected.rows(), "int64", paddle.CPUPlace())
-    return [op.sum_rows(table, [RowGradient(rows, values)])]
+def as_rows(table: Tensor, dense: Tensor | None) -> RowGradient | None:
+    """For a fused table: the rows that lookups touched, and any others whose gradient is not zero."""
+    if dense is None:
+        return None
+    values = widen(dense).numpy()
+    rows = np.unique(np.concatenate([np.flatnonzero(values.any(1)), *(r.numpy() for r in state_of(table).touched)]))
+    listed = paddle.to_tensor(rows, "int64", paddle.CPUPlace())
+    return RowGradient(listed, as_dtype(take_rows(dense, listed), dtype_of(table))) if rows.size else None
 
 
-def _store(table: Tensor, parts: list[RowGradient]) -> Tensor:
-    state_of(table).parts = parts
-    selected = as_selected_rows(table, parts[-1])
-    autograd.set_gradient(table, selected)
-    return selected
+def add(table: Tensor, gradient: RowGradient) -> None:
+    state = state_of(table)
+    with lock:
+        _count_writes(table, state)
+        state.parts.append(gradient)
+        # Merging at every batch would take quadratic time, and never merging would take unbounded memory.
+        if len(state.parts) > 1 and sum(part.rows.shape[0] for part in state.parts[1:]) > table.shape[0]:
+            state.parts = [op.merge_rows(table, state.parts)]
 
 
-def store(table: Tensor, gradient: RowGradient) -> None:
-    _store(table, [gradient])
+def rows_of(table: Tensor) -> RowGradient | None:
+    """The whole gradient, if it is row-sparse. After None, Paddle holds the whole gradient, if there is one."""
+    state = state_of(table)
+    with lock:
+        if fused := state.fused():
+            fused.deliver()
+        _count_writes(table, state)
+        held = held_gradient(table)
+        if held is not None and held.is_selected_rows():  # Paddle's own sparse Embedding also used the table.
+            if rows := held.rows():
+                listed = paddle.to_tensor(rows, "int64", paddle.CPUPlace())
+                state.parts.append(op.sum_rows(table, [RowGradient(listed, selected_values(held))]))
+            set_gradient(table, held := None)
+        if len(state.parts) > 1:
+            state.parts = [op.merge_rows(table, state.parts)]
+        if state.parts and held is not None:
+            _store_dense(table, as_dense(table, state.parts[0], held))
+        return state.parts[0] if state.parts else None
 
 
-def read(table: Tensor) -> Tensor | None:
-    """The whole gradient."""
-    held = autograd.held_gradient(table)
-    if held is None or not held.is_selected_rows() or not is_watched(table):
-        return held
-    parts = _parts(table, held)
-    if parts is not state_of(table).parts or len(parts) > 1:
-        return _store(table, [op.merge_rows(table, parts)])
-    _rows.set(held, parts[0])
-    return held
+def make_dense(table: Tensor, user: str | None) -> Tensor | None:
+    """From now until it is cleared, Paddle holds the gradient. The warning names `user`, if there is one."""
+    with lock:
+        if rows := rows_of(table):
+            if user:
+                warn_of_dense(user, [table])
+            _store_dense(table, dense_copy(table, rows))
+        return held_gradient(table)
 
 
-def make_dense(table: Tensor) -> Tensor | None:
-    held = read(table)
-    if rows := rows_of(held):
-        held = add_to_dense(table, None, rows)
-        state_of(table).parts = []
-        autograd.set_gradient(table, held)
-    return held
+def dense_copy(table: Tensor, gradient: RowGradient) -> Tensor:
+    """Of what `rows_of` gave. Once a copy has been lent, it is always that one."""
+    if not (lent := state_of(table).lent):
+        return as_dense(table, gradient)
+    for copy in lent:
+        set_rows(copy, *gradient)
+    return lent[0]
+
+
+def _store_dense(table: Tensor, dense: Tensor) -> None:
+    state = state_of(table)
+    set_gradient(table, dense)
+    state.parts, state.lent = [], None
+    if (view := state.view()) is not None:
+        view.become(dense)
+
+
+def _count_writes(table: Tensor, state: TableState) -> None:
+    """A lent copy that was written to becomes the gradient. Its bytes tell, since Paddle does not count every write."""
+
+    def are_equal(a: Tensor, b: Tensor) -> bool:
+        return bool(a.numpy().tobytes() == b.numpy().tobytes())
+
+    if state.lent and not are_equal(*state.lent):
+        (written, before), state.lent = state.lent, None
+        if not are_equal(before, as_dense(table, op.merge_rows(table, state.parts))):
+            raise RuntimeError(f"{table.name}: a view of its gradient was written to, but the gradient had changed")
+        held = held_gradient(table)
+        _store_dense(table, written if held is None else written.add_(held))
+
+
+def clear(table: Tensor) -> None:
+    state = state_of(table)
+    with lock:
+        if (view := state.view()) is not None:
+            view.leave_table()
+        if fused := state.fused():
+            fused.drop(table)
+        state.parts, state.touched, state.lent, state.view = [], [], None, lambda: None
+        if held_gradient(table) is not None:
+            set_gradient(table, None)
 
 
 def warn_of_dense(user: str, tables: Sequence[Tensor]) -> None:
@@ -94,95 +140,5 @@ def warn_of_dense(user: str, tables: Sequence[Tensor]) -> None:
         warnings.warn(
             f"paddle_ext: {user} cannot take a row-sparse gradient (from sparse=True or a collection), so it gets a "
             f"dense one for {', '.join(table.name for table in new):.200}. That costs as much as the whole table.",
-            stacklevel=3,
+            stacklevel=4,
         )
-
-
-def forget(table: Tensor) -> None:
-    """The gradient is about to be cleared."""
-    if state := find_state(table):
-        state.parts, state.cleared = [], True
-
-
-def prepare_to_assign(table: Tensor) -> None:
-    """Paddle copies into the gradient that is there, whatever its kind."""
-    if state := find_state(table):
-        state.parts, state.cleared = [], False
-        held = autograd.held_gradient(table)
-        if held is not None and held.is_selected_rows():
-            autograd.set_gradient(table, None)
-
-
-def is_watched(table: Tensor) -> bool:
-    state = find_state(table)
-    return state is not None and state.anchor is not None
-
-
-def watch(table: Tensor) -> Tensor:
-    """Prepares a trainable leaf for row-sparse gradients, and returns its anchor."""
-    state = state_of(table)
-    if state.anchor is None:
-        state.anchor = paddle.to_tensor(0.0, place=paddle.CPUPlace(), stop_gradient=False)
-        reference = weakref.ref(table)
-        table.register_hook(lambda gradient: _before_another_op_adds(reference(), gradient))
-    return state.anchor
-
-
-def _before_another_op_adds(table: Tensor | None, gradient: Tensor | None) -> None:
-    """Paddle adds a dense gradient to a row-sparse one wrongly, and would see only the last part."""
-    current = running.current
-    if table is None or gradient is None or current is None or current.asked is not None:
-        return
-    held = read(table) if gradient.is_selected_rows() else make_dense(table)
-    if held is not None and not held.is_selected_rows() and not held.is_contiguous():
-        autograd.set_gradient(table, held.contiguous())
-    state = state_of(table)
-    state.cleared = False
-    current.reached_by_other_ops.add(id(table))
-    if state.replicas:
-        current.replicas.add(state.replicas)
-
-
-class _Deliver(paddle.autograd.PyLayer):
-    @staticmethod
-    def forward(ctx: Any, gradients: list[RowGradient], *tables: Tensor) -> Tensor:
-        ctx.gradients = tuple(as_selected_rows(*pair) for pair in zip(tables, gradients))
-        return paddle.to_tensor(0.0, place=paddle.CPUPlace())
-
-    @staticmethod
-    def backward(ctx: Any, _: Tensor) -> Any:
-        return ctx.gradients
-
-
-def add(new: list[tuple[Tensor, RowGradient]]) -> None:
-    """Adds rows to some tables' gradients. They go through autograd, so that the tables' hooks see them."""
-    if not new:
-        return
-    tables = [table for table, _ in new]
-    earlier = [None if state_of(table).cleared else autograd.held_gradient(table) for table in tables]
-    for table in tables:
-        autograd.set_gradient(table, None)
-    with paddle.enable_grad(), running.during(BackwardPass(asked=set())):
-        _Deliver.apply([gradient for _, gradient in new], *tables).backward()
-    for (table, gradient), held in zip(new, earlier):
-        state_of(table).cleared = False
-        _accumulate(table, held, gradient.rows)
-
-
-def _accumulate(table: Tensor, earlier: Tensor | None, rows: Tensor) -> None:
-    arrived = autograd.held_gradient(table)
-    parts = _parts(table, earlier) if earlier is not None and earlier.is_selected_rows() else []
-    dense = None if parts else earlier
-    if arrived is not None and arrived.is_selected_rows():
-        parts = [*parts, RowGradient(rows, selected_values(arrived))]
-    elif arrived is not None:  # A hook made it dense.
-        dense = arrived if dense is None else dense + arrived
-    if dense is not None:
-        state_of(table).parts = []
-        autograd.set_gradient(table, add_to_dense(table, dense, op.merge_rows(table, parts)) if parts else dense)
-    elif sum(part.rows.shape[0] for part in parts[1:]) > table.shape[0]:
-        _store(table, [op.merge_rows(table, parts)])
-    elif parts:
-        state_of(table).parts = parts  # Merging at every batch would take quadratic time.
-        if arrived is None:
-            _store(table, parts)

@@ -2,41 +2,41 @@
 
 from __future__ import annotations
 
-from typing import Any, Protocol
+import functools
+import weakref
+from typing import Protocol
 
 import paddle
 from paddle import Tensor
 
 from .._ops import embedding_bag as op
-from .._ops.embedding_bag import Bags, Use
-from .._paddle.py_layer import refuse_second_backward, refuse_second_derivative
-from .._paddle.tensors import is_eager
-from . import end_of_backward, gradients, versions
+from .._ops.embedding_bag import Bags, RowGradient, Use
+from .._paddle.amp import without_auto_cast
+from .._paddle.autograd import detour, view_of
+from .._paddle.tensors import dtype_of
+from . import gradients, versions
 from .fused import FusedOptimizer
-from .state import BackwardPass, running, state_of
+from .state import BackwardPass, lock, running, state_of
 
-
-def can_take_rows(table: Tensor) -> bool:
-    """Rows cannot flow on through another op, nor through DataParallel's reducer."""
-    end_of_backward.install()  # Now, in case this is the first run of a block that a backward pass will recompute.
-    if not (is_eager(table) and paddle.is_grad_enabled() and table.is_leaf and not table.stop_gradient):
-        return False
-    state = state_of(table)
-    return state.replicas is not None or not state.under_data_parallel
+_links: weakref.WeakSet[_Link] = weakref.WeakSet()
 
 
 class Pass(Protocol):
+    tables: list[Tensor]
+    bags: Bags
+    trains: bool
+
     def forward(self) -> Tensor: ...
 
-    def backward(self, current: BackwardPass, out_grad: Tensor, scale: float, for_weights: bool) -> Tensor | None:
-        """Records the tables' gradients times `scale`, and returns the per-sample weights'."""
+    def backward(self, out_grad: Tensor, scale: float, for_weights: bool) -> tuple[Use | None, Tensor | None]:
+        """What gives the tables' gradients times `scale`, and the per-sample weights' gradient."""
 
 
 class Lookup:
     """One forward pass through some tables, kept for its backward pass."""
 
-    def __init__(self, tables: list[Tensor], bags: Bags, trains: bool, fused: FusedOptimizer | None) -> None:
-        self.tables, self.bags, self.fused = tables, bags, fused
+    def __init__(self, tables: list[Tensor], bags: Bags, trains: bool) -> None:
+        self.tables, self.bags = tables, bags
         self.trains = trains and not all(table.stop_gradient for table in tables)
 
     def forward(self) -> Tensor:
@@ -45,43 +45,95 @@ class Lookup:
         self.check_unchanged = versions.guard(self.tables, self.bags)
         return out
 
-    def backward(self, current: BackwardPass, out_grad: Tensor, scale: float, for_weights: bool) -> Tensor | None:
+    def backward(self, out_grad: Tensor, scale: float, for_weights: bool) -> tuple[Use | None, Tensor | None]:
         self.check_unchanged()
-        if self.trains and self.fused and current.asked is None:
-            current.fused.setdefault(self.fused, []).append(Use(self.saved, out_grad, scale))
-        elif self.trains and (current.asked is None or not current.asked.isdisjoint(map(id, self.tables))):
-            current.uses.append(Use(self.saved, out_grad, scale))
-            current.replicas.update(filter(None, (state_of(table).replicas for table in self.tables)))
-        return self.saved.weights_gradient(out_grad) if for_weights else None
+        use = Use(self.saved, out_grad, scale) if self.trains else None
+        return use, self.saved.weights_gradient(out_grad) if for_weights else None
 
 
-class _Differentiable(paddle.autograd.PyLayer):
-    @staticmethod
-    def forward(ctx: Any, lookup: Pass, weights: Tensor | None, *anchors: Tensor) -> Tensor:
-        ctx.lookup, ctx.for_weights, ctx.anchors = lookup, weights is not None, len(anchors)
-        return lookup.forward()
+@functools.cache
+def _zero(dtype: str = "float32") -> Tensor:
+    return paddle.to_tensor(0.0, dtype, paddle.CPUPlace())
 
-    @staticmethod
-    def backward(ctx: Any, out_grad: Tensor) -> Any:
-        refuse_second_derivative("embedding_bag")
-        if running.current is None:
+
+class _Link:
+    """A lookup's place in autograd. `anchor` is a leaf that stands for the tables, which get no gradient from Paddle.
+
+    A table that has hooks is the exception. They are code that we do not know, so Paddle brings them a dense gradient.
+    """
+
+    def __init__(self, lookup: Pass, fused: FusedOptimizer | None) -> None:
+        self.lookup: Pass | None = lookup
+        self.fused, self.tables, self.anchor = fused, lookup.tables, _zero().detach()
+        self.anchor.stop_gradient = False
+        self.hooked = [t for t in self.tables if lookup.trains and state_of(t).hooks and not t.stop_gradient]
+        weights = lookup.bags.weights
+        self.for_weights = weights is not None and not weights.stop_gradient
+        self.handed_on: dict[int | None, Tensor | None] = {}  # By a hooked table's `id`, and the weights' under None.
+
+    def attach(self, out: Tensor, weights: Tensor | None) -> Tensor:
+        sources = {id(table): table for table in self.hooked} | ({None: weights} if self.for_weights else {})
+        links = [detour(value, _zero(), functools.partial(self._hand_on, key)) for key, value in sources.items()]
+        joined = paddle.add_n([self.anchor, *links]) if links else self.anchor
+        if dtype_of(out) != "float32":  # Paddle casts a gradient to its source's type, before any hook sees it.
+            joined = detour(joined, _zero(dtype_of(out)), lambda _: _zero())
+        # The view comes last, so that the user's hooks on the output run before ours.
+        return view_of(detour(joined, out, functools.partial(without_auto_cast, self._backward)))
+
+    def _hand_on(self, key: int | None, _: Tensor) -> Tensor | None:
+        return self.handed_on.pop(key)
+
+    def _backward(self, out_grad: Tensor) -> Tensor:
+        current, lookup = running.current, self.lookup
+        if current is None:
             raise RuntimeError("embedding_bag: with sparse=True, use Tensor.backward, autograd.backward or paddle.grad")
-        weights_grad = ctx.lookup.backward(running.current, out_grad, 1.0, ctx.for_weights)
-        nothing = (None,) * ctx.anchors
-        return (weights_grad, *nothing) if ctx.for_weights else nothing
+        if current.creates_graph:
+            raise NotImplementedError("embedding_bag: there is no second derivative, so create_graph must be False")
+        if lookup is None:
+            raise RuntimeError("embedding_bag: a second backward pass needs retain_graph=True in the first")
+        if not current.keeps_graph:
+            self.lookup = None
+        with paddle.no_grad():
+            use, self.handed_on[None] = lookup.backward(out_grad, 1.0, self.for_weights)
+            self._record(current, [use] if use else [])
+        return _zero(dtype_of(out_grad))
+
+    def _record(self, current: BackwardPass, uses: list[Use]) -> None:
+        if self.hooked:
+            touched = {id(table): (table, rows) for table, rows in gradients.rows_by_table(uses)}
+            for table in self.hooked:
+                self.handed_on[id(table)] = for_hooks(table, touched.pop(id(table), (table, None))[1])
+            uses = [op.as_use(table, [rows]) for table, rows in touched.values()]
+        if current.asked is not None:
+            current.uses += [] if current.asked.isdisjoint(map(id, self.tables)) else uses
+        elif self.fused:  # A rank that holds no table is listed too, since it has a say in skipping a step.
+            current.fused.setdefault(self.fused, []).extend(uses)
+        else:
+            current.uses += uses
+            current.replicas.update(filter(None, (state_of(table).replicas for table in self.tables)))
 
 
-def attach(lookup: Pass, weights: Tensor | None, tables: list[Tensor], *more_anchors: Tensor) -> Tensor:
-    """Runs a lookup under autograd."""
-    end_of_backward.install()
-    anchors = [gradients.watch(table) for table in tables if not table.stop_gradient]
-    trained_weights = None if weights is None or weights.stop_gradient else weights
-    out = _Differentiable.apply(lookup, trained_weights, *anchors, *more_anchors)
-    return refuse_second_backward("embedding_bag with sparse=True, or a collection", out, lookup)
+def for_hooks(table: Tensor, rows: RowGradient | None) -> Tensor:
+    gradients.warn_of_dense("a hook on the table", [table])
+    return gradients.as_dense(table, rows)
 
 
-def look_up(tables: list[Tensor], bags: Bags, trains: bool = True, fused: FusedOptimizer | None = None) -> Tensor:
-    return attach(Lookup(tables, bags, trains and paddle.is_grad_enabled(), fused), bags.weights, tables)
+def anchors_of(asked: set[int]) -> list[Tensor]:
+    """Of the lookups, still in some graph, in any table whose `id` is given."""
+    with lock:
+        return [link.anchor for link in _links if link.lookup and not asked.isdisjoint(map(id, link.tables))]
+
+
+def run(lookup: Pass, fused: FusedOptimizer | None = None) -> Tensor:
+    """Runs a lookup, under autograd if that is recording."""
+    with paddle.no_grad():
+        out = lookup.forward()
+    if not paddle.is_grad_enabled():
+        return out
+    link = _Link(lookup, fused)
+    with lock:
+        _links.add(link)
+    return link.attach(out, lookup.bags.weights)
 
 
 def look_up_and_rescale(table: Tensor, bags: Bags) -> Tensor:

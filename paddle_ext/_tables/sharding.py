@@ -11,12 +11,10 @@ import paddle
 from paddle import Tensor
 
 from .._errors import ArgumentValueError, Refusal
-from .._ops.embedding_bag import Bags, Layout
+from .._ops.embedding_bag import Bags, Layout, Use
 from .._paddle.tensors import as_dtype
 from .._parallel.exchange import all_gather, exchange, rank, world_size
-from .fused import FusedOptimizer
 from .lookup import Lookup
-from .state import BackwardPass
 
 # What each rank tells the others of its batch.
 _REFUSED, _NO_WEIGHTS, _CONSTANT_WEIGHTS, _TRAINED_WEIGHTS = range(4)
@@ -113,14 +111,13 @@ class ShardedLookup:
         bags: Bags,
         tables: list[Tensor],
         trains: bool,
-        fused: FusedOptimizer | None,
         dims: list[int],
         owners: list[int],
         dtype: str,
         order: int,
     ) -> None:
         assert bags.offsets is not None
-        self.bags, self.tables, self.trains, self.fused, self.dtype = bags, tables, trains, fused, dtype
+        self.bags, self.tables, self.trains, self.dtype = bags, tables, trains, dtype
         self.order, self.number = order, next(_lookups)
         self.wide = "float64" if dtype == "float64" else "float32"
         self.ranks = world_size()
@@ -150,7 +147,7 @@ class ShardedLookup:
                 offsets=paddle.to_tensor(np.concatenate([[0], np.concatenate(by_rank, 1).cumsum()])),
                 weights=None if weights is None else self.received.by_column(weights),
             )
-            self.lookup = Lookup(self.tables, joined, self.trains, self.fused)
+            self.lookup = Lookup(self.tables, joined, self.trains)
             out = as_dtype(self.lookup.forward(), self.wide).flatten()
             outs = _Pieces(np.array(self.batches)[:, None] * self.widths[me]).by_row(out)
 
@@ -162,16 +159,14 @@ class ShardedLookup:
     def _columns(self) -> _Pieces:
         return _Pieces(self.owned * np.array(self.dims) * self.lengths.shape[1])
 
-    def backward(self, current: BackwardPass, out_grad: Tensor, scale: float, for_weights: bool) -> Tensor | None:
-        if self.fused and current.asked is None:
-            current.fused.setdefault(self.fused, [])  # A rank with no table has its say in skipping a step.
+    def backward(self, out_grad: Tensor, scale: float, for_weights: bool) -> tuple[Use | None, Tensor | None]:
         blocks = self._columns().by_row(as_dtype(out_grad, self.wide).T.flatten())
         upstream = exchange([_transposed(block, width) for block, width in zip(blocks, self.widths)], self.number)
-        weights_grads = [paddle.empty([0], self.wide)] * self.ranks
+        use, weights_grads = None, [paddle.empty([0], self.wide)] * self.ranks
         if self.lookup:
             joined = paddle.concat(upstream).reshape([sum(self.batches), self.widths[rank()]])
             # The tables see all batches, so they average. Each rank's weights belong to its own loss alone.
-            weights_grad = self.lookup.backward(current, as_dtype(joined, self.dtype), scale / self.ranks, for_weights)
+            use, weights_grad = self.lookup.backward(as_dtype(joined, self.dtype), scale / self.ranks, for_weights)
             if for_weights:
                 weights_grads = self.received.by_row(weights_grad)
-        return self.sent.by_column(exchange(weights_grads, self.number)) if for_weights else None
+        return use, self.sent.by_column(exchange(weights_grads, self.number)) if for_weights else None

@@ -24,7 +24,7 @@ def rescaling(table: Tensor, bags: Bags) -> Iterator[None]:
     declare_write(table)
     state, settings = state_of(table), (bags.max_norm, bags.norm_type)
     if state.rescaled_by == settings:
-        state.repeated_rescalings += table.inplace_version - before
+        state.extra_writes -= table.inplace_version - before
     state.rescaled_by = settings
 
 
@@ -34,7 +34,7 @@ def guard(tables: Sequence[Tensor], bags: Bags) -> Callable[[], None]:
     read = [] if bags.weights is None or bags.weights.stop_gradient else tables
 
     def versions() -> list[int]:
-        of_tables = [table.inplace_version - state_of(table).repeated_rescalings for table in read]
+        of_tables = [table.inplace_version + state_of(table).extra_writes for table in read]
         return [value.inplace_version for value in inputs] + of_tables
 
     expected = versions()

@@ -1,108 +1,121 @@
-"""What the user sees of a row-sparse gradient. Most of Paddle's ops would read one as a dense tensor, and crash."""
+"""What the user sees of a row-sparse gradient: a tensor of the touched rows' values, whose methods see all rows."""
 
 from __future__ import annotations
 
-import functools
 import inspect
+import sys
+import weakref
 from typing import Any
 
+import paddle
 from paddle import Tensor
 
-from .._paddle.tensors import blank, replace_contents, selected_values
+from .._ops.embedding_bag import RowGradient
+from .._paddle.autograd import held_gradient
+from .._paddle.tensors import blank, replace_contents, shares_memory
 from . import gradients
+from .state import state_of
 
-# Paddle's own methods that read SelectedRows as they are, and those that return new SelectedRows.
-_READERS = {
-    "rows",
-    "numpy",
-    "value",
-    "dim",
-    "ndimension",
-    "element_size",
-    "data_ptr",
-    "register_hook",
-    "get_selected_rows",
-    "get_tensor",
-}
-_KEEPERS = {"detach", "clone", "scale", "scale_"}
-_OPERATORS = ["add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul"]
-_DUNDERS = [
-    *(f"{side}{name}" for name in _OPERATORS for side in ("", "r")),
-    *["neg", "abs", "lt", "le", "gt", "ge", "eq", "ne"],
-]
-_ALSO_DENSE = {f"__{name}__" for name in [*_DUNDERS, "getitem", "setitem"]}
+_ON_VALUES = {"numpy", "value", "dim", "ndimension", "element_size", "data_ptr", "register_hook", "get_tensor"}
+_ARITHMETIC = ["add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul"]
+_OTHER_OPERATORS = ["neg", "abs", "lt", "le", "gt", "ge", "eq", "ne", "getitem", "setitem"]
+_OPERATORS = {f"__{name}__" for name in [*_ARITHMETIC, *(f"r{name}" for name in _ARITHMETIC), *_OTHER_OPERATORS]}
 
 
-def _as_view(table: Tensor, gradient: Tensor, rows: Tensor) -> Tensor:
-    view = blank(_view_type())
-    replace_contents(view, gradient)
-    view.table, view.touched = table, rows
+def _is_called_by(*packages: str) -> bool:
+    """Whether the caller's caller is in one of these."""
+    return str(sys._getframe(2).f_globals.get("__name__")).startswith(packages)
+
+
+class RowSparseGradient(Tensor):
+    """`table` owns the gradient. `gradient` is None once it has become dense, and this is then an ordinary tensor."""
+
+    __hash__ = Tensor.__hash__
+    table: Tensor
+    gradient: RowGradient | None
+
+    T = property(lambda self: self.transpose([1, 0]))
+    data = property(lambda self: self)
+
+    def rows(self) -> list[int]:
+        return self.gradient.rows.tolist() if self.gradient else list(range(self.shape[0]))
+
+    def is_selected_rows(self) -> bool:
+        """Paddle's own code would go on to call a kernel for SelectedRows, and crash."""
+        return self.gradient is not None and not _is_called_by("paddle.")
+
+    def detach(self) -> Tensor:
+        return self
+
+    def clone(self) -> Tensor:
+        if self.gradient is None or _is_called_by("paddle."):
+            return Tensor.clone(self)
+        return on_its_own(self.table, self.gradient._replace(values=self.gradient.values.clone()))
+
+    def show(self, table: Tensor, gradient: RowGradient) -> RowSparseGradient:
+        replace_contents(self, gradient.values)
+        self.table, self.gradient, state_of(table).view = table, gradient, weakref.ref(self)
+        return self
+
+    def become(self, dense: Tensor) -> None:
+        replace_contents(self, dense)
+        self.gradient = None
+
+    def leave_table(self) -> None:
+        """Keeps its values, for a user who holds it while the table's gradient is cleared."""
+        if self.gradient:
+            holder = self.table.detach()
+            holder.name, holder.stop_gradient = self.table.name, False
+            state_of(holder).parts, state_of(holder).warned = [self.gradient], state_of(self.table).warned
+            self.show(holder, self.gradient)
+
+
+def on_its_own(table: Tensor, gradient: RowGradient) -> Tensor:
+    """A gradient that is not the table's `.grad`."""
+    view = blank(RowSparseGradient)
+    view.table, view.gradient = table, gradient
+    view.leave_table()
     return view
-
-
-def dense_form(value: Any, user: str) -> Any:
-    """A dense copy of a row-sparse gradient. Any other value stays as it is."""
-    if not (isinstance(value, _view_type()) and value.is_selected_rows()):
-        return value
-    gradients.warn_of_dense(user, [value.table])
-    rows = gradients.RowGradient(value.touched, selected_values(value))
-    return gradients.add_to_dense(value.table, None, rows)
-
-
-def _on_dense(name: str) -> Any:
-    method = getattr(Tensor, name)
-    writes = name in ("__setitem__", "set_value") or (name.endswith("_") and not name.endswith("__"))
-
-    def call(self: Any, *args: Any, **kwargs: Any) -> Any:
-        user = f"Tensor.{name}"
-        if writes and self.is_selected_rows() and self.is_the_gradient:
-            gradients.warn_of_dense(user, [self.table])
-            replace_contents(self, gradients.make_dense(self.table))
-        elif writes and self.is_selected_rows():
-            replace_contents(self, dense_form(self, user))
-        return method(dense_form(self, user), *(dense_form(value, user) for value in args), **kwargs)
-
-    return call
-
-
-def _on_rows(name: str) -> Any:
-    def call(self: Any, *args: Any, **kwargs: Any) -> Any:
-        result = getattr(Tensor, name)(self, *args, **kwargs)
-        return (
-            _as_view(self.table, result, self.touched) if result.is_selected_rows() and result is not self else result
-        )
-
-    return call
-
-
-@functools.cache
-def _view_type() -> type[Any]:
-    members: dict[str, Any] = {"__hash__": Tensor.__hash__, "is_the_gradient": False}
-    for name, member in inspect.getmembers(Tensor, inspect.isroutine):
-        if name in _KEEPERS:
-            members[name] = _on_rows(name)
-        elif name in _ALSO_DENSE or not (name in _READERS or name.startswith(("_", "is_")) or inspect.ismethod(member)):
-            members[name] = _on_dense(name)
-    return type("RowSparseGradient", (Tensor,), members)
 
 
 def gradient_of(table: Tensor) -> Tensor | None:
     """`table.grad`."""
-    gradient = gradients.read(table)
-    if not (rows := gradients.rows_of(gradient)):
-        return gradient
-    view = _as_view(table, gradient, rows.rows)
-    view.is_the_gradient = True
-    return view
+    if not (rows := gradients.rows_of(table)):
+        return held_gradient(table)
+    view = state_of(table).view()
+    return (blank(RowSparseGradient) if view is None else view).show(table, rows)
 
 
-def writable_gradient_of(table: Tensor) -> Tensor | None:
-    """`table.grad_`, which Paddle's `clip_grad_norm_` hands to dense ops."""
-    if gradients.rows_of(gradients.read(table)):
-        gradients.warn_of_dense("clip_grad_norm_", [table])
-    return gradients.make_dense(table)
+def dense_form(value: Any, user: str, writes: bool = False) -> Any:
+    """A row-sparse gradient as a dense one, which is a copy unless `writes`. Any other value stays as it is."""
+    if not (isinstance(value, RowSparseGradient) and value.gradient):
+        return value
+    rows = gradients.rows_of(value.table)
+    if writes or not rows:
+        return gradients.make_dense(value.table, user)
+    gradients.warn_of_dense(user, [value.table])
+    return gradients.dense_copy(value.table, rows)
 
 
-def returned(table: Tensor, gradient: gradients.RowGradient) -> Tensor:
-    """As `paddle.grad` gives it."""
-    return _as_view(table, gradients.as_selected_rows(table, gradient), gradient.rows)
+def _on_dense(name: str) -> Any:
+    method, user = getattr(Tensor, name), f"Tensor.{name}"
+    writes = name in ("__setitem__", "set_value") or (name.endswith("_") and not name.endswith("__"))
+
+    def call(self: RowSparseGradient, *args: Any, **kwargs: Any) -> Any:
+        # Paddle's functions mix methods with kernels, which can see only the values.
+        if _is_called_by("paddle.tensor", "paddle.nn.functional", "paddle.base"):
+            return method(self, *args, **kwargs)
+        dense = dense_form(self, user, writes)
+        result = method(dense, *(dense_form(value, user) for value in args), **kwargs)
+        state, results = state_of(self.table), result if isinstance(result, (list, tuple)) else [result]
+        if self.gradient and not state.lent and any(shares_memory(each, dense) for each in results):
+            state.lent = dense, paddle.assign(dense)
+        return result
+
+    return call
+
+
+for _name, _member in inspect.getmembers(Tensor, inspect.isroutine):
+    _is_plain = _name in _ON_VALUES or _name.startswith(("_", "is_")) or inspect.ismethod(_member)
+    if _name not in vars(RowSparseGradient) and (_name in _OPERATORS or not _is_plain):
+        setattr(RowSparseGradient, _name, _on_dense(_name))

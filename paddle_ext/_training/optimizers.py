@@ -1,200 +1,154 @@
-"""Wrappers that make Paddle's optimizers, clipping and loss scaling right for our tables. Each takes the original."""
+"""Paddle's optimizers. Those that we know step a table's touched rows, and any other gets a dense gradient."""
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable, Iterator
+import functools
+import weakref
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import paddle
 from paddle import Tensor
 
 from .._ops.embedding_bag import RowGradient, can_descend, descend
-from .._paddle import autograd
-from .._paddle.stock import set_rows, take_rows
-from .._paddle.tensors import device_of, device_type, dtype_of, is_eager, replace_contents, wide_dtype
-from .._parallel import exchange
-from .._tables import gradients
-from .._tables.state import running
-from . import sharded_gradients
+from .._paddle.amp import without_auto_cast
+from .._paddle.autograd import held_gradient
+from .._paddle.optimizers import break_cycle, parameters_of, step_gathered_rows
+from .._tables import fused, gradients
+from .._tables.parameter import Table, reader
+from .._tables.state import lock, state_of
+from . import clipping
 
 _Stock = Callable[..., Any]
+_Update = Callable[[], Any]
 _Pairs = list[tuple[Tensor, Any]]
 
-# Those whose `_append_optimize_op` is wrapped by `step_table`.
-TAKE_ROWS = ("SGD", "Adagrad", "Adam", "Momentum", "RMSProp", "Lamb")
+_TAKE_ROWS = ("SGD", "Adagrad", "Adam", "Momentum", "RMSProp", "Lamb")
+_SEE_GRADIENTS = ("_append_optimize_op", "_create_optimization_pass", "_finish_update", "append_regularization_ops")
 _READ_NO_GRADIENT = (paddle.incubate.LookAhead, paddle.incubate.ModelAverage)
+_UNREAD = object()  # Stands for a table's gradient, from the start of a step until `apply_optimize`.
+
+alive: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
-def _parameters(optimizer: Any) -> list[Tensor]:
-    entries = getattr(optimizer, "_parameter_list", None) or ()
-    return [value for entry in entries for value in (entry["params"] if isinstance(entry, dict) else [entry])]
+def new(_: _Stock, kind: type, *args: Any, **kwargs: Any) -> Any:
+    """AdamW does not call its base's `__init__`, and a copy calls none."""
+    optimizer: Any = object.__new__(kind)
+    with lock:
+        alive.add(optimizer)
+    return optimizer
 
 
-def _with_rows(parameters: list[Tensor]) -> list[Tensor]:
-    return [p for p in parameters if gradients.is_watched(p) and gradients.rows_of(gradients.read(p))]
+def not_held(tables: list[Tensor]) -> list[Tensor]:
+    """Those that are among no optimizer's parameters."""
+    with lock:
+        list(map(break_cycle, alive))  # Or a discarded optimizer would hold the tables until garbage is collected.
+        held = {id(p) for each in alive if not isinstance(each, _READ_NO_GRADIENT) for p in parameters_of(each)}
+    return [table for table in tables if id(table) not in held]
+
+
+def _unread(table: Tensor) -> Any:
+    state = state_of(table)
+    waits = (own := state.fused()) is not None and own.waits_for(table)
+    return _UNREAD if waits or state.parts or held_gradient(table) is not None else None
+
+
+def _inherits(optimizer: Any, base: type, names: Sequence[str]) -> bool:
+    return all(getattr(getattr(optimizer, name), "__func__", None) is getattr(base, name) for name in names)
+
+
+def step(stock: _Stock, self: Any, *args: Any, **kwargs: Any) -> Any:
+    """Paddle only lists the gradients before it reaches `apply_optimize`, unless a subclass comes between."""
+    is_direct = _inherits(self, paddle.optimizer.Optimizer, ("backward", "_apply_optimize"))
+    with reader.during(_unread if is_direct else None):
+        return stock(self, *args, **kwargs)
+
+
+def minimize(stock: _Stock, *args: Any, **kwargs: Any) -> Any:
+    ops, pairs = step(stock, *args, **kwargs)
+    return ops, [(value, value.grad if gradient is _UNREAD else gradient) for value, gradient in pairs]
+
+
+def all_gradients(stock: _Stock, parameters: Any) -> list[Any]:
+    """`Optimizer.backward` reads them from C++."""
+    pairs = zip(parameters, stock(parameters))
+    return [p._grad_ivar() if isinstance(p, Table) and not p.stop_gradient else gradient for p, gradient in pairs]
 
 
 def _cannot_take_rows(optimizer: Any, clip: Any, table: Tensor) -> str | None:
     """The name of what cannot, if anything."""
-    known = [getattr(paddle.optimizer, name)._append_optimize_op for name in TAKE_ROWS]
-    if type(optimizer)._append_optimize_op not in known:
-        return type(optimizer).__name__
-    if getattr(optimizer, "_use_multi_tensor", False):
-        return "use_multi_tensor"
-    decays = (
-        optimizer.regularization,
-        getattr(table, "regularizer", None),
-        getattr(optimizer, "_regularization_method", ""),
-    )
-    if any(decays):
-        return "weight decay"
-    by_norm = (paddle.nn.ClipGradByNorm, paddle.nn.ClipGradByGlobalNorm)
-    if clip is not None and getattr(table, "need_clip", True) and type(clip) not in by_norm:
+    if getattr(table, "need_clip", True) and type(clip) not in (type(None), *clipping.BY_NORM):
         return type(clip).__name__
-    return None
+    if state_of(table).fused():
+        return None
+    bases = [base for name in _TAKE_ROWS if isinstance(optimizer, base := getattr(paddle.optimizer, name))]
+    if not (bases and _inherits(optimizer, bases[0], _SEE_GRADIENTS)):
+        return type(optimizer).__name__
+    if optimizer._use_multi_tensor:
+        return "use_multi_tensor"
+    decays = optimizer.regularization, table.regularizer, getattr(optimizer, "_regularization_method", "")
+    return "weight decay" if any(decays) else None
+
+
+def _read(optimizer: Any, clip: Any, table: Tensor) -> Tensor | None:
+    """The values of the touched rows, or else the dense gradient."""
+    if (rows := gradients.rows_of(table)) and not (user := _cannot_take_rows(optimizer, clip, table)):
+        return rows.values
+    return gradients.make_dense(table, user if rows else None)
+
+
+def _prepare(optimizer: Any, group: dict[str, Any], clip: Any, pairs: _Pairs) -> tuple[_Pairs, list[_Update]]:
+    """Clips the gradients. Returns those that Paddle is to step, and the updates that we make ourselves."""
+    unread = {id(p): p for p, g in pairs if g is _UNREAD}
+    # A fused table's gradient is left as it came, unless it is clipped.
+    unclipped = fused.by_optimizer([p for p in unread.values() if clip is None or not p.need_clip])
+    updates: list[_Update] = [functools.partial(own.use_up, tables) for own, tables in unclipped.items()]
+    taken = {id(table) for tables in unclipped.values() for table in tables}
+    pairs = [(p, _read(optimizer, clip, p) if g is _UNREAD else g) for p, g in pairs if id(p) not in taken]
+    pairs = pairs if clip is None else clipping.in_step(clip, pairs, parameters_of(optimizer))
+
+    is_lazy = group.get("lazy_mode", optimizer._default_dict.get("lazy_mode"))
+    moves_every_row = not (is_lazy or isinstance(optimizer, (paddle.optimizer.SGD, paddle.optimizer.Adagrad)))
+    theirs: _Pairs = []
+    clipped: dict[fused.FusedOptimizer, list[tuple[Tensor, RowGradient | None]]] = {}
+    for p, g in pairs:
+        rows = gradients.rows_of(p) if id(p) in unread else None
+        rows = rows and rows._replace(values=g)
+        if isinstance(p, Table) and (own := state_of(p).fused()):
+            clipped.setdefault(own, []).append((p, rows or gradients.as_rows(p, g)))
+        elif rows and not moves_every_row:
+            theirs.append((p, None))  # Paddle then makes the table's state, and does not step it.
+            updates.append(functools.partial(_step_rows, optimizer, group, p, rows))
+        else:
+            theirs.append((p, gradients.as_dense(p, rows) if rows else g))
+    return theirs, updates + [functools.partial(own.use_up, *zip(*given)) for own, given in clipped.items()]
 
 
 def apply_optimize(
     stock: _Stock, self: Any, loss: Any, startup_program: Any, params_grads: Any, *args: Any, **kwargs: Any
 ) -> Any:
-    if not paddle.in_dynamic_mode() or isinstance(self, _READ_NO_GRADIENT):
+    group, own_clip = params_grads if isinstance(params_grads, dict) else {}, self._grad_clip
+    pairs, clip = (group["params"], group["grad_clip"]) if group else (params_grads, own_clip)
+    tables = [p for p, _ in pairs if isinstance(p, Table)]
+    if not (tables or clipping.may_join()) or not paddle.in_dynamic_mode() or isinstance(self, _READ_NO_GRADIENT):
         return stock(self, loss, startup_program, params_grads, *args, **kwargs)
-    grouped = isinstance(params_grads, dict)
-    pairs: _Pairs = list(params_grads["params"] if grouped else params_grads)
-    clip = params_grads.get("grad_clip") if grouped else self._grad_clip
-    refused: dict[str, list[Tensor]] = {}
-    for place, (table, gradient) in enumerate(pairs):
-        if gradient is not None and gradients.is_watched(table) and gradient.is_selected_rows():
-            if user := _cannot_take_rows(self, clip, table):
-                refused.setdefault(user, []).append(table)
-            pairs[place] = table, gradients.make_dense(table) if user else gradients.read(table)
-    for user, tables in refused.items():
-        gradients.warn_of_dense(user, tables)
-    if isinstance(clip, paddle.nn.ClipGradByGlobalNorm) and sharded_gradients.must_join(_parameters(self), True):
-        pairs.append((sharded_gradients.marker(), None))
-    if grouped:
-        params_grads["params"] = pairs
-    return stock(self, loss, startup_program, params_grads if grouped else pairs, *args, **kwargs)
+    with reader.during(None):
+        theirs, updates = without_auto_cast(_prepare, self, group, clip, pairs)
+        try:
+            self._grad_clip = None  # Or Paddle would clip again.
+            given = {**group, "params": theirs, "grad_clip": None} if group else theirs
+            result = stock(self, loss, startup_program, given, *args, **kwargs)
+        finally:
+            self._grad_clip = own_clip
+        for update in [] if self._get_auxiliary_var("found_inf") else updates:
+            without_auto_cast(update)
+    for table in tables:
+        state_of(table).extra_writes += 1  # Most of Paddle's steps do not count their write.
+    return result
 
 
-def adam_step(stock: _Stock, self: Any) -> Any:
-    """Adam refuses rows under weight decay before `apply_optimize` is reached."""
-    if self.regularization is not None and paddle.in_dynamic_mode():
-        tables = _with_rows(_parameters(self))
-        gradients.warn_of_dense("weight decay", tables)
-        for table in tables:
-            gradients.make_dense(table)
-    return stock(self)
-
-
-def _on_touched_rows(optimizer: Any, table: Tensor, rows: Tensor, step: Callable[[], Any]) -> None:
-    """Takes a dense step while the table and the optimizer's state for it hold only these rows."""
-    weights = [table, *([optimizer._master_weights[table.name]] if table.name in optimizer._master_weights else [])]
-    states = [by_name.get(weight.name) for by_name in optimizer._accumulators.values() for weight in weights]
-    tensors = [value for value in (*weights, *states) if value is not None and value.shape == table.shape]
-    wholes = [value.detach() for value in tensors]
-    try:
-        for value, whole in zip(tensors, wholes):
-            replace_contents(value, take_rows(whole, rows))
-        step()
-        for value, whole in zip(tensors, wholes):
-            set_rows(whole, rows, value)
-    finally:
-        for value, whole in zip(tensors, wholes):
-            replace_contents(value, whole)
-
-
-def step_table(stock: _Stock, self: Any, block: Any, entry: Any) -> Any:
-    """Paddle's kernels for rows are few, and its Adam's is wrong: it advances the bias correction a step too early."""
-    grouped = isinstance(entry, dict)
-    table, gradient = entry["params"] if grouped else entry
-    rows = gradients.rows_of(gradient)
-
-    def step(given: Tensor) -> Any:
-        return stock(self, block, {**entry, "params": (table, given)} if grouped else (table, given))
-
-    # Paddle's kernel would move a table to the learning rate's device.
-    on_current_device = rows and device_type(table) in ("cpu", "gpu") and device_of(table) == paddle.get_device()
-    has_kernel = on_current_device and dtype_of(table) == wide_dtype(table)
-    if rows is None:
-        return step(gradient)
-    if has_kernel and isinstance(self, paddle.optimizer.SGD):
-        if not can_descend(table):
-            return step(gradient)
-        return descend(table, rows, self._create_param_lr((table, gradient)).item())
-    lazy = entry.get("lazy_mode") if grouped else getattr(self, "_lazy_mode", False)
-    if lazy or isinstance(self, (paddle.optimizer.SGD, paddle.optimizer.Adagrad)):
-        return _on_touched_rows(self, table, rows.rows, lambda: step(rows.values))
-    return step(gradients.add_to_dense(table, None, rows))  # These move every row in any case.
-
-
-def clip_by_norm(stock: _Stock, self: Any, params_grads: _Pairs) -> _Pairs:
-    """Each row appears once, so the rows' values have the gradient's norm."""
-    touched = {id(table): rows for table, gradient in params_grads if (rows := gradients.rows_of(gradient))}
-    pairs = [
-        (table, touched[id(table)].values if id(table) in touched else gradient) for table, gradient in params_grads
-    ]
-    if isinstance(self, paddle.nn.ClipGradByGlobalNorm) and sharded_gradients.must_join([p for p, _ in pairs]):
-        clipped = sharded_gradients.clip_by_global_norm(pairs, lambda local: stock(self, local))
+def _step_rows(optimizer: Any, group: dict[str, Any], table: Tensor, gradient: RowGradient) -> None:
+    if isinstance(optimizer, paddle.optimizer.SGD) and can_descend(table):
+        descend(table, gradient, optimizer._create_param_lr((table, None)).item())
     else:
-        clipped = stock(self, pairs)
-
-    def as_given(table: Tensor, values: Any) -> Any:
-        rows = touched.get(id(table))
-        return gradients.as_selected_rows(table, rows._replace(values=values)) if rows else values
-
-    return [(table, as_given(table, values)) for table, values in clipped]
-
-
-def clip_grad_norm(
-    stock: _Stock, parameters: Any, max_norm: float, norm_type: float = 2.0, *args: Any, **kwargs: Any
-) -> Any:
-    listed = [parameters] if isinstance(parameters, Tensor) else list(parameters)
-
-    def clip(local: list[Tensor]) -> Any:
-        return stock(local, max_norm, norm_type, *args, **kwargs)
-
-    with _values_as_gradients(listed):
-        if sharded_gradients.must_join(listed, True):
-            return sharded_gradients.clip_grad_norm(listed, norm_type, clip)
-        return clip(listed)
-
-
-@contextlib.contextmanager
-def _values_as_gradients(parameters: list[Tensor]) -> Iterator[None]:
-    """For code that only measures and scales gradients."""
-    touched = [(table, rows) for table in _with_rows(parameters) if (rows := gradients.rows_of(gradients.read(table)))]
-    for table, rows in touched:
-        autograd.set_gradient(table, rows.values)
-    try:
-        yield
-    finally:
-        for table, rows in touched:
-            gradients.store(table, RowGradient(rows.rows, autograd.held_gradient(table)))
-
-
-def scale_loss(stock: _Stock, self: Any, var: Tensor) -> Tensor:
-    """Tells the fused optimizers of a pass that starts from this loss."""
-
-    def tell(_: Tensor) -> None:
-        if running.current is not None:
-            running.current.scaler = self
-
-    scaled = stock(self, var)
-    if is_eager(scaled) and scaled is not var and not scaled.stop_gradient:
-        scaled.register_hook(tell)
-    return scaled
-
-
-def unscale(stock: _Stock, self: Any, optimizer: Any) -> None:
-    if not (self._enable and paddle.in_dynamic_mode()):
-        return stock(self, optimizer)
-    parameters = _parameters(optimizer)
-    with _values_as_gradients(parameters):
-        stock(self, optimizer)
-    overflowed = autograd.take_overflow(self)
-    if sharded_gradients.must_join(parameters, True):
-        overflowed = not exchange.holds_on_every_rank(not (overflowed or self._found_inf))
-    if overflowed:
-        self._found_inf = paddle.ones_like(self._found_inf)
+        step_gathered_rows(optimizer, group, table, *gradient)

@@ -1,7 +1,8 @@
-"""Tables under DataParallel. Its reducer crashes on a row-sparse gradient, so the ranks exchange rows themselves."""
+"""Tables under DataParallel. Its reducer sees only dense gradients, so the ranks exchange rows themselves."""
 
 from __future__ import annotations
 
+import functools
 import itertools
 import weakref
 from collections.abc import Callable, Sequence
@@ -13,11 +14,12 @@ from paddle import Tensor
 from .._errors import ArgumentValueError
 from .._ops import embedding_bag as op
 from .._ops.embedding_bag import RowGradient
-from .._paddle import autograd
+from .._paddle.autograd import add_hook, held_gradient, set_gradient
 from .._paddle.stock import widen
 from .._paddle.tensors import as_dtype, dtype_of, is_eager, wide_dtype
 from .._parallel import exchange
-from .._tables import end_of_backward, gradients
+from .._tables import gradients
+from .._tables.parameter import adopt
 from .._tables.state import find_state, running, state_of
 
 # Set where a table's `no_sync` is ours, and not the user's. Unlike the table's state, its copies keep it.
@@ -40,52 +42,50 @@ def drift_error(cause: str) -> ArgumentValueError:
 class Replicas:
     """One model's tables. Every rank exchanges all of them, in one order, whichever it used."""
 
-    def __init__(self, tables: Sequence[Tensor], group: Any) -> None:
-        self.order, self._tables, self._group = next(_orders), list(map(weakref.ref, tables)), group
+    def __init__(self, model: Any, tables: Sequence[Tensor]) -> None:
+        self.order, self.differ = next(_orders), False
+        self._model, self._tables, self._group = weakref.ref(model), list(map(weakref.ref, tables)), model.group
+        self._syncs: bool | None = None  # As for Paddle's reducer, it is the forward pass that is inside `no_sync()`.
 
-    def join_when_reached(self, outputs: Any) -> None:
+    def join(self, _: Tensor) -> None:
+        if running.current is not None and running.current.asked is None:
+            running.current.replicas.add(self)
+
+    def after_forward(self, model: Any, _: Any, outputs: Any) -> None:
         """A rank whose pass uses none of the tables must still take part."""
-
-        def join(_: Tensor) -> None:
-            if running.current is not None:
-                running.current.replicas.add(self)
-
+        if paddle.is_grad_enabled():
+            self._syncs = model.grad_need_sync
         for out in paddle.utils.flatten(outputs):
             if is_eager(out) and not out.stop_gradient and not out.is_leaf:
-                out.register_hook(join)
+                out.register_hook(self.join)
 
-    def average(self, touched: dict[int, RowGradient], reached_by_other_ops: set[int]) -> None:
-        """Takes what this rank's pass gave each table, by its `id`."""
-        tables = [
-            table
-            for table in (held() for held in self._tables)
-            if table is not None and state_of(table).replicas is self
-        ]
-        own = [touched.get(id(table)) for table in tables]
+    def finish_pass(self) -> None:
+        """Averages whole gradients. What earlier passes added is equal on all ranks, and so stays as it is."""
+        syncs = getattr(self._model(), "grad_need_sync", True) if self._syncs is None else self._syncs
+        self._syncs, self.differ = None, not syncs
+        alive = [table for held in self._tables if (table := held()) is not None]
+        tables = [table for table in alive if state_of(table).replicas is self and not table.stop_gradient]
+        if not (syncs and tables):
+            return
+        own = list(map(gradients.rows_of, tables))
         counts = [
-            _DENSE if id(table) in reached_by_other_ops else rows.rows.shape[0] if rows else 0
+            rows.rows.shape[0] if rows else 0 if held_gradient(table) is None else _DENSE
             for table, rows in zip(tables, own)
         ]
-        if not counts:
-            return
         by_table = exchange.all_gather(paddle.to_tensor(counts, "int64"), self._group).numpy().T.tolist()
         for table, rows, by_rank in zip(tables, own, by_table):
-            if table.stop_gradient or not any(by_rank):
-                continue
-            gradients.watch(table)
             if _DENSE in by_rank:
-                self._average_dense(table, rows)
-            else:
-                gradients.add([(table, self._average_rows(table, rows, by_rank))])
+                self._average_dense(table)
+            elif any(by_rank):
+                average = self._average_rows(table, rows, by_rank)
+                gradients.clear(table)
+                gradients.add(table, average)
 
-    def _average_dense(self, table: Tensor, rows: RowGradient | None) -> None:
-        """Averaging leaves what earlier passes added, which is equal on all ranks, as it is."""
-        gradients.add([(table, rows)] if rows else [])
-        dense = gradients.make_dense(table)
+    def _average_dense(self, table: Tensor) -> None:
+        dense = gradients.make_dense(table, None)
         share = widen(paddle.zeros_like(table) if dense is None else dense.contiguous()) / self._group.nranks
         paddle.distributed.all_reduce(share, group=self._group)
-        state_of(table).cleared = False
-        autograd.set_gradient(table, as_dtype(share, dtype_of(table)))
+        set_gradient(table, as_dtype(share, dtype_of(table)))
 
     def _average_rows(self, table: Tensor, own: RowGradient | None, counts: list[int]) -> RowGradient:
         rows = paddle.zeros([max(counts)], "int64")
@@ -98,23 +98,31 @@ class Replicas:
         return op.sum_rows(table, parts, 1 / self._group.nranks)
 
 
-def replicate(model: paddle.nn.Layer, tables: Sequence[Tensor], group: Any) -> None:
-    """Takes `tables` away from DataParallel's reducer, which has just broadcast every parameter but `no_sync` ones."""
-    shared = {id(table): table for table in tables if hasattr(table, _TAKEN) or not getattr(table, "no_sync", False)}
+def mark_replicated(model: paddle.nn.Layer) -> None:
     for parameter in model.parameters():
-        state_of(parameter).under_data_parallel = id(parameter) in shared or not getattr(parameter, "no_sync", False)
+        state_of(parameter).under_data_parallel = hasattr(parameter, _TAKEN) or not getattr(parameter, "no_sync", False)
+
+
+def _replicate(model: Any, tables: Sequence[Tensor]) -> None:
+    """Takes `tables` away from DataParallel's reducer, which has just broadcast every parameter but `no_sync` ones."""
+    mark_replicated(model)
+    shared = {id(table): table for table in tables if is_replicated(table) and adopt(table)}
     if not shared:
         return
-    end_of_backward.install()
-    replicas = Replicas(list(shared.values()), group)
+    replicas = Replicas(model, list(shared.values()))
     for table in shared.values():
         if hasattr(table, _TAKEN):
-            paddle.distributed.broadcast(table.detach(), group.ranks[0], group)
+            paddle.distributed.broadcast(table.detach(), model.group.ranks[0], model.group)
+        if state_of(table).replicas is None:
+            add_hook(table, functools.partial(_join_for, state_of(table)))
         setattr(table, _TAKEN, True)
         table.no_sync, state_of(table).replicas = True, replicas
-        if not table.stop_gradient:
-            gradients.watch(table)
-    model.register_forward_post_hook(lambda _layer, _inputs, outputs: replicas.join_when_reached(outputs))
+    model.register_forward_post_hook(lambda *call: replicas.after_forward(*call))
+
+
+def _join_for(state: Any, gradient: Tensor) -> None:
+    """For a pass in which only a dense op uses a table."""
+    state.replicas.join(gradient)
 
 
 class _NoReducer:
@@ -127,7 +135,7 @@ class _NoReducer:
 def init_reducer(stock: Callable[..., None], self: Any) -> None:
     """It runs after the first broadcast, which `no_sync` would have skipped if set earlier."""
     ours = [layer for layer in self.sublayers() if hasattr(layer, "_self_synchronised_tables")]
-    replicate(self, [table for layer in ours for table in layer._self_synchronised_tables()], self.group)
+    _replicate(self, [table for layer in ours for table in layer._self_synchronised_tables()])
     if ours and all(getattr(weight, "no_sync", False) or not weight.trainable for weight in self.parameters()):
         self._reducer = _NoReducer()
     else:

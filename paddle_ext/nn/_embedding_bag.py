@@ -17,7 +17,7 @@ from .._ops import kernels
 from .._ops.embedding_bag import Bags
 from .._paddle.tensors import as_dtype, dtype_of, is_eager, is_initialized, wide_dtype
 from .._tables import lookup
-from .._training import replication
+from .._training import replication, wrappers
 
 MAX_ROWS = 2**32 - 1
 
@@ -140,14 +140,15 @@ def embedding_bag(
     )
     bags = checked_bags(x, offsets, per_sample_weights, dtype, options)
     if max_norm is not None and is_eager(weight):
+        wrappers.watch_data_parallel()
         if replication.is_replicated(weight):
             raise replication.drift_error("max_norm")
         if not weight.is_contiguous():
             raise ArgumentValueError(
                 "max_norm rescales weight in place, so weight must be contiguous, got a strided view"
             )
-    if _checks.flag("sparse", sparse) and lookup.can_take_rows(weight):
-        return lookup.look_up([weight], bags)
+    if _checks.flag("sparse", sparse) and is_eager(weight) and wrappers.can_take_rows([weight]):
+        return lookup.run(lookup.Lookup([weight], bags, trains=True))
     if max_norm is not None and is_eager(weight):
         return lookup.look_up_and_rescale(weight, bags)
     return op.embedding_bag(weight, bags)
@@ -190,6 +191,10 @@ class EmbeddingBag(paddle.nn.Layer):
         self._options = {**options, "max_norm": max_norm, "sparse": _checks.flag("sparse", sparse)}
         self.weight = _checks.parameter(self, [rows, _checks.integer("embedding_dim", embedding_dim, 1)], weight_attr)
         kernels.prefer_huge_pages(self.weight)
+        if sparse:
+            wrappers.install()
+        elif max_norm is not None:
+            wrappers.watch_data_parallel()
         clear_padding_row(self.weight, options["padding_idx"])
 
     @classmethod

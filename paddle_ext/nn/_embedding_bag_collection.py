@@ -31,7 +31,7 @@ from .._paddle.tracing import in_graph
 from .._parallel import exchange
 from .._tables import lookup, sharding
 from .._tables.fused import FusedOptimizer
-from .._training import replication, sharded_gradients
+from .._training import clipping, replication, wrappers
 from . import _features
 from ._embedding_bag import clear_padding_row
 
@@ -53,7 +53,7 @@ class EmbeddingBagCollection(LayerWithTypedBuffers):
     """Looks up bags in many tables at once. `weights[t]` is table t.
 
     Without `optimizer`, the tables get row-sparse gradients. With it, the touched rows are updated as each backward
-    pass ends, and no gradient is left: batches do not accumulate. `eval()` stops the updates.
+    pass ends, or at the step of a Paddle optimizer that holds the tables, or of a `GradScaler`. `eval()` stops that.
 
     Args:
         tables: Each table's `(rows, dim)`.
@@ -112,13 +112,21 @@ class EmbeddingBagCollection(LayerWithTypedBuffers):
         self._owners = sharding.assign_owners(self._shapes, exchange.world_size() if shard else 1)
 
         self._order = next(_sharded_layers) if self._sharded else -1
+        self._fused: FusedOptimizer | None = None
+        self._step_settings: dict[int, tuple[float, float, float]] = {}
+        self._require_wrappers()
 
         for table, shape in enumerate(self._shapes):
             with sharding.seeded_by_table(table) if self._sharded else contextlib.nullcontext():
                 if not self._sharded or self._owners[table] == exchange.rank():
                     self._add_table(table, shape, attrs[table][1], shares_attr=attrs[table][0] == "weight_attr")
-        if self._sharded and not self._optimizer:
-            sharded_gradients.register(self._tables(), len(self._shapes) >= exchange.world_size())
+        if self._sharded:
+            clipping.register_sharded(self._tables(), len(self._shapes) >= exchange.world_size())
+
+    def _require_wrappers(self) -> None:
+        if (missing := wrappers.install()) and (self._optimizer or self._sharded):
+            option = f"optimizer={self._optimizer!r}" if self._optimizer else "shard=True"
+            raise ArgumentValueError(f"{option} needs paddle.{missing}, which Paddle {paddle.__version__} lacks")
 
     @property
     def learning_rate(self) -> float | LRScheduler:
@@ -146,11 +154,11 @@ class EmbeddingBagCollection(LayerWithTypedBuffers):
             >>> [tuple(table.shape) for table in paddle_ext.nn.EmbeddingBagCollection([(100, 4), (50, 8)]).weights]
             [(100, 4), (50, 8)]
         """
-        return list(map(own_parameters(self).get, self._keys))
+        return _features.Tables(map(own_parameters(self).get, self._keys))
 
     def _tables(self) -> list[Tensor]:
         """Those on this rank."""
-        return [weight for weight in self.weights if weight is not None]
+        return [weight for weight in map(own_parameters(self).get, self._keys) if weight is not None]
 
     def _add_table(self, table: int, shape: tuple[int, int], weight_attr: Any, shares_attr: bool) -> None:
         attr = copy.copy(to_param_attr(weight_attr))
@@ -166,7 +174,7 @@ class EmbeddingBagCollection(LayerWithTypedBuffers):
                 sizes = shape[:1] if self._rule.row_wise else shape
                 states[f"{state}.{table}"] = paddle.zeros(sizes, wide_dtype(weight))
             states[f"steps.{table}"] = paddle.zeros([1], "int64")
-            step_settings(weight)
+            self._step_settings[table] = step_settings(weight)  # An optimizer's parameter group would overwrite them.
         own_buffers(self).update(states)
         for value in (weight, *states.values()):
             value.persistable = True
@@ -193,7 +201,7 @@ class EmbeddingBagCollection(LayerWithTypedBuffers):
         rate, buffers, steps = _checked_rate(self._learning_rate), own_buffers(self), []
         for table, weight in enumerate(self.weights):
             if weight is not None:
-                factor, l1, l2 = step_settings(weight)
+                factor, l1, l2 = self._step_settings[table]
                 states = [buffers[f"{state}.{table}"] for state in self._rule.states]
                 steps.append(TableStep(rate * factor, l1, l2, states, buffers[f"steps.{table}"], number=table))
         return FusedStep(self._optimizer, steps, self._weight_decay, self._betas)
@@ -209,22 +217,28 @@ class EmbeddingBagCollection(LayerWithTypedBuffers):
         """`ids` and `offsets` (features × batch + 1 entries) run feature after feature. Returns `[batch, Σ dim]`."""
         tables = self._tables()
         dtype = dtype_of(tables[0]) if tables else parameter_dtype(self)
-        trains = paddle.is_grad_enabled() and (self.training or not self._optimizer)
-        fused = FusedOptimizer(self._order, self._sharded, self._tables, self._fused_step) if self._optimizer else None
         if not paddle.in_dynamic_mode():
             return self._capture(in_graph(tables), self._checked(ids, offsets, per_sample_weights, dtype))
-        if not self._sharded:
+        if self._sharded:
+            bags = sharding.agree_on_batch(lambda: self._checked(ids, offsets, per_sample_weights, dtype))
+        else:
             bags = self._checked(ids, offsets, per_sample_weights, dtype)
-            return (
-                lookup.look_up(tables, bags, trains, fused) if paddle.is_grad_enabled() else op.collection(tables, bags)
-            )
+        by_rows = wrappers.can_take_rows(tables)
+        trains = by_rows and (self.training or not self._optimizer)
+        fused = self._fused_optimizer(tables, by_rows) if self._optimizer and paddle.is_grad_enabled() else None
+        if self._sharded:  # Every rank must join the backward exchange, even one that trains no table.
+            dims = [dim for _, dim in self._shapes]
+            sharded = sharding.ShardedLookup(bags, tables, trains, dims, self._owners, dtype, self._order)
+            return lookup.run(sharded, fused)
+        return lookup.run(lookup.Lookup(tables, bags, trains), fused) if by_rows else op.collection(tables, bags)
 
-        bags = sharding.agree_on_batch(lambda: self._checked(ids, offsets, per_sample_weights, dtype))
-        dims = [dim for _, dim in self._shapes]
-        sharded = sharding.ShardedLookup(bags, tables, trains, fused, dims, self._owners, dtype, self._order)
-        # Every rank must join the backward exchange, even one whose tables are frozen or that holds none.
-        anchor = paddle.to_tensor(0.0, stop_gradient=False)
-        return lookup.attach(sharded, bags.weights, tables, anchor)
+    def _fused_optimizer(self, tables: list[Tensor], by_rows: bool) -> FusedOptimizer:
+        if not by_rows and not all(table.stop_gradient for table in tables):
+            self._require_wrappers()
+            raise ArgumentValueError(f"optimizer={self._optimizer!r} needs ordinary parameters, outside DataParallel")
+        if self._fused is None:
+            self._fused = FusedOptimizer(self, self._order)
+        return self._fused
 
     def _capture(self, tables: list[Tensor], bags: Bags) -> Tensor:
         if self._sharded:

@@ -13,6 +13,15 @@ from .._ops.embedding_bag import MODES, Bags, Layout
 from ._embedding_bag import MAX_ROWS, checked_bags, checked_padding
 
 
+class Tables(list[Any]):
+    """A layer's `weights`. The layer does not read this list, so a change to it would be lost."""
+
+    def _refuse(self, *_: Any) -> Any:
+        raise ArgumentTypeError("a collection's weights cannot be replaced: use weights[t].set_value(...)")
+
+    __setitem__ = __delitem__ = _refuse
+
+
 def checked_shapes(tables: Any, widest: int = 2**62) -> list[tuple[int, int]]:
     tables = _checks.plain(tables)
     if not isinstance(tables, Sequence) or not all(isinstance(t, Sequence) and len(t) == 2 for t in tables):

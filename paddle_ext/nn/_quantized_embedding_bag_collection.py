@@ -57,7 +57,7 @@ class QuantizedEmbeddingBagCollection(LayerWithTypedBuffers):
             >>> [list(table.shape) for table in paddle_ext.nn.QuantizedEmbeddingBagCollection([(100, 4)]).weights]
             [[100, 12]]
         """
-        return list(map(own_buffers(self).__getitem__, self._keys))
+        return _features.Tables(map(own_buffers(self).__getitem__, self._keys))
 
     @classmethod
     @named("QuantizedEmbeddingBagCollection.from_float")

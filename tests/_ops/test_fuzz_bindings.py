@@ -25,7 +25,7 @@ from paddle_ext._paddle.custom_ops import register_ops, run_custom_op
 MARGIN = 64
 PREFIX = "paddle_ext_"
 # These take or fill Paddle's sparse types, in eager mode only, and hand no pointer to a kernel.
-WITHOUT_KERNELS = {"embedding_bag_selected_rows", "sparse_pack", "sparse_pack_grad"}
+WITHOUT_KERNELS = {"sparse_pack", "sparse_pack_grad"}
 WITHOUT_KERNELS |= {"sparse_conv_complete_map"}  # On the CPU it returns its inputs.
 
 

@@ -1,4 +1,4 @@
-"""A table's gradient is settled once, when the backward pass ends, whatever else uses the table."""
+"""A table's rows are added to its gradient once, when the backward pass ends, whatever else uses the table."""
 
 import copy
 from functools import partial
@@ -31,7 +31,7 @@ def first_row(layer, weights=None):
     return layer(tensor([0]), tensor([0, 1]), weights)
 
 
-@pytest.mark.parametrize("seed", range(2 * len(programs.OPTIMIZERS)))
+@pytest.mark.parametrize("seed", range(5 * len(programs.OPTIMIZERS)))
 def test_random_programs_train_as_dense_ones_do(seed):
     programs.check(seed)
 
@@ -121,10 +121,10 @@ def test_a_gradient_can_be_assigned():
 
 def test_a_hook_sees_each_pass_once():
     layer, seen = table(), []
-    layer.weight.register_hook(lambda gradient: seen.append(gradient.rows()) or paddle.scale(gradient, 10))
+    layer.weight.register_hook(lambda gradient: seen.append(gradient[:, 0].tolist()) or paddle.scale(gradient, 10))
     for _ in range(2):
         (layer(tensor([[3]])) + layer(tensor([[1, 3]]))).sum().backward()
-    assert seen == [[1, 3]] * 2 and array(layer.weight.grad)[:, 0].tolist() == [0, 20, 0, 40]
+    assert seen == [[0, 1, 0, 2]] * 2 and array(layer.weight.grad)[:, 0].tolist() == [0, 20, 0, 40]
 
 
 @pytest.mark.parametrize("tied", [False, True])

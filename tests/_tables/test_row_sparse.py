@@ -14,7 +14,7 @@ from paddle_ext import nn
 from paddle_ext.nn.functional import embedding_bag
 
 pytestmark = pytest.mark.usefixtures("backend")
-stock_clip_grad_norm_ = paddle.nn.utils.clip_grad_norm_.__wrapped__
+stock_clip_grad_norm_ = paddle.nn.utils.clip_grad_norm_
 IDS = np.array([[1, 3, 3], [5, 1, 0]])
 OPTIMIZERS = {
     "sgd": optim.SGD,

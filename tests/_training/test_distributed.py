@@ -8,4 +8,4 @@ def test_ranks_match_a_single_process(ranks, back_end, tmp_path):
     done = run_python(
         ROOT / "tests" / "several_ranks.py", ranks, cwd=tmp_path, timeout=300, PADDLE_EXT_BACKEND=back_end, **LOOPBACK
     )
-    assert done.stdout.count(" passed") == 7 * ranks
+    assert done.stdout.count(" passed") == 10 * ranks

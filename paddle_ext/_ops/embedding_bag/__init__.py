@@ -7,7 +7,7 @@ import math
 import paddle
 from paddle import Tensor
 
-from ..._paddle import tensors
+from ..._paddle.stock import GatheredRows, write_together
 from ..._paddle.tensors import is_eager
 from ..._paddle.tracing import writing_in_graph
 from .. import kernels
@@ -37,9 +37,9 @@ __all__ = [
     "merge_rows",
     "quantized_collection",
     "quantized_embedding_bag",
-    "selected_rows",
     "sum_rows",
     "try_plain_lookup",
+    "update_rows",
 ]
 
 
@@ -109,8 +109,15 @@ def sum_rows(table: Tensor, parts: list[RowGradient], scale: float = 1.0) -> Row
     return merged
 
 
-def selected_rows(gradient: RowGradient, height: int) -> Tensor:
-    """The gradient as Paddle's optimizers take it."""
-    if kernels.can_run(gradient.values):
-        return kernel.selected_rows(gradient, height)
-    return tensors.selected_rows(gradient.rows, gradient.values, height)
+def update_rows(tables: list[Tensor], gradients: list[RowGradient], step: FusedStep) -> None:
+    """A fused update from the tables' gradients. It works on copies of the rows, so all tables change or none does."""
+    writers = []
+    for table, (rows, values), own in zip(tables, gradients, step.tables):
+        gathered = GatheredRows(rows)
+        own = own._replace(states=list(map(gathered.of, own.states)), steps=gathered.of(own.steps, by_row=False))
+        part = gathered.of(table)
+        part.stop_gradient = False
+        use = as_use(part, [RowGradient(paddle.arange(rows.shape[0]), values)])
+        use.lookup.update(values, 1.0, step._replace(tables=[own]))
+        writers += gathered.writers()
+    write_together(writers)

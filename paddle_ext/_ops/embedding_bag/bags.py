@@ -69,6 +69,9 @@ class TableLookup(Protocol):
 
     tables: list[Tensor]
 
+    def with_own_inputs(self) -> TableLookup:
+        """One whose tables' gradients stay the same if the user now overwrites the ids, offsets or weights."""
+
     def weights_gradient(self, out_grad: Tensor) -> Tensor:
         """The gradient of the per-sample weights."""
 

@@ -12,7 +12,7 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from ..._paddle.tensors import alias, as_dtype, blank_selected_rows, is_eager, moved_to, stretch
+from ..._paddle.tensors import alias, as_dtype, copy_of, dtype_of, is_eager, moved_to, stretch, wide_dtype
 from ..._paddle.tracing import in_to_static_mode
 from .. import kernels
 from ..kernels import real
@@ -118,10 +118,14 @@ class _TableLookup:
         inputs = self.tables, self.bags.weights, self.bags.ids, self.bags.offsets, self.winners, out_grad
         return _call_collection(op, self.bags, *inputs, *states, **attributes)
 
+    def with_own_inputs(self) -> _TableLookup:
+        inputs = {name: getattr(self.bags, name) for name in ("ids", "offsets", "weights")}
+        copies = {name: copy_of(value.detach()) for name, value in inputs.items() if value is not None}
+        return _TableLookup(self.tables, self.bags._replace(**copies), self.winners)
+
     def weights_gradient(self, out_grad: Tensor) -> Tensor:
-        return self._call("embedding_bag_touched_rows", out_grad, needs_grad=kernels.bits(False, True), scale=real(1))[
-            0
-        ]
+        needs_grad = kernels.bits(False, True)
+        return self._call("embedding_bag_touched_rows", out_grad, needs_grad=needs_grad, scale=real(1))[0]
 
     def row_gradients(self, out_grad: Tensor, scale: float) -> list[RowGradient | None]:
         _, rows, values, counts = self._call(
@@ -209,16 +213,11 @@ def look_up_tables(tables: list[Tensor], bags: Bags, for_training: bool) -> tupl
 
 
 def can_descend(table: Tensor) -> bool:
-    return table.place.is_cpu_place() and table.is_contiguous() and kernels.can_run(table)
+    is_wide = dtype_of(table) == wide_dtype(table)
+    return is_wide and table.place.is_cpu_place() and table.is_contiguous() and kernels.can_run(table)
 
 
 def descend(table: Tensor, gradient: RowGradient, learning_rate: float) -> None:
     """A step of SGD, in place. It has no twin and no CUDA kernel, since Paddle's own serves there."""
     rows = moved_to(gradient.rows, "cpu")
     kernels.call("embedding_bag_descend", table, rows, gradient.values, learning_rate=real(learning_rate))
-
-
-def selected_rows(gradient: RowGradient, height: int) -> Tensor:
-    target = blank_selected_rows(gradient.values)
-    kernels.call("embedding_bag_selected_rows", target, moved_to(gradient.rows, "cpu"), gradient.values, height=height)
-    return target

@@ -3,12 +3,25 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import paddle
 from paddle import Tensor
 
-from ..._paddle.stock import concat, keep, scalar, set_rows, take_rows, widen
+from ..._paddle.autograd import set_gradient
+from ..._paddle.stock import (
+    concat,
+    contents_writer,
+    keep,
+    row_writer,
+    scalar,
+    set_rows,
+    take_rows,
+    widen,
+    write_together,
+)
 from ..._paddle.tensors import as_dtype, dtype_of, is_eager
 from .bags import Bags, FusedStep, RowGradient, TableStep, check_bags, split_features
 from .optimizers import OPTIMIZERS
@@ -75,13 +88,19 @@ class _TableLookup:
     out: Tensor
     gathered: list[list[tuple[Tensor, Tensor]]]  # By table, each of its features' ids and rows.
     weights: Tensor | None
-    differentiated: bool = False
+    upstream: Tensor | None = None  # What the leaves' gradients came from.
 
     def _differentiate(self, out_grad: Tensor) -> None:
-        """Once. Through `backward`, since `paddle.grad` crashes inside another `paddle.grad`."""
-        if not self.differentiated:
-            self.differentiated = True
-            self.out.backward(widen(out_grad).detach())
+        """Through `backward`, since `paddle.grad` crashes inside another `paddle.grad`."""
+        if out_grad is not self.upstream:
+            for leaf in [rows for leaves in self.gathered for _, rows in leaves] + [self.weights]:
+                if leaf is not None:
+                    set_gradient(leaf, None)
+            self.out.backward(widen(out_grad).detach(), retain_graph=True)
+            self.upstream = out_grad
+
+    def with_own_inputs(self) -> _TableLookup:
+        return self  # The graph holds copies.
 
     def weights_gradient(self, out_grad: Tensor) -> Tensor:
         assert self.weights is not None
@@ -97,9 +116,9 @@ class _TableLookup:
         return [g and RowGradient(g.rows, as_dtype(g.values, dtype)) for g in self._wide_gradients(out_grad, scale)]
 
     def update(self, out_grad: Tensor, scale: float, step: FusedStep) -> None:
-        for table, gradient, own in zip(self.tables, self._wide_gradients(out_grad, scale), step.tables):
-            if gradient is not None and not table.stop_gradient:
-                _update(table, gradient, step, own)
+        each = zip(self.tables, self._wide_gradients(out_grad, scale), step.tables)
+        updates = [_update(table, rows, step, own) for table, rows, own in each if rows and not table.stop_gradient]
+        write_together(writer for writers in updates for writer in writers)
 
 
 def _merged(leaves: list[tuple[Tensor, Tensor]], scale: float) -> RowGradient | None:
@@ -113,21 +132,20 @@ def _merged(leaves: list[tuple[Tensor, Tensor]], scale: float) -> RowGradient | 
     return RowGradient(uses.rows, sums if scale == 1 else sums * scalar(scale, sums.dtype))
 
 
-def _update(table: Tensor, gradient: RowGradient, step: FusedStep, own: TableStep) -> None:
+def _update(table: Tensor, gradient: RowGradient, step: FusedStep, own: TableStep) -> list[Callable[[], Any]]:
+    """Changes nothing yet, and returns the writes."""
     rows, grad = gradient
     old = widen(take_rows(table, rows))
     if own.l1 or own.l2:
         grad = grad + old.sign() * scalar(own.l1, old.dtype) + old * scalar(own.l2, old.dtype)
     before = [paddle.gather(state, rows) for state in own.states]
     direction, after = OPTIMIZERS[step.optimizer].twin(grad, before, step.betas, own.steps.item() + 1)
-    for state, values in zip(own.states, after):
-        set_rows(state, rows, values)
     kept = scalar(1 - own.learning_rate * step.weight_decay, old.dtype)
     new = old * kept - direction * scalar(own.learning_rate, old.dtype)
     if old.dtype != table.dtype:
         new = round_stochastically(new, dtype_of(table), own.steps.item(), own.number, rows)
-    set_rows(table, rows, new)
-    own.steps.set_value(own.steps + 1)
+    writers = [row_writer(whole, rows, part) for whole, part in zip([table, *own.states], [new, *after])]
+    return [*writers, contents_writer(own.steps, own.steps + 1)]
 
 
 def look_up_tables(tables: list[Tensor], bags: Bags) -> tuple[Tensor, _TableLookup]:
