@@ -117,7 +117,11 @@ class Model(paddle.nn.Layer):
         x = self.head.expand([2, DIM]) * 2
         for use, which, recomputed in terms:
             if use == "bags":
-                x = recompute(self.look_up, x, which, preserve_rng_state=False) if recomputed else self.look_up(x, which)
+                x = (
+                    recompute(self.look_up, x, which, preserve_rng_state=False)
+                    if recomputed
+                    else self.look_up(x, which)
+                )
             else:
                 weight = self.tables.parameters()[which]
                 x = x + ((x @ weight.T)[:, :DIM].sin() if use == "transposed" else weight[:2])

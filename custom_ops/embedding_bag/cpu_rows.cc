@@ -351,6 +351,40 @@ void kernel(Target, const embedding_bag::FusedUpdate<S>& args) {
   });
 }
 
+template <class S>
+void kernel(Target, const embedding_bag::RowsUpdate<S>& args) {
+  using T = Wide<S>;
+  int64_t largest = 0;
+  for (int64_t t = 0; t < args.count; ++t) {
+    const RowGradient<S>& own = args.tables[t];
+    largest = greater(largest, lesser(own.count, kGroupUses) * own.table.dim);
+  }
+  ThreadScratch<T> scratch(largest);
+  for (int64_t t = 0; t < args.count; ++t) {
+    const RowGradient<S>& own = args.tables[t];
+    const TableStep<T>& step = args.steps[t];
+    if (step.frozen) continue;
+    parallel_blocks(own.count, kGroupUses, [&](int64_t begin, int64_t end) {
+      const int64_t dim = own.table.dim;
+      uint32_t rows[kGroupUses];
+      std::copy(own.rows + begin, own.rows + end, rows);
+      scratch.borrow([&](T* values) {
+        for (int64_t i = 0; i < end - begin; ++i) {
+          prefetch_far(own.table.data, rows[i] * dim, dim);
+          for_vectors<T>(dim, [&](int64_t at, auto n) PADDLE_EXT_LAMBDA {
+            store(values + i * dim + at, load(own.gradients + (begin + i) * dim + at, n), n);
+          });
+        }
+        Optimizers::with(args.optimizer, [&](auto rule) {
+          const auto now = rule.schedule(step.learning_rate, args.betas, uint64_t(*step.steps) + 1);
+          update_rows<decltype(rule)>(own.table, step, now, rows, end - begin, values);
+        });
+      });
+    });
+    *step.steps = uint64_t(*step.steps) + (own.count > 0);
+  }
+}
+
 template <class T>
 void kernel(Target, const embedding_bag::Descent<T>& args) {
   parallel_blocks(args.count, 2 * rows_per_task(args.table.dim), [&](int64_t begin, int64_t end) {
@@ -376,4 +410,5 @@ PADDLE_EXT_EXPORT_ALL_FLOATS(embedding_bag::Renorm);
 PADDLE_EXT_EXPORT_ALL_FLOATS(embedding_bag::DenseBackward);
 PADDLE_EXT_EXPORT_ALL_FLOATS(embedding_bag::RowsBackward);
 PADDLE_EXT_EXPORT_ALL_FLOATS(embedding_bag::FusedUpdate);
+PADDLE_EXT_EXPORT_ALL_FLOATS(embedding_bag::RowsUpdate);
 PADDLE_EXT_EXPORT_FLOATS(embedding_bag::Descent);

@@ -1,7 +1,6 @@
 // The ops of eager row-sparse training, which never appear in a captured graph.
 #include "embedding_bag/batch.h"
 #include "embedding_bag/optimizers.h"
-#include "paddle/phi/core/dense_tensor.h"
 
 namespace paddle_ext::embedding_bag {
 namespace {
@@ -16,7 +15,7 @@ struct ScaledLayout : Layout {
   }
 };
 
-struct StepAttributes : ScaledLayout {
+struct RuleAttributes {
   std::string optimizer;
   double weight_decay, first_beta, second_beta;
   // Each list has an entry for each table.
@@ -25,7 +24,6 @@ struct StepAttributes : ScaledLayout {
 
   template <class Visit>
   void each(Visit visit) {
-    ScaledLayout::each(visit);
     visit("optimizer", optimizer);
     visit("weight_decay", weight_decay);
     visit("first_beta", first_beta);
@@ -35,6 +33,14 @@ struct StepAttributes : ScaledLayout {
     visit("l2", l2);
     visit("numbers", numbers);
     visit("frozen", frozen);
+  }
+};
+
+struct StepAttributes : ScaledLayout, RuleAttributes {
+  template <class Visit>
+  void each(Visit visit) {
+    ScaledLayout::each(visit);
+    RuleAttributes::each(visit);
   }
 };
 
@@ -93,65 +99,106 @@ Tensors tables_backward(const ScaledLayout& attributes, const Tensors& tables, c
 }
 
 // `states` holds each table's count of steps, and after it the states that the optimizer keeps for it.
+template <class T>
+std::vector<TableStep<T>> steps_of(const Device& device, const RuleAttributes& rule, const Tensors& tables,
+                                   const Tensors& states) {
+  const int optimizer = Optimizers::named(rule.optimizer), kept = Optimizers::kStates[optimizer];
+  for (size_t count : {rule.learning_rates.size(), rule.l1.size(), rule.l2.size(), rule.numbers.size(),
+                       rule.frozen.size(), states.size() / (1 + kept)}) {
+    require(count == tables.size(), "each setting and state must be given for ", tables.size(),
+            " tables, got ", count);
+  }
+  std::vector<TableStep<T>> steps;
+  for (size_t t = 0; t < tables.size(); ++t) {
+    device.require_here(tables[t], "weight");
+    const Tensor* own = &states[t * (1 + kept)];
+    const double rate = rule.learning_rates[t];
+    steps.push_back({T(rate),
+                     T(rule.l1[t]),
+                     T(rule.l2[t]),
+                     T(1 - rate * rule.weight_decay),
+                     {},
+                     device.own_data<int64_t>(own[0], "steps", {1}),
+                     rule.numbers[t],
+                     rule.frozen[t] != 0});
+    const Shape shape = Optimizers::kRowWise[optimizer] ? Shape{tables[t].shape()[0]} : tables[t].shape();
+    for (int s = 0; s < kept; ++s)
+      steps[t].states[s] = device.own_data<T>(own[1 + s], "the optimizer's state", shape);
+  }
+  return steps;
+}
+
+void declare_writes(const RuleAttributes& rule, const Tensors& tables) {
+  for (size_t t = 0; t < tables.size(); ++t) {
+    if (!rule.frozen[t]) declare_write(tables[t]);
+  }
+}
+
 Tensors tables_step(const StepAttributes& attributes, const Tensors& tables, const MaybeTensor& weights,
                     const Tensor& x, const MaybeTensor& offsets, const Tensor& winners,
                     const Tensor& out_grad, const Tensors& states) {
   const Batch batch(Device(tables.at(0)), attributes, weights, x, offsets);
-  const int optimizer = Optimizers::named(attributes.optimizer), kept = Optimizers::kStates[optimizer];
-  for (size_t count : {attributes.learning_rates.size(), attributes.l1.size(), attributes.l2.size(),
-                       attributes.numbers.size(), attributes.frozen.size(), states.size() / (1 + kept)}) {
-    require(count == tables.size(), "each setting and state must be given for ", tables.size(),
-            " tables, got ", count);
-  }
   Tensors grads;
   with_problem(batch, tables, [&](auto type, const auto& problem) {
     using S = decltype(type);
-    using T = Wide<S>;
-    std::vector<TableStep<T>> steps;
-    for (size_t t = 0; t < tables.size(); ++t) {
-      batch.device.require_here(tables[t], "weight");
-      const Tensor* own = &states[t * (1 + kept)];
-      const double rate = attributes.learning_rates[t];
-      steps.push_back({T(rate),
-                       T(attributes.l1[t]),
-                       T(attributes.l2[t]),
-                       T(1 - rate * attributes.weight_decay),
-                       {},
-                       batch.device.own_data<int64_t>(own[0], "steps", {1}),
-                       attributes.numbers[t],
-                       attributes.frozen[t] != 0});
-      const Shape shape = Optimizers::kRowWise[optimizer] ? Shape{problem.tables[t].rows} : tables[t].shape();
-      for (int s = 0; s < kept; ++s)
-        steps[t].states[s] = batch.device.own_data<T>(own[1 + s], "the optimizer's state", shape);
-    }
+    const auto steps = steps_of<Wide<S>>(batch.device, attributes, tables, states);
     const auto upstream = batch.upstream(problem, out_grad, winners, attributes.scale);
     batch.append_weights_grad(problem, out_grad, grads);  // It reads the rows, so it comes first.
-    run(batch.device,
-        FusedUpdate<S>{upstream, optimizer, steps.data(), {attributes.first_beta, attributes.second_beta}});
-    for (size_t t = 0; t < tables.size(); ++t) {
-      if (!steps[t].frozen) declare_write(tables[t]);
-    }
+    run(batch.device, FusedUpdate<S>{upstream,
+                                     Optimizers::named(attributes.optimizer),
+                                     steps.data(),
+                                     {attributes.first_beta, attributes.second_beta}});
   });
+  declare_writes(attributes, tables);
   return grads;
+}
+
+template <class S>
+RowGradient<S> checked_gradient(const Table<S>& table, const Tensor& rows, const Tensor& values) {
+  const int64_t count = shape_like(rows, "rows", {kAny})[0], *ids = kCpu.data<int64_t>(rows, "rows");
+  for (int64_t i = 0, least = 0; i < count; least = ids[i++] + 1) {
+    require(ids[i] >= least && ids[i] < table.rows, "rows must ascend within [0, ", table.rows, "), got ",
+            ids[i], " at position ", i);
+  }
+  return {table, ids, kCpu.data<S>(values, "values", {count, table.dim}), count};
+}
+
+Tensors nothing() {
+  Tensors outputs;
+  *kCpu.output<bool>(outputs, {1}) = false;
+  return outputs;
+}
+
+Tensors step_rows(const RuleAttributes& rule, const Tensors& tables, const Tensors& rows,
+                  const Tensors& values, const Tensors& states) {
+  require(rows.size() == tables.size() && values.size() == tables.size(), "each of the ", tables.size(),
+          " tables must have rows and values, got ", rows.size(), " and ", values.size());
+  const Tensors outputs = nothing();
+  dispatch_all_floats(tables.at(0), "weight", [&](auto type) {
+    using S = decltype(type);
+    std::vector<RowGradient<S>> gradients;
+    for (const Table<S>& table : tables_of<S>(kCpu, tables))
+      gradients.push_back(checked_gradient(table, rows[gradients.size()], values[gradients.size()]));
+    const auto steps = steps_of<Wide<S>>(kCpu, rule, tables, states);
+    run(RowsUpdate<S>{gradients.data(),
+                      int64_t(gradients.size()),
+                      Optimizers::named(rule.optimizer),
+                      steps.data(),
+                      {rule.first_beta, rule.second_beta}});
+  });
+  declare_writes(rule, tables);
+  return outputs;
 }
 
 Tensors descend(const DescentAttributes& attributes, const Tensor& weight, const Tensor& rows,
                 const Tensor& values) {
-  const int64_t count = shape_like(rows, "rows", {kAny})[0], *ids = kCpu.data<int64_t>(rows, "rows");
   dispatch<float, double>(weight, "weight", [&](auto type) {
     using T = decltype(type);
-    const Table<T> table = tables_of<T>(kCpu, {weight})[0];
-    for (int64_t i = 0, least = 0; i < count; least = ids[i++] + 1) {
-      require(ids[i] >= least && ids[i] < table.rows, "rows must ascend within [0, ", table.rows, "), got ",
-              ids[i], " at position ", i);
-    }
-    run(Descent<T>{table, ids, kCpu.data<T>(values, "values", {count, table.dim}), count,
+    run(Descent<T>{checked_gradient(tables_of<T>(kCpu, {weight})[0], rows, values),
                    T(attributes.learning_rate)});
   });
   declare_write(weight);
-  Tensors nothing;
-  *kCpu.output<bool>(nothing, {1}) = false;
-  return nothing;
+  return nothing();
 }
 
 const std::string kTables = paddle::Vec("Weights");
@@ -165,6 +212,11 @@ const Registration touched_op({"embedding_bag_touched_rows",
                                inputs(kTables, {"Winners", "Upstream"}),
                                {"WeightsGrad", "Rows", "Values", "Counts"},
                                binding<kName, tables_backward>()});
+
+const Registration step_rows_op({"embedding_bag_step_rows",
+                                 {kTables, paddle::Vec("Rows"), paddle::Vec("Values"), paddle::Vec("States")},
+                                 {"Nothing"},
+                                 binding<kName, step_rows>()});
 
 const Registration descend_op(
     {"embedding_bag_descend", {"Weight", "Rows", "Values"}, {"Nothing"}, binding<kName, descend>()});

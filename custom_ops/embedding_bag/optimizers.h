@@ -140,13 +140,27 @@ struct FusedUpdate {
   Betas betas = {};
 };
 
+template <class S>
+struct RowGradient {
+  Table<S> table;
+  const int64_t* rows;  // Ascending, and within the table.
+  const S* gradients;
+  int64_t count;
+};
+
+// The same update on the CPU, from gradients that are already summed by row.
+template <class S>
+struct RowsUpdate {
+  const RowGradient<S>* tables;
+  int64_t count;
+  int optimizer;
+  const TableStep<Wide<S>>* steps;
+  Betas betas;
+};
+
 // The step of Paddle's SGD for a row-sparse gradient, on the CPU, where Paddle's own kernel has one thread.
 template <class T>
-struct Descent {
-  Table<T> table;
-  const int64_t* rows;  // Ascending, and within the table.
-  const T* gradients;
-  int64_t count;
+struct Descent : RowGradient<T> {
   T learning_rate;
 };
 

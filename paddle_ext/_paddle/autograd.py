@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -9,21 +10,42 @@ import paddle
 from paddle import Tensor
 from paddle.base.framework import EagerParamBase
 
-from .tensors import blank, replace_contents
+from .tensors import copy_of, replace_contents
 
 Parameter: Any = EagerParamBase
 
-# `value.grad`, as Paddle holds it, and without the warning about tensors that are not leaves.
-held_gradient: Callable[[Tensor], Any] = Tensor._grad_ivar
 add_hook: Callable[[Tensor, Callable[[Tensor], Any]], int] = Tensor._register_grad_hook
+
+
+def held_gradient(leaf: Tensor) -> Any:
+    """`leaf.grad` as Paddle holds it. A mark is no gradient."""
+    held = Tensor._grad_ivar(leaf)
+    return None if held is None or held.dtype == paddle.bool else held
+
+
+def mark(leaf: Tensor) -> None:
+    """Puts a flag where the gradient would be. However Paddle's C++ is asked to clear that, it lowers the flag."""
+    if not is_marked(leaf):
+        set_gradient(leaf, copy_of(_raised_flag()))
+
+
+def is_marked(leaf: Tensor) -> bool:
+    held = Tensor._grad_ivar(leaf)
+    return held is not None and held.dtype == paddle.bool and bool(held.item())
+
+
+@functools.cache
+def _raised_flag() -> Tensor:
+    return paddle.to_tensor([True], place=paddle.CPUPlace())
 
 
 def set_gradient(leaf: Tensor, gradient: Tensor | None) -> None:
     """Copies nothing, and leaves the old gradient as it is."""
-    if gradient is None:
-        gradient = blank()
-        gradient.get_tensor()._clear()  # Or Paddle would take its empty block of memory for a gradient.
-    Tensor.grad_.__set__(leaf, gradient)
+    if gradient is not None:
+        Tensor.grad_.__set__(leaf, gradient)
+    elif Tensor._grad_ivar(leaf) is not None:
+        mark(leaf)
+        Tensor.clear_gradient(leaf, False)
     leaf._unset_fake_empty()  # After clearing, Paddle would replace it rather than add to it.
 
 
@@ -33,13 +55,6 @@ def leaf_with(gradient: Tensor) -> Tensor:
     leaf.stop_gradient = False
     set_gradient(leaf, gradient)
     return leaf
-
-
-def earlier_hooks(leaf: Tensor) -> set[int]:
-    """The ids of the hooks that a leaf has ever had. Paddle does not list them, but numbers them from 0."""
-    count = add_hook(leaf, lambda _: None)
-    leaf._remove_grad_hook(count)
-    return set(range(count))
 
 
 def view_of(value: Tensor) -> Tensor:

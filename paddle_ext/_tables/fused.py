@@ -10,7 +10,7 @@ from paddle import Tensor
 
 from .._ops import embedding_bag as op
 from .._ops.embedding_bag import FusedStep, RowGradient, Use
-from .._paddle.autograd import held_gradient
+from .._paddle.autograd import held_gradient, mark
 from . import gradients
 from .state import lock, state_of
 
@@ -56,37 +56,33 @@ class FusedOptimizer:
     def keep(self, uses: list[Use]) -> None:
         """Adds to the tables' gradients."""
         with lock:
-            if use := self._only(uses):
+            if (use := self._only(uses)) and all(map(gradients.is_row_sparse, self.trained_tables())):
                 self.deliver()
                 self._waiting = use._replace(lookup=use.lookup.with_own_inputs())
-                self._waits_for = set(map(id, self.trained_tables()))
+                for table in self.trained_tables():
+                    mark(table)
+                    self._waits_for.add(id(table))
             else:
                 for table, rows in gradients.rows_by_table(uses):
                     gradients.add(table, rows)
 
     def deliver(self) -> None:
         """Turns what waits here into the tables' rows."""
-        if self._waiting:
-            touched, waits_for = gradients.rows_by_table([self._waiting]), self._waits_for
-            self._waiting, self._waits_for = None, set()
-            for table, rows in touched:
-                if id(table) in waits_for:
-                    gradients.add(table, rows)
+        waiting, waits_for = self._waiting, self._waits_for
+        for table, rows in gradients.rows_by_table([waiting] if waiting else []):
+            if gradients.is_row_sparse(table) and id(table) in waits_for:
+                gradients.add(table, rows)
+        self._waiting, self._waits_for = None, set()
 
     def drop(self, table: Tensor) -> None:
         self._waits_for.discard(id(table))
         if not self._waits_for:
             self._waiting = None
 
-    def waits_for(self, table: Tensor) -> bool:
-        return id(table) in self._waits_for
-
     def is_all_of(self, tables: Sequence[Tensor]) -> bool:
         """Whether what waits here is the whole gradient of exactly these tables, and they are all that are trained."""
-        same = set(map(id, tables)) == self._waits_for == set(map(id, self.trained_tables()))
-        return (
-            bool(self._waiting) and same and not any(state_of(t).parts or held_gradient(t) is not None for t in tables)
-        )
+        only_waits = all(gradients.is_row_sparse(table) and not state_of(table).parts for table in tables)
+        return only_waits and set(map(id, tables)) == self._waits_for == set(map(id, self.trained_tables()))
 
     def unscale(self, factor: float) -> bool:
         """Multiplies what waits here, and says whether it is finite."""

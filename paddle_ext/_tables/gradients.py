@@ -1,4 +1,7 @@
-"""A table's gradient: adding rows to it, reading it as rows, and making it dense."""
+"""A table's gradient: adding rows to it, reading it as rows, and making it dense.
+
+It is either rows, and Paddle then holds only a mark, or dense, and Paddle holds all of it.
+"""
 
 from __future__ import annotations
 
@@ -11,10 +14,10 @@ from paddle import Tensor
 
 from .._ops import embedding_bag as op
 from .._ops.embedding_bag import RowGradient, Use
-from .._paddle.autograd import held_gradient, set_gradient
+from .._paddle.autograd import held_gradient, is_marked, mark, set_gradient
 from .._paddle.stock import set_rows, take_rows, widen
 from .._paddle.tensors import as_dtype, dtype_of, moved_to, selected_values
-from .state import TableState, lock, state_of
+from .state import lock, state_of
 
 
 def rows_by_table(uses: list[Use]) -> list[tuple[Tensor, RowGradient]]:
@@ -48,33 +51,39 @@ def as_rows(table: Tensor, dense: Tensor | None) -> RowGradient | None:
     return RowGradient(listed, as_dtype(take_rows(dense, listed), dtype_of(table))) if rows.size else None
 
 
+def is_row_sparse(table: Tensor) -> bool:
+    """Whether the gradient is rows, or there is none."""
+    _catch_up(table)
+    held = held_gradient(table)
+    if held is None or not held.is_selected_rows():
+        return held is None
+    rows = paddle.to_tensor(held.rows(), "int64", paddle.CPUPlace())  # Paddle's own sparse Embedding used the table.
+    state_of(table).parts = [op.sum_rows(table, [RowGradient(rows, selected_values(held))])] if len(rows) else []
+    mark(table)
+    return True
+
+
 def add(table: Tensor, gradient: RowGradient) -> None:
     state = state_of(table)
     with lock:
-        _count_writes(table, state)
+        if not is_row_sparse(table):
+            return set_gradient(table, as_dense(table, gradient, held_gradient(table)))
+        mark(table)
         state.parts.append(gradient)
         # Merging at every batch would take quadratic time, and never merging would take unbounded memory.
-        if len(state.parts) > 1 and sum(part.rows.shape[0] for part in state.parts[1:]) > table.shape[0]:
+        if sum(part.rows.shape[0] for part in state.parts[1:]) > table.shape[0]:
             state.parts = [op.merge_rows(table, state.parts)]
 
 
 def rows_of(table: Tensor) -> RowGradient | None:
-    """The whole gradient, if it is row-sparse. After None, Paddle holds the whole gradient, if there is one."""
+    """The whole gradient, if it is row-sparse."""
     state = state_of(table)
     with lock:
+        is_row_sparse(table)
         if fused := state.fused():
             fused.deliver()
-        _count_writes(table, state)
-        held = held_gradient(table)
-        if held is not None and held.is_selected_rows():  # Paddle's own sparse Embedding also used the table.
-            if rows := held.rows():
-                listed = paddle.to_tensor(rows, "int64", paddle.CPUPlace())
-                state.parts.append(op.sum_rows(table, [RowGradient(listed, selected_values(held))]))
-            set_gradient(table, held := None)
         if len(state.parts) > 1:
             state.parts = [op.merge_rows(table, state.parts)]
-        if state.parts and held is not None:
-            _store_dense(table, as_dense(table, state.parts[0], held))
         return state.parts[0] if state.parts else None
 
 
@@ -85,6 +94,8 @@ def make_dense(table: Tensor, user: str | None) -> Tensor | None:
             if user:
                 warn_of_dense(user, [table])
             _store_dense(table, dense_copy(table, rows))
+        elif held_gradient(table) is None:
+            set_gradient(table, None)  # Paddle may go on to add to it, or assign it.
         return held_gradient(table)
 
 
@@ -105,30 +116,35 @@ def _store_dense(table: Tensor, dense: Tensor) -> None:
         view.become(dense)
 
 
-def _count_writes(table: Tensor, state: TableState) -> None:
-    """A lent copy that was written to becomes the gradient. Its bytes tell, since Paddle does not count every write."""
+def _catch_up(table: Tensor) -> None:
+    """Heeds what the user did without our knowledge: a clearing from C++, or a write to a lent copy."""
 
-    def are_equal(a: Tensor, b: Tensor) -> bool:
+    def are_equal(a: Tensor, b: Tensor) -> bool:  # Paddle does not count every kind of write.
         return bool(a.numpy().tobytes() == b.numpy().tobytes())
 
-    if state.lent and not are_equal(*state.lent):
+    state = state_of(table)
+    if not is_marked(table) and held_gradient(table) is None:
+        _forget_rows(table)
+    elif state.lent and not are_equal(*state.lent):
         (written, before), state.lent = state.lent, None
         if not are_equal(before, as_dense(table, op.merge_rows(table, state.parts))):
             raise RuntimeError(f"{table.name}: a view of its gradient was written to, but the gradient had changed")
-        held = held_gradient(table)
-        _store_dense(table, written if held is None else written.add_(held))
+        _store_dense(table, written)
+
+
+def _forget_rows(table: Tensor) -> None:
+    state = state_of(table)
+    if (view := state.view()) is not None:
+        view.leave_table()
+    if fused := state.fused():
+        fused.drop(table)
+    state.parts, state.touched, state.lent, state.view = [], [], None, lambda: None
 
 
 def clear(table: Tensor) -> None:
-    state = state_of(table)
     with lock:
-        if (view := state.view()) is not None:
-            view.leave_table()
-        if fused := state.fused():
-            fused.drop(table)
-        state.parts, state.touched, state.lent, state.view = [], [], None, lambda: None
-        if held_gradient(table) is not None:
-            set_gradient(table, None)
+        _forget_rows(table)
+        set_gradient(table, None)
 
 
 def warn_of_dense(user: str, tables: Sequence[Tensor]) -> None:

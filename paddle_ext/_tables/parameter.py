@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import functools
 import operator
+import weakref
 from collections.abc import Callable
 from typing import Any
 
+import paddle
 from paddle import Tensor
 
-from .._paddle.autograd import Parameter, add_hook, earlier_hooks, held_gradient, set_gradient
+from .._paddle.amp import without_auto_cast
+from .._paddle.autograd import Parameter, add_hook, held_gradient, set_gradient
 from .._paddle.tensors import plain_parameter
 from . import gradients, view
-from .state import PerThread, state_of
+from .state import PerThread, lock, running, state_of
 
 # While one of our wrappers runs Paddle's code, this answers that code's requests for a table's gradient.
 reader: PerThread[Callable[[Tensor], Any]] = PerThread()
@@ -86,9 +90,24 @@ for _name in ("__add__", "__sub__", "add", "add_", "subtract", "subtract_"):
     setattr(Table, _name, _with_dense_operand(_name))
 
 
+def _before_another_op_adds(reference: Callable[[], Any], gradient: Tensor | None) -> None:
+    table, current = reference(), running.current
+    if table is None or gradient is None or (current and current.asked is not None):
+        return
+    with paddle.no_grad():
+        if (held := without_auto_cast(gradients.make_dense, table, None)) is not None and not held.is_contiguous():
+            set_gradient(
+                table, held.contiguous()
+            )  # Paddle adds its own sparse Embedding's rows to a strided one wrongly.
+    if current and (replicas := state_of(table).replicas):
+        current.replicas.add(replicas)
+
+
 def adopt(parameter: Tensor) -> bool:
     """Makes a parameter a `Table`, if it can be one."""
-    if type(parameter) is Parameter and not parameter.is_dist():
-        state_of(parameter).hooks = earlier_hooks(parameter)
-        parameter.__class__ = Table
+    with lock:
+        if type(parameter) is Parameter and not parameter.is_dist():
+            # Paddle does not list a tensor's hooks, but numbers them from 0.
+            ours = add_hook(parameter, functools.partial(_before_another_op_adds, weakref.ref(parameter)))
+            state_of(parameter).hooks, parameter.__class__ = set(range(ours)), Table
     return isinstance(parameter, Table)

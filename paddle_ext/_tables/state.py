@@ -52,8 +52,7 @@ lock = threading.RLock()  # Several threads may train one table.
 
 
 def state_of(table: Tensor) -> TableState:
-    with lock:
-        return find_state(table) or _states.set(table, TableState())
+    return find_state(table) or _states.set(table, TableState())
 
 
 @dataclass

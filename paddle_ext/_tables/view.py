@@ -66,7 +66,8 @@ class RowSparseGradient(Tensor):
         if self.gradient:
             holder = self.table.detach()
             holder.name, holder.stop_gradient = self.table.name, False
-            state_of(holder).parts, state_of(holder).warned = [self.gradient], state_of(self.table).warned
+            state_of(holder).warned = state_of(self.table).warned
+            gradients.add(holder, self.gradient)
             self.show(holder, self.gradient)
 
 

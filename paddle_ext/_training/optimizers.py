@@ -12,7 +12,6 @@ from paddle import Tensor
 
 from .._ops.embedding_bag import RowGradient, can_descend, descend
 from .._paddle.amp import without_auto_cast
-from .._paddle.autograd import held_gradient
 from .._paddle.optimizers import break_cycle, parameters_of, step_gathered_rows
 from .._tables import fused, gradients
 from .._tables.parameter import Table, reader
@@ -47,12 +46,6 @@ def not_held(tables: list[Tensor]) -> list[Tensor]:
     return [table for table in tables if id(table) not in held]
 
 
-def _unread(table: Tensor) -> Any:
-    state = state_of(table)
-    waits = (own := state.fused()) is not None and own.waits_for(table)
-    return _UNREAD if waits or state.parts or held_gradient(table) is not None else None
-
-
 def _inherits(optimizer: Any, base: type, names: Sequence[str]) -> bool:
     return all(getattr(getattr(optimizer, name), "__func__", None) is getattr(base, name) for name in names)
 
@@ -60,13 +53,13 @@ def _inherits(optimizer: Any, base: type, names: Sequence[str]) -> bool:
 def step(stock: _Stock, self: Any, *args: Any, **kwargs: Any) -> Any:
     """Paddle only lists the gradients before it reaches `apply_optimize`, unless a subclass comes between."""
     is_direct = _inherits(self, paddle.optimizer.Optimizer, ("backward", "_apply_optimize"))
-    with reader.during(_unread if is_direct else None):
+    with reader.during((lambda _: _UNREAD) if is_direct else None):
         return stock(self, *args, **kwargs)
 
 
 def minimize(stock: _Stock, *args: Any, **kwargs: Any) -> Any:
     ops, pairs = step(stock, *args, **kwargs)
-    return ops, [(value, value.grad if gradient is _UNREAD else gradient) for value, gradient in pairs]
+    return ops, [(p, gradient) for p, g in pairs if (gradient := p.grad if g is _UNREAD else g) is not None]
 
 
 def all_gradients(stock: _Stock, parameters: Any) -> list[Any]:
@@ -105,6 +98,7 @@ def _prepare(optimizer: Any, group: dict[str, Any], clip: Any, pairs: _Pairs) ->
     updates: list[_Update] = [functools.partial(own.use_up, tables) for own, tables in unclipped.items()]
     taken = {id(table) for tables in unclipped.values() for table in tables}
     pairs = [(p, _read(optimizer, clip, p) if g is _UNREAD else g) for p, g in pairs if id(p) not in taken]
+    pairs = [(p, g) for p, g in pairs if g is not None]
     pairs = pairs if clip is None else clipping.in_step(clip, pairs, parameters_of(optimizer))
 
     is_lazy = group.get("lazy_mode", optimizer._default_dict.get("lazy_mode"))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import weakref
 from collections.abc import Callable, Sequence
@@ -14,7 +13,7 @@ from paddle import Tensor
 from .._errors import ArgumentValueError
 from .._ops import embedding_bag as op
 from .._ops.embedding_bag import RowGradient
-from .._paddle.autograd import add_hook, held_gradient, set_gradient
+from .._paddle.autograd import held_gradient, set_gradient
 from .._paddle.stock import widen
 from .._paddle.tensors import as_dtype, dtype_of, is_eager, wide_dtype
 from .._parallel import exchange
@@ -47,7 +46,7 @@ class Replicas:
         self._model, self._tables, self._group = weakref.ref(model), list(map(weakref.ref, tables)), model.group
         self._syncs: bool | None = None  # As for Paddle's reducer, it is the forward pass that is inside `no_sync()`.
 
-    def join(self, _: Tensor) -> None:
+    def _join(self, _: Tensor) -> None:
         if running.current is not None and running.current.asked is None:
             running.current.replicas.add(self)
 
@@ -57,7 +56,7 @@ class Replicas:
             self._syncs = model.grad_need_sync
         for out in paddle.utils.flatten(outputs):
             if is_eager(out) and not out.stop_gradient and not out.is_leaf:
-                out.register_hook(self.join)
+                out.register_hook(self._join)
 
     def finish_pass(self) -> None:
         """Averages whole gradients. What earlier passes added is equal on all ranks, and so stays as it is."""
@@ -113,16 +112,9 @@ def _replicate(model: Any, tables: Sequence[Tensor]) -> None:
     for table in shared.values():
         if hasattr(table, _TAKEN):
             paddle.distributed.broadcast(table.detach(), model.group.ranks[0], model.group)
-        if state_of(table).replicas is None:
-            add_hook(table, functools.partial(_join_for, state_of(table)))
         setattr(table, _TAKEN, True)
         table.no_sync, state_of(table).replicas = True, replicas
     model.register_forward_post_hook(lambda *call: replicas.after_forward(*call))
-
-
-def _join_for(state: Any, gradient: Tensor) -> None:
-    """For a pass in which only a dense op uses a table."""
-    state.replicas.join(gradient)
 
 
 class _NoReducer:

@@ -18,7 +18,7 @@ from .._parallel import exchange
 from .._tables import gradients
 from .._tables.fused import FusedOptimizer, by_optimizer
 from .._tables.parameter import Table, reader
-from .._tables.state import PerThread
+from .._tables.state import PerThread, state_of
 from . import clipping
 
 _Stock = Callable[..., Any]
@@ -64,7 +64,7 @@ def _unscale(scaler: Any, parameters: list[Tensor], unscale_dense: Callable[[], 
     free = [table for tables in own.scaled.values() for table in tables]
     tables = [value for value in parameters if isinstance(value, Table)] + free
     unread = [fused for fused, some in by_optimizer(tables).items() if fused.is_all_of(some)]
-    touched = [gradients.rows_of(table) for table in tables if not any(fused.waits_for(table) for fused in unread)]
+    touched = [gradients.rows_of(table) for table in tables if state_of(table).fused() not in unread]
     with reader.during(held_gradient):
         unscale_dense()
     dense = [gradient for gradient in map(held_gradient, free) if gradient is not None]

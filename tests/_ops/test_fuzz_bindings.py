@@ -49,6 +49,8 @@ def exercise_every_op():
     kernels.call("batch_norm_moments", frames[0])
     table = frames[0].detach().clone()
     kernels.call("embedding_bag_descend", table, tensor([0, 2]), table[:2].clone(), learning_rate=kernels.real(0.5))
+    twice = nn.EmbeddingBagCollection([(3, 2), (4, 5)], optimizer="adam")
+    (twice(tensor([2, 0, 3]), [0, 1, 3]) + twice(tensor([1, 0]), [0, 1, 2])).sum().backward()
     nn.EmbeddingBag(3, 2, max_norm=1.0, sparse=True)(tensor([[2, 0]]))
 
 

@@ -121,6 +121,21 @@ def test_assigning_none_clears():
     assert stepped(layer) == [0, 1, 1, 1, 1, 1]
 
 
+@pytest.mark.parametrize("to_zero", [False, True])
+@pytest.mark.parametrize("kind", [None, "sgd"])
+def test_a_clearing_that_was_bound_before_the_first_lookup_counts(kind, to_zero):
+    layer = ones_collection(optimizer=kind)
+    clear, optimizer = layer.weights[0].clear_gradient, optim.SGD(1.0, layer.parameters())
+    for row in (0, 1):
+        clear(to_zero)
+        layer(tensor([row]), tensor([0, 1])).sum().backward()
+    optimizer.step()
+    layer(tensor([2]), tensor([0, 1])).sum().backward()
+    clear(to_zero)
+    optimizer.step()
+    assert array(layer.weights[0])[:, 0].tolist() == [1, 0, 1]
+
+
 def test_a_plain_tensor_gets_a_dense_gradient():
     weight = tensor(np.ones((3, 1)), grad=True)
     embedding_bag(tensor([[2]]), weight, sparse=True).backward()
@@ -131,7 +146,12 @@ def test_a_plain_tensor_gets_a_dense_gradient():
 def test_paddles_sparse_embedding_may_share_the_table():
     layer = with_gradient()
     paddle.nn.functional.embedding(tensor([5, 1, 5]), layer.weight, sparse=True).sum().backward()
-    assert layer.weight.grad.rows() == [1, 3, 5] and stepped(layer) == [1, -2, 1, 0, 1, -1]
+    assert stepped(layer) == [1, -2, 1, 0, 1, -1]
+    layer.clear_gradients()
+    (
+        paddle.nn.functional.embedding(tensor([5, 1, 5]), layer.weight, sparse=True) + layer(tensor([[0]]))
+    ).sum().backward()
+    assert layer.weight.grad.rows() == [0, 1, 5] and stepped(layer) == [-2, -3, 1, 0, 1, -3]
 
 
 @pytest.mark.parametrize("when", ["before any lookup", "between lookups", "before backward"])
@@ -141,7 +161,9 @@ def test_a_tables_hook_counts_whenever_it_came(when):
         layer(tensor([[0]]))
     if when == "before backward":
         out = layer(tensor([[1]]))
-    handle = layer.weight.register_hook(lambda gradient: paddle.add(gradient, paddle.ones([3, 2])))
+    handle = layer.weight.register_hook(
+        lambda gradient: paddle.add(gradient, paddle.ones([3, 2]) * (layer.weight.grad is None))
+    )
     (out if when == "before backward" else layer(tensor([[1]]))).sum().backward()
     assert stepped(layer) == [0, -1, 0]
     handle.remove()

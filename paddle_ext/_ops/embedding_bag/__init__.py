@@ -110,8 +110,10 @@ def sum_rows(table: Tensor, parts: list[RowGradient], scale: float = 1.0) -> Row
 
 
 def update_rows(tables: list[Tensor], gradients: list[RowGradient], step: FusedStep) -> None:
-    """A fused update from the tables' gradients. It works on copies of the rows, so all tables change or none does."""
-    writers = []
+    """A fused update from the tables' gradients. All of the tables change, or none does."""
+    if tables[0].place.is_cpu_place() and kernels.can_run(tables[0]):
+        return kernel.update_rows(tables, gradients, step)
+    writers = []  # The kernel for a lookup's gradient updates copies of the rows, each of which is a bag.
     for table, (rows, values), own in zip(tables, gradients, step.tables):
         gathered = GatheredRows(rows)
         own = own._replace(states=list(map(gathered.of, own.states)), steps=gathered.of(own.steps, by_row=False))

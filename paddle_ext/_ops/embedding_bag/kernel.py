@@ -145,22 +145,28 @@ class _TableLookup:
         return gradients
 
     def update(self, out_grad: Tensor, scale: float, step: FusedStep) -> None:
-        self._call(
-            "embedding_bag_step",
-            out_grad,
-            [state for own in step.tables for state in (own.steps, *own.states)],
-            needs_grad=0,
-            scale=real(scale),
-            optimizer=step.optimizer,
-            weight_decay=real(step.weight_decay),
-            first_beta=real(step.betas[0]),
-            second_beta=real(step.betas[1]),
-            learning_rates=[real(own.learning_rate) for own in step.tables],
-            l1=[real(own.l1) for own in step.tables],
-            l2=[real(own.l2) for own in step.tables],
-            numbers=[own.number for own in step.tables],
-            frozen=[int(table.stop_gradient) for table in self.tables],
-        )
+        states, rule = _states_and_rule(self.tables, step)
+        self._call("embedding_bag_step", out_grad, states, needs_grad=0, scale=real(scale), **rule)
+
+
+def _states_and_rule(tables: list[Tensor], step: FusedStep) -> tuple[list[Tensor], dict[str, Any]]:
+    return [state for own in step.tables for state in (own.steps, *own.states)], {
+        "optimizer": step.optimizer,
+        "weight_decay": real(step.weight_decay),
+        "first_beta": real(step.betas[0]),
+        "second_beta": real(step.betas[1]),
+        "learning_rates": [real(own.learning_rate) for own in step.tables],
+        "l1": [real(own.l1) for own in step.tables],
+        "l2": [real(own.l2) for own in step.tables],
+        "numbers": [own.number for own in step.tables],
+        "frozen": [int(table.stop_gradient) for table in tables],
+    }
+
+
+def update_rows(tables: list[Tensor], gradients: list[RowGradient], step: FusedStep) -> None:
+    """On the CPU."""
+    states, rule = _states_and_rule(tables, step)
+    kernels.call("embedding_bag_step_rows", tables, *map(list, zip(*gradients)), states, **rule)
 
 
 def _joined(lookups: list[_TableLookup], uses: list[Use]) -> Use:
