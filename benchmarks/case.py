@@ -51,11 +51,10 @@ class Framework:
         )
 
     def tensor(self, array: np.ndarray, grad: bool = False) -> Any:
-        return (
-            self.module.to_tensor(array, stop_gradient=not grad)
-            if self.is_paddle
-            else self.module.tensor(array, requires_grad=grad)
-        )
+        if not self.is_paddle:
+            return self.module.tensor(array, requires_grad=grad)
+        value = self.module.to_tensor(array)
+        return self.module.nn.Parameter(value) if grad else value  # Only a parameter's gradient can be row-sparse.
 
     def loss(self, out: Any, upstream: Any) -> Any:
         """A scalar whose gradient for `out` is `upstream`, without the copy that Paddle makes of a given gradient."""

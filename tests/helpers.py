@@ -24,6 +24,11 @@ def tensor(value, dtype=None, grad=False):
     return value
 
 
+def leaf(value, dtype=None, grad=False):
+    """As `tensor`, but a parameter if it gets a gradient, since only a parameter's can be row-sparse."""
+    return paddle.nn.Parameter(tensor(value, dtype)) if grad else tensor(value, dtype)
+
+
 def array(value):
     """Any tensor, dense, row-sparse or of a half type, as a float64 array."""
     if value.is_selected_rows():

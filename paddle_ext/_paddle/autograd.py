@@ -10,7 +10,7 @@ import paddle
 from paddle import Tensor
 from paddle.base.framework import EagerParamBase
 
-from .tensors import copy_of, replace_contents
+from .tensors import copy_of, replace_contents, sharing
 
 Parameter: Any = EagerParamBase
 
@@ -67,9 +67,12 @@ def detour(source: Tensor, contents: Tensor, backward: Callable[[Tensor], Tensor
 
     A PyLayer would ignore its output's hooks, crash in a second backward pass, and leak its inputs when it raises.
     """
-    if 0 in source.shape:  # Paddle would ignore an empty result from `backward`.
-        link = source.sum()
-    else:
-        add_hook(link := view_of(source), backward)
+
+    def hook(gradient: Tensor) -> None:
+        result = backward(sharing(gradient.get_tensor()))
+        # Paddle would refuse a returned gradient that is on another device, and ignore an empty one.
+        gradient.get_tensor()._share_data_with(result.get_tensor())
+
+    add_hook(link := view_of(source), hook)
     replace_contents(link, contents)
     return link

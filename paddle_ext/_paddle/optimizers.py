@@ -21,7 +21,7 @@ def parameters_of(optimizer: Any) -> list[Tensor]:
 
 def break_cycle(optimizer: Any) -> None:
     """An optimizer holds one of its own bound methods, under another name."""
-    if getattr(vars(optimizer).get("clear_gradients"), "__self__", None) is optimizer:
+    if vars(optimizer).get("clear_gradients") == optimizer.clear_grad:
         optimizer.clear_gradients = functools.partial(type(optimizer).clear_grad, weakref.proxy(optimizer))
 
 

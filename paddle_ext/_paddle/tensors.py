@@ -136,7 +136,7 @@ def blank(kind: type[Tensor] = Tensor) -> Any:
     return kind(types.FP32, [], "", types.DENSE_TENSOR if hasattr(types, "DENSE_TENSOR") else types.LOD_TENSOR, False)
 
 
-def _sharing(dense: Any) -> Tensor:
+def sharing(dense: Any) -> Tensor:
     fresh = blank()
     fresh.get_tensor()._share_data_with(dense)
     return fresh
@@ -144,7 +144,7 @@ def _sharing(dense: Any) -> Tensor:
 
 def alias(value: Tensor) -> Tensor:
     """The same memory and gradient, but with its own count of in-place writes."""
-    fresh = _sharing(value.get_tensor())
+    fresh = sharing(value.get_tensor())
     if value.stop_gradient or not paddle.is_grad_enabled():
         return fresh
     view = paddle._C_ops.reshape(value, value.shape)  # The public function would return `value` itself.
@@ -154,7 +154,7 @@ def alias(value: Tensor) -> Tensor:
 
 def stretch(flat: Tensor, first: int, shape: list[int]) -> Tensor:
     """Part of a tensor's memory, outside autograd. Stock slicing would copy it, or move it to the current device."""
-    part = _sharing(flat.get_tensor()._slice(first, first + math.prod(shape)))
+    part = sharing(flat.get_tensor()._slice(first, first + math.prod(shape)))
     part.get_tensor()._set_dims(shape)
     return part
 

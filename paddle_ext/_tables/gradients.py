@@ -79,7 +79,8 @@ def rows_of(table: Tensor) -> RowGradient | None:
     """The whole gradient, if it is row-sparse."""
     state = state_of(table)
     with lock:
-        is_row_sparse(table)
+        if not is_row_sparse(table):
+            return None
         if fused := state.fused():
             fused.deliver()
         if len(state.parts) > 1:

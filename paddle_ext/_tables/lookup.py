@@ -80,7 +80,7 @@ class _Link:
         # The view comes last, so that the user's hooks on the output run before ours.
         return view_of(detour(joined, out, functools.partial(without_auto_cast, self._backward)))
 
-    def _hand_on(self, key: int | None, _: Tensor) -> Tensor | None:
+    def _hand_on(self, key: int | None, _: Tensor) -> Tensor:
         return self.handed_on.pop(key)
 
     def _backward(self, out_grad: Tensor) -> Tensor:

@@ -79,9 +79,8 @@ def _on_dense_gradient(name: str) -> Callable[..., Any]:
 
 def _with_dense_operand(name: str) -> Callable[..., Any]:
     """For a hand-written step such as `table.subtract_(table.grad)`."""
-    return lambda self, *args, **kwargs: getattr(Tensor, name)(
-        self, *(view.dense_form(a, name) for a in args), **kwargs
-    )
+    method = getattr(Tensor, name)
+    return lambda self, *args, **kwargs: method(self, *(view.dense_form(a, name) for a in args), **kwargs)
 
 
 for _name in ("_copy_gradient_from", "_grad_name", "_grad_value", "_set_grad_ivar", "_zero_grads"):
@@ -96,9 +95,7 @@ def _before_another_op_adds(reference: Callable[[], Any], gradient: Tensor | Non
         return
     with paddle.no_grad():
         if (held := without_auto_cast(gradients.make_dense, table, None)) is not None and not held.is_contiguous():
-            set_gradient(
-                table, held.contiguous()
-            )  # Paddle adds its own sparse Embedding's rows to a strided one wrongly.
+            set_gradient(table, held.contiguous())  # Paddle adds SelectedRows to a strided one wrongly.
     if current and (replicas := state_of(table).replicas):
         current.replicas.add(replicas)
 

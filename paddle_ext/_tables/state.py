@@ -30,7 +30,7 @@ class Replicas(Protocol):
 
 @dataclass
 class TableState:
-    """The gradient is the sum of `parts`, of any dense one that Paddle holds, and of what waits in `fused`."""
+    """A row-sparse gradient is the sum of `parts`, and of what waits in `fused`."""
 
     parts: list[RowGradient] = field(default_factory=list)
     fused: Callable[[], FusedOptimizer | None] = lambda: None  # This and `view` are weak references.

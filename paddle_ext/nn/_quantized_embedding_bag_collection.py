@@ -83,7 +83,7 @@ class QuantizedEmbeddingBagCollection(LayerWithTypedBuffers):
     def forward(self, ids: Tensor, offsets: Tensor, per_sample_weights: Tensor | None = None) -> Tensor:
         """See `EmbeddingBagCollection`."""
         bags = _features.checked_batch(self._layout, ids, offsets, per_sample_weights, "float32")
-        tables = self.weights if is_eager(bags.ids) else in_graph(self.weights)
+        tables = list(self.weights) if is_eager(bags.ids) else in_graph(list(self.weights))
         return op.quantized_collection(tables, bags, self._bits, self._dims)
 
     def _buffer_dtype(self, key: str) -> str | None:

@@ -7,7 +7,7 @@ import emulated_gpu
 import numpy as np
 import paddle
 import pytest
-from helpers import ROOT, array, bits, close, isa, on_cpu, recording, tensor, threads, twins
+from helpers import ROOT, array, bits, close, isa, leaf, on_cpu, recording, tensor, threads, twins
 from native.standalone import host_isas
 from paddle.jit.dy2static.pir_partial_program import PartialProgramLayer
 from paddle.jit.sot.opcode_translator.executor.executor_cache import OpcodeExecutorCache
@@ -35,11 +35,11 @@ def dense(out):
 def forward_and_backward(sample, arrays, call=None, dtype=None, wanted=None):
     """The output, then the wanted gradients of Σ out·r."""
     wanted = sample.differentiable if wanted is None else wanted
-    inputs = {n: tensor(a, dtype if a.dtype.kind == "f" else None, grad=n in wanted) for n, a in arrays.items()}
+    inputs = {n: leaf(a, dtype if a.dtype.kind == "f" else None, grad=n in wanted) for n, a in arrays.items()}
     out = dense((call or sample.call)(**inputs))
     if wanted:
         out.backward(tensor(np.random.default_rng(1).integers(-8, 9, out.shape) / 8, out.dtype))
-    return [out, *(inputs[name]._grad_ivar() for name in wanted)]
+    return [out, *(inputs[name].grad for name in wanted)]
 
 
 def close_in_norm(actual, expected, tolerance):
@@ -226,16 +226,16 @@ def graph_values(out):
 @differentiable_samples
 def test_a_second_backward_pass_accumulates_or_raises(sample, backend):
     arrays = draw(sample, "float64")
-    inputs = {name: tensor(a, grad=name in sample.differentiable) for name, a in arrays.items()}
-    loss, leaf = dense(sample.call(**inputs)).square().sum(), inputs[sample.differentiable[0]]
+    inputs = {name: leaf(a, grad=name in sample.differentiable) for name, a in arrays.items()}
+    loss, first = dense(sample.call(**inputs)).square().sum(), inputs[sample.differentiable[0]]
     loss.backward(retain_graph=True)
-    once = array(leaf._grad_ivar())
-    if leaf._grad_ivar().is_selected_rows() or (backend == "composed" and {"indices", "features"} & set(arrays)):
+    once = array(first.grad)
+    if backend == "composed" and {"indices", "features"} & set(arrays):
         with pytest.raises((RuntimeError, OSError), match="only once"):
             loss.backward()
     else:
         loss.backward()
-        close(leaf.grad, 2 * once, 1e-12)
+        close(first.grad, 2 * once, 1e-12)
 
 
 @differentiable_samples

@@ -11,7 +11,7 @@ import numpy as np
 import paddle
 import pytest
 from fuzzing import EXTREMES, damage, fuzz
-from helpers import ROOT, recording, tensor
+from helpers import ROOT, leaf, recording, tensor
 from hypothesis import given
 from hypothesis import strategies as st
 from native import standalone
@@ -40,7 +40,7 @@ def _callable_gradients(tmp_path_factory):
 def exercise_every_op():
     for sample in SAMPLES:
         arrays = sample.draw(np.random.default_rng(0), False)
-        out = sample.call(**{n: tensor(a, grad=n in sample.differentiable) for n, a in arrays.items()})
+        out = sample.call(**{n: leaf(a, grad=n in sample.differentiable) for n, a in arrays.items()})
         (out.values() if out.is_sparse() else out).sum().backward()
     frames = tensor(np.ones((2, 3, 2), "float32"), grad=True)
     nn.RowConv(2, 2).step(frames, frames[:, :1])

@@ -23,7 +23,8 @@ INF = float("inf")
 def put(value, place=DEVICE, grad=False):
     value = np.asarray(value)
     value = value.astype("float32") if value.dtype == float else value
-    return paddle.to_tensor(value, place=paddle.device._convert_to_place(place), stop_gradient=not grad)
+    value = paddle.to_tensor(value, place=paddle.device._convert_to_place(place))
+    return paddle.nn.Parameter(value) if grad else value
 
 
 def numbers(*shape):

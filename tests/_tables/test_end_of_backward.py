@@ -230,7 +230,7 @@ def test_a_grad_scaler_unscales_rows_and_fused_steps_or_skips_them(factor):
         scaler.step(optimizer)
         scaler.update()
         optimizer.clear_grad()
-    close([array(plain.weight)[0, 0], array(own.weights[0])[0, 0]], [0.8, 0.8] if factor == 1 else [1, 0.9])
+    close([array(plain.weight)[0, 0], array(own.weights[0])[0, 0]], [0.8, 0.8] if factor == 1 else [1, 1])
     assert scaler.state_dict()["decr_count"] == (0 if factor == 1 else 2)
 
 

@@ -182,6 +182,16 @@ def test_a_hook_that_raises_leaves_the_earlier_gradient():
     assert stepped(layer) == [1, -1, 1, 0, 1, 0]
 
 
+def test_the_upstream_gradient_is_left_alone():
+    layer, upstream, seen = ones_table(3), tensor([[2.0, 2.0]]), []
+    out = layer(tensor([[1]]))
+    out.register_hook(seen.append)
+    out.retain_grads()
+    out.backward(upstream)
+    assert upstream.tolist() == seen[0].tolist() == out.grad.tolist() == [[2, 2]]
+    assert stepped(layer) == [1, -1, 1]
+
+
 def test_a_second_backward_pass_adds():
     layer, weights = ones_table(3), tensor([[2.0]], grad=True)
     out = layer(tensor([[1]]), None, weights)

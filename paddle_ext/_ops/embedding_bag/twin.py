@@ -54,7 +54,10 @@ def _prepare_features(tables: list[Tensor], bags: Bags) -> list[tuple[int, Looku
 
 
 def collection(tables: list[Tensor], bags: Bags) -> Tensor:
-    outs = [lookup.reduce(lookup.gather_wide(tables[t])) for t, lookup in _prepare_features(tables, bags)]
+    # The gradients from a table's several features must be added before they are rounded.
+    shared = {t for t, table in enumerate(tables) if bags.layout().tables.count(t) > 1 and not table.stop_gradient}
+    read = [widen(table) if t in shared else table for t, table in enumerate(tables)]
+    outs = [lookup.reduce(lookup.gather_wide(read[t])) for t, lookup in _prepare_features(tables, bags)]
     return as_dtype(concat(outs, -1), dtype_of(tables[0]))
 
 
