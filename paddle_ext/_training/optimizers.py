@@ -131,7 +131,7 @@ def apply_optimize(
         try:
             self._grad_clip = None  # Or Paddle would clip again.
             given = {**group, "params": theirs, "grad_clip": None} if group else theirs
-            result = stock(self, loss, startup_program, given, *args, **kwargs)
+            result = stock(self, loss, startup_program, given, *args, **kwargs) if theirs else []
         finally:
             self._grad_clip = own_clip
         for update in [] if self._get_auxiliary_var("found_inf") else updates:

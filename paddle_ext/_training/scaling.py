@@ -51,7 +51,7 @@ def scale(stock: _Stock, self: Any, var: Tensor) -> Tensor:
 
     if is_eager(scaled) and scaled is not var and paddle.is_grad_enabled():
         if self in _rounds and _rounds[self].unscaled:  # The program unscaled, and then stepped without the scaler.
-            _finish(self, bool(self._found_inf))
+            _finish(self)
         begin()
         if not scaled.stop_gradient:
             scaled.register_hook(begin)  # Its pass may come after another loss's step.
@@ -59,7 +59,7 @@ def scale(stock: _Stock, self: Any, var: Tensor) -> Tensor:
 
 
 def _unscale(scaler: Any, parameters: list[Tensor], unscale_dense: Callable[[], Any]) -> bool:
-    """Unscales the tables among `parameters`, and those that wait for the scaler. Returns whether any overflowed."""
+    """Unscales the tables among `parameters`, and those that wait for the scaler. True if anything overflowed."""
     own = _rounds.setdefault(scaler, Round())
     free = [table for tables in own.scaled.values() for table in tables]
     tables = [value for value in parameters if isinstance(value, Table)] + free
@@ -68,10 +68,11 @@ def _unscale(scaler: Any, parameters: list[Tensor], unscale_dense: Callable[[], 
     with reader.during(held_gradient):
         unscale_dense()
     dense = [gradient for gradient in map(held_gradient, free) if gradient is not None]
-    finite = unscale_in_place(scaler, [*(rows.values for rows in touched if rows), *dense])
-    finite &= all([fused.unscale(1 / scaler._scale.item()) for fused in unread])  # noqa: C419
+    finite = unscale_in_place(scaler, [*(rows.values for rows in touched if rows), *dense]) and not scaler._found_inf
+    for fused in unread:
+        finite &= fused.unscale(1 / scaler._scale.item())
     if clipping.must_join(parameters, True) or any(fused.order >= 0 for fused in own.scaled):
-        finite = exchange.holds_on_every_rank(finite and not scaler._found_inf)
+        finite = exchange.holds_on_every_rank(finite)
     own.scaled, own.unscaled, own.overflowed = {}, own.unscaled | own.scaled, own.overflowed or not finite
     return not finite
 
@@ -85,15 +86,15 @@ def unscale(stock: _Stock, self: Any, optimizer: Any) -> None:
 
 def step(stock: _Stock, self: Any, *args: Any, **kwargs: Any) -> Any:
     result = stock(self, *args, **kwargs)
-    _finish(self, bool(getattr(self, "_cache_found_inf", False)))
+    _finish(self)
     return result
 
 
 @paddle.no_grad()
-def _finish(scaler: Any, skips: bool) -> None:
+def _finish(scaler: Any) -> None:
     _scaler.current = None
     if scaler in _rounds and _rounds[scaler].scaled:  # Fleet gives a scaler an `_unscale` of its own.
         without_auto_cast(_unscale, scaler, [], lambda: None)
     own = _rounds.pop(scaler, Round())
     for fused, tables in own.unscaled.items():
-        without_auto_cast(fused.use_up, tables, [] if skips or own.overflowed else None)
+        without_auto_cast(fused.use_up, tables, [] if own.overflowed else None)
