@@ -103,7 +103,7 @@ def share_of_peak() -> Iterator[str]:
         sites, grid = cloud()
         indices, geometry = (
             paddle.to_tensor(sites.T.astype(np.int32, order="C")),
-            Window("NDHWC", 3, 1, 1).centred(grid),
+            Window("NDHWC", 3, 1, 1).centred(tuple(grid)),
         )
         build = partial(neighbour_map, indices, indices, geometry)
         neighbours, x, weight = (

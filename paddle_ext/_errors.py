@@ -17,10 +17,6 @@ class ArgumentTypeError(Refusal, TypeError):
     pass
 
 
-class NotSparseError(ArgumentTypeError):
-    """A SparseCooTensor was wanted."""
-
-
 class ArgumentIndexError(Refusal, IndexError):
     pass
 

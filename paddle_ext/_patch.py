@@ -20,7 +20,7 @@ _originals: dict[tuple[Any, str], Any] = {}
 
 
 def _convert_sync_batchnorm(stock: Callable[..., Any], cls: type, layer: Any) -> Any:
-    """Paddle's calls itself for each sublayer, and would make a dense layer of ours."""
+    """Paddle's calls itself for each sublayer, and would put a layer of Paddle's in place of ours."""
     return (
         our_sparse.nn.SyncBatchNorm.convert_sync_batchnorm(layer)
         if isinstance(layer, our_sparse.nn.BatchNorm)
@@ -31,6 +31,7 @@ def _convert_sync_batchnorm(stock: Callable[..., Any], cls: type, layer: Any) ->
 # By name within `paddle`. Each takes the original, and then its arguments.
 _WRAPPERS: dict[str, Callable[..., Any]] = {
     "nn.SyncBatchNorm.convert_sync_batchnorm": _convert_sync_batchnorm,
+    "sparse.nn.SyncBatchNorm.convert_sync_batchnorm": _convert_sync_batchnorm,
     "pir.Block.kwargs": own_kwargs,
 }
 

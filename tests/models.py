@@ -56,6 +56,24 @@ class Pillars(paddle.nn.Layer):
     inputs = staticmethod(UNet.inputs)
 
 
+class PointVoxel(paddle.nn.Layer):
+    specs = UNet.specs
+
+    def __init__(self):
+        super().__init__()
+        self.down, self.gate = sparse.nn.Conv3D(4, 4, 2, 2), sparse.nn.GlobalAvgPool3D()
+
+    def forward(self, points):
+        coarse = self.down(sparse.voxelize(points, 0.5, [-2, -2, -2, 2, 2, 2])[0])
+        places = points @ paddle.to_tensor(np.eye(4, dtype="float32")[::-1] * [0, 1, 1, 1], "float32")
+        places = places + paddle.to_tensor([0.0, 2, 2, 2])
+        at_points = sparse.interpolate(coarse * self.gate(coarse).reshape([1, 1, 1, 1, 4]), places)
+        rows = sparse.find_rows(coarse, places.floor().astype("int64"))
+        return at_points, rows, (coarse + sparse.pool_points(at_points, rows, coarse)).to_dense()
+
+    inputs = staticmethod(UNet.inputs)
+
+
 class Stream(paddle.nn.Layer):
     specs = (InputSpec([None, None, 5], "float32"), InputSpec([None, None, 5], "float32"))
 
@@ -132,7 +150,7 @@ class Ranker(paddle.nn.Layer):
         return [rng.integers(0, 9, offsets[-1]), offsets]
 
 
-MODELS = {build.__name__.lower(): build for build in (UNet, Pillars, Stream, Recommender, Server, Ranker)}
+MODELS = {build.__name__.lower(): build for build in (UNet, Pillars, Stream, Recommender, Server, Ranker, PointVoxel)}
 SIZES = (4, 1, 0, 9)
 
 

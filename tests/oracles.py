@@ -246,3 +246,21 @@ def voxelize(clouds, size, bounds, features, reduce):
     rows = np.array([-1 if cell is None else sites.index(cell) for cell in cells], int)
     values = [getattr(features[rows == row].astype(np.float64), reduce)(0) for row in range(len(sites))]
     return np.array(sites, int).reshape(-1, 4).T, np.array(values).reshape(len(sites), features.shape[1]), rows
+
+
+def find_rows(sites, cells):
+    rows = {tuple(site): row for row, site in enumerate(sites.T.tolist())}
+    return np.array([rows.get(tuple(cell), -1) for cell in cells.tolist()], np.int64)
+
+
+def pool_points(features, rows, count, reduce):
+    groups = [features[rows == row].astype(float) for row in range(count)]
+    return np.array([getattr(group, reduce)(0) if len(group) else np.zeros(features.shape[1]) for group in groups])
+
+
+def interpolate(sites, values, positions):
+    """Each site weighs the product of its tent functions."""
+    distances = np.abs(positions[:, None, 1:].astype(float) - 0.5 - sites.T[:, 1:])
+    weights = np.maximum(0, 1 - distances).prod(2) * (positions[:, :1] == sites[0])
+    totals = weights.sum(1, keepdims=True)
+    return weights @ values / np.where(totals > 0, totals, 1)

@@ -12,7 +12,7 @@ from paddle.jit.sot.utils import strict_mode_guard
 from paddle_ext import nn, sparse
 
 CHECKS = 4 * 3  # Of each output: at four sizes, by three routes.
-OUTPUTS = {"0.1.0": 11, "0.2.0": 21, "today": 21}
+OUTPUTS = {"0.1.0": 11, "0.2.0": 21, "today": 24}
 
 
 def test_exports_run_in_a_fresh_process(tmp_path):

@@ -16,6 +16,7 @@ WRAPPED = [
     "jit.sot.utils.paddle_api_config.break_graph_tensor_method",
     "nn.SyncBatchNorm.convert_sync_batchnorm",
     "pir.Block.kwargs",
+    "sparse.nn.SyncBatchNorm.convert_sync_batchnorm",
 ]
 ON_IMPORT = [*ADDED, *WRAPPED, "nn.functional.kl_div"]
 WITH_SPARSE = [
@@ -38,10 +39,10 @@ def test_the_import_changes_only_the_listed_names():
 
 
 def test_patch_and_unpatch_are_safe_to_repeat():
-    before = snapshot()
+    before, listed = snapshot(), located([*ON_IMPORT, *WITH_SPARSE])
     for sparse in (False, True, True, False):
         paddle_ext.patch(sparse)
-    assert changed_since(before) == located([*ON_IMPORT, *WITH_SPARSE])
+    assert changed_since(before) == listed
     assert paddle.nn.functional.kl_div is paddle_ext.nn.functional.kl_div and paddle.nn.RowConv is paddle_ext.nn.RowConv
     assert paddle.sparse.add is paddle_ext.sparse.add
     assert float(paddle.nn.KLDivLoss(log_target=True)(tensor([-1.0]), tensor([-float("inf")]))) == 0
@@ -71,9 +72,9 @@ def test_a_paddle_without_a_name_that_we_wrap_gets_all_the_others(name, monkeypa
     for holder in getattr(owner, "__mro__", [owner]):
         if attribute in vars(holder):
             monkeypatch.delattr(holder, attribute)
-    before = snapshot()
+    before, lacking = snapshot(), {pair for pair in located(WRAPPED) if not hasattr(*pair)}
     paddle_ext.patch()
-    assert changed_since(before) == located(ON_IMPORT) - {(owner, attribute)}
+    assert changed_since(before) == located(ON_IMPORT) - lacking and (owner, attribute) in lacking
     paddle_ext.unpatch()
     assert not changed_since(before)
 

@@ -1,5 +1,6 @@
-// Settings that Python reaches through ctypes.
+// Settings and helpers that Python reaches through ctypes.
 #include "bridge/gpu.h"
+#include "bridge/tensor.h"
 #include "core/cpu/isa.h"
 #include "core/cpu/memory.h"
 #include "core/cpu/threads.h"
@@ -27,6 +28,9 @@ const char* paddle_ext_defer_errors([[maybe_unused]] int enabled) {
 #endif
   return text.c_str();
 }
+// Python cannot change a tensor's class. This gives an object of another class its contents and place in
+// autograd.
+void paddle_ext_assign_tensor(paddle::Tensor* to, const paddle::Tensor* from) { *to = *from; }
 size_t paddle_ext_cached_bytes() { return paddle_ext::cached_bytes(); }
 void paddle_ext_empty_cache() { paddle_ext::empty_cache(); }
 void paddle_ext_prefer_huge_pages(void* memory, size_t bytes) {

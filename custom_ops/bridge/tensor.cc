@@ -7,6 +7,7 @@
 #include "paddle/phi/api/include/api.h"
 #include "paddle/phi/backends/context_pool.h"
 #include "paddle/phi/core/kernel_factory.h"
+#include "paddle/phi/core/sparse_coo_tensor.h"
 
 namespace paddle_ext {
 namespace {
@@ -41,6 +42,10 @@ void require_if_given(bool given, const MaybeTensor& tensor, const char* name, c
 }
 
 Tensor in_plain_layout(const Tensor& tensor) {
+  if (!tensor.defined()) return tensor;
+  if (tensor.is_sparse_coo_tensor())  // Python put a sparse tensor in place of an output, and this is its
+                                      // gradient.
+    return Tensor(make_dense(static_cast<const phi::SparseCooTensor*>(tensor.impl().get())->values()));
   if (!tensor.is_dense_tensor() || tensor.layout() != phi::DataLayout::ONEDNN || tensor.numel() == 0)
     return tensor;
   // The kernel that the predictor itself puts before a stock op. Only builds with oneDNN have it.

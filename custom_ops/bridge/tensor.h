@@ -59,7 +59,7 @@ void require_if_given(bool given, const MaybeTensor& tensor, const char* name, c
 // Makes autograd refuse a gradient that depends on what the tensor held before.
 inline void declare_write(Tensor tensor) { tensor.bump_inplace_version(); }
 
-// The tensor in row-major order. The predictor can hand over one in a layout of oneDNN's own.
+// The tensor as a dense one in row-major order. The predictor can hand over one in a layout of oneDNN's own.
 Tensor in_plain_layout(const Tensor& tensor);
 
 // Each gradient, on the device of the input that it belongs to.

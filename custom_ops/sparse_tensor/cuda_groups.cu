@@ -98,19 +98,23 @@ PADDLE_EXT_KERNEL write_groups(Runs runs, Sites given, int axes, Groups out) {
   }
 }
 
-PADDLE_EXT_KERNEL list_samples(GroupBySample args, uint32_t* samples, uint32_t* rows) {
+PADDLE_EXT_KERNEL list_samples(GroupBySample args, uint32_t* samples, uint32_t* rows, uint64_t* first_bad) {
   const int64_t row = cuda::item();
   if (row >= args.sites.count) return;
+  if (first_bad && (args.sites.get(0, row) < -1 || args.sites.get(0, row) >= args.batch))
+    cuda::lower_to(first_bad, row);
   samples[row] = within(args.sites.get(0, row), args.batch) ? args.sites.get(0, row) : args.batch;
   rows[row] = row;
 }
 
 PADDLE_EXT_KERNEL write_samples(GroupBySample args, const uint32_t* samples, const uint32_t* rows) {
   const int64_t i = cuda::item();
-  if (i < args.sites.count) args.members[i] = rows[i];
-  if (i <= args.batch)
-    args.offsets[i] =
-        cuda::last_where(args.sites.count + 1, [&](int64_t end) { return samples[end - 1] < i; });
+  const bool pads = args.of_points && args.batch > 0;
+  if (i < args.sites.count) args.members[i] = pads && samples[i] == args.batch ? -1 : int64_t{rows[i]};
+  if (i > args.batch) return;
+  const int64_t start =
+      cuda::last_where(args.sites.count + 1, [&](int64_t end) { return samples[end - 1] < i; });
+  args.offsets[i] = pads && i == args.batch ? args.sites.count : start;
 }
 
 // One more than there are rows, for the scan to leave the total in.
@@ -163,15 +167,22 @@ void launch_kernels(const GroupBySite& args, const cuda::Stream& stream) {
                      args.reserve(groups_in(found.total), rows_in(found.total)));
 }
 
+// For points it waits once, to learn whether their rows are good.
 void launch_kernels(const GroupBySample& args, const cuda::Stream& stream) {
   const int64_t count = args.sites.count;
   if (count == 0) return cuda::fill(args.offsets, 0, (args.batch + 1) * sizeof(int64_t), stream);
   const cuda::Array<uint32_t> samples(2 * count, stream), rows(2 * count, stream);
-  cuda::launch_items(list_samples, count, stream, args, samples.data, rows.data);
+  const cuda::Array<uint64_t> first_bad(args.of_points, stream);
+  if (args.of_points) cuda::fill(first_bad.data, 0xff, sizeof(uint64_t), stream);
+  cuda::launch_items(list_samples, count, stream, args, samples.data, rows.data, first_bad.data);
   cuda::sort_pairs(samples.data, samples.data + count, rows.data, rows.data + count, count,
                    bit_width(args.batch | 1), stream);
   cuda::launch_items(write_samples, greater(count, args.batch + 1), stream, args, samples.data + count,
                      rows.data + count);
+  const uint64_t point = args.of_points ? cuda::download(first_bad.data, 1, stream)[0] : kUnset;
+  if (point == kUnset) return;
+  args.sites.typed(
+      [&](const auto* given) { fail_row(point, cuda::download(given + point, 1, stream)[0], args.batch); });
 }
 
 // It waits once, to learn how many rows are kept.

@@ -127,10 +127,17 @@ void paddle_ext::run(const sparse_tensor::GroupBySample& args) {
   const auto sample = [&](int64_t row) {
     return within(args.sites.get(0, row), args.batch) ? args.sites.get(0, row) : args.batch;
   };
+  for (int64_t point = 0; args.of_points && point < args.sites.count; ++point) {
+    const int64_t row = args.sites.get(0, point);
+    if (row < -1 || row >= args.batch) sparse_tensor::fail_row(point, row, args.batch);
+  }
   std::fill_n(args.offsets, args.batch + 1, 0);
   for (int64_t row = 0; row < args.sites.count; ++row) ++args.offsets[sample(row)];
   std::partial_sum(args.offsets, args.offsets + args.batch + 1, args.offsets);
   for (int64_t row = args.sites.count; row-- > 0;) args.members[--args.offsets[sample(row)]] = row;
+  if (!args.of_points || args.batch == 0) return;
+  std::fill(args.members + args.offsets[args.batch], args.members + args.sites.count, -1);
+  args.offsets[args.batch] = args.sites.count;
 }
 
 template <>

@@ -33,7 +33,13 @@ struct GroupBySample {
   Sites sites;
   int64_t batch;
   int64_t *members, *offsets;
+  // For points grouped by their site's row. Only -1 may be in no group, and those points pad the last as -1.
+  bool of_points = false;
 };
+
+[[noreturn]] inline void fail_row(int64_t point, int64_t row, int64_t count) {
+  fail(Error::kIndex, "rows[", point, "] = ", row, " is outside [-1, ", count, ")");
+}
 
 struct Selection {
   Sites sites;

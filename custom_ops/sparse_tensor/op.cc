@@ -1,10 +1,7 @@
 #include "bridge/op.h"
 
-#include "bridge/dense.h"
 #include "bridge/sites.h"
 #include "core/cpu/grid.h"
-#include "paddle/phi/api/include/api.h"
-#include "paddle/phi/core/sparse_coo_tensor.h"
 #include "sparse_tensor/groups.h"
 #include "sparse_tensor/sparse_tensor.h"
 
@@ -52,7 +49,7 @@ struct GridAttributes {
   }
 };
 
-// On the CPU: a copy of the sites if they are inside the grid and strictly ascending, or else [-1].
+// On the CPU: two copies of the sites if they are inside the grid and strictly ascending, or else [-1] twice.
 Tensors ascending(const GridAttributes& attributes, const Tensor& indices) {
   const Shape& grid = attributes.shape;
   require(!grid.empty(), "shape must have a sparse axis, got []");
@@ -64,8 +61,15 @@ Tensors ascending(const GridAttributes& attributes, const Tensor& indices) {
     using Index = decltype(type);
     run(CopyAscending<Index>{kCpu.data<Index>(indices, "indices"), shape[1], Extents(grid),
                              kCpu.output<Index>(outputs, shape), found});
+    if (!found) {
+      outputs.clear();
+      *kCpu.output<Index>(outputs, {1}) = -1;
+    }
+    const Tensor first = outputs[0];
+    std::copy_n(kCpu.data<Index>(first, "indices"), first.numel(),
+                kCpu.output<Index>(outputs, first.shape()));
   });
-  return {found ? outputs[0] : paddle::experimental::full({1}, -1, indices.dtype(), phi::CPUPlace())};
+  return outputs;
 }
 
 struct SamplesAttributes {
@@ -106,11 +110,6 @@ Tensors relu(const NoAttributes& none, const Tensor& x) { return rectify(none, x
 // An op cannot output a sparse tensor, so Python puts one in place of this op's output. The op is there for
 // its gradient, which is the values of the sparse gradient that arrives.
 Tensors pack(const NoAttributes&, const Tensor& values) { return {values}; }
-
-Tensors pack_backward(const NoAttributes&, const Tensor& out_grad) {
-  if (!out_grad.is_sparse_coo_tensor()) fail(Error::kType, "the gradient must be a SparseCooTensor");
-  return {Tensor(make_dense(static_cast<const phi::SparseCooTensor*>(out_grad.impl().get())->values()))};
-}
 
 // The kept values, their sites, and the row that each had.
 Tensors prune(const NoAttributes&, const Tensor& values, const Tensor& indices, const Tensor& keep) {
@@ -237,7 +236,8 @@ const Registration group_op({"sparse_group",
                              infer<group_shapes>,
                              infer<group_dtypes>});
 
-const Registration ascending_op({"sparse_ascending", {"Indices"}, {"Sites"}, binding<kGroup, ascending>()});
+const Registration ascending_op(
+    {"sparse_ascending", {"Indices"}, {"Sites", "Copy"}, binding<kGroup, ascending>()});
 
 const Registration samples_op({"sparse_samples",
                                {"Indices"},
@@ -267,7 +267,7 @@ const Registration prune_op({"sparse_prune",
                              binding<kPrune, prune_backward>()});
 
 const Registration pack_op({"sparse_pack", {"Values"}, {"Out"}, binding<kGroup, pack>()},
-                           {{Grad("Out")}, {Grad("Values")}, binding<kGroup, pack_backward>()});
+                           {{Grad("Out")}, {Grad("Values")}, binding<kGroup, pack>()});
 
 const Registration relu_op(
     {"sparse_relu", {"X"}, {"Out"}, binding<kRelu, relu>(), infer<relu_shapes>, infer<first_dtype>},

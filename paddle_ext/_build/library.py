@@ -64,6 +64,8 @@ class Library:
         }
         caller = ctypes.PYFUNCTYPE(ctypes.py_object)(("paddle_ext_direct_caller", self.functions))
         self.call_directly: Callable[..., list[paddle.Tensor] | None] | None = caller()
+        two_addresses = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)
+        self.assign_tensor = two_addresses(("paddle_ext_assign_tensor", self.functions))
         register_ops(str(path))
         self.functions.paddle_ext_admit_sparse_half_precision()
         coo.holds_half_precision = True

@@ -76,6 +76,8 @@ def _sparse(put: _Put) -> list[Tensor]:
     coarse = sparse_conv.output_sites(groups.sites, geometry, transposed=False)
     neighbours, rows = sparse_conv.neighbour_map(groups.sites, coarse, geometry), groups.sites.shape[1]
 
+    by_site = sparse_tensor.group_points(groups.group_of, groups.sites)
+
     def block(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
         out = sparse_tensor.relu(neighbours.convolve(x, weight, bias, "regular", 1))
         return sparse_tensor.to_dense(sparse_tensor.join(out, out, None, "concat"), coarse, geometry.coarse, True)
@@ -93,6 +95,9 @@ def _sparse(put: _Put) -> list[Tensor]:
         *sparse_tensor.fill_voxels(points, groups, 2, 5),
         *sparse_tensor.prune(points, cells, put(_numbers(9) > 0)),
         sparse_tensor.join(points, points, None, "multiply"),
+        sparse_tensor.find_rows(groups.sites, grid, put(np.array([[0, 1, 1, 2], [0, 0, 0, 9]]))),
+        *sparse_tensor.corners(groups.sites, grid, put(np.array([[0, 1.25, 0.75, 2.5]], np.float32))),
+        *_with_gradients(put, lambda x: sparse_tensor.pool(x, *by_site, mean=True), _numbers(9, 3)),
         *_with_gradients(put, block, *whole),
         block(*halves),
         *_with_gradients(put, normalise, _numbers(5, 4) ** 2),

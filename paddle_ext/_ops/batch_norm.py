@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import paddle
 import paddle.nn.functional as F
@@ -58,6 +58,13 @@ def batch_norm(
     )
     _, next_mean, next_variance = kernels.constants(statistics)
     return Normalised(out, next_mean, next_variance)
+
+
+def try_inference(x: Tensor, weight: Any, bias: Any, mean: Any, variance: Any, epsilon: float) -> Tensor | None:
+    """A short cut by the running statistics, for arguments that have not been checked."""
+    attributes = {"epsilon": kernels.real(epsilon), "momentum": 0, "batch_statistics": False, "needs_grad": 0}
+    outputs = kernels.try_unchecked("batch_norm", (x, weight, bias, mean, variance), attributes)
+    return outputs[0] if outputs else None
 
 
 def _moments_twin(x: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,8 +1,9 @@
-"""Making sparse COO tensors, and reading their indices."""
+"""Making sparse COO tensors, reading their parts, and fitting a subclass of them into Paddle."""
 
 from __future__ import annotations
 
 import functools
+import sys
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,25 +11,25 @@ from typing import Any
 import paddle
 from paddle import Tensor
 
-from .._errors import ArgumentValueError, NotSparseError
-from .tensors import is_coo, is_eager, replace_contents
-from .tracing import in_old_static_mode, untraced
-from .weak_tensor_map import WeakTensorMap
+from .._errors import ArgumentValueError
+from .replacing import find, wrap
+from .tensors import is_coo, is_eager
+from .tracing import in_old_static_mode
 
-_stock_indices, _stock_values = Tensor.indices, Tensor.values
-_shared_values: WeakTensorMap[Tensor] = WeakTensorMap()
-# Dense tensors that stand in for sparse ones. A sparse tensor's method raises NotSparseError on them.
-stand_ins: WeakTensorMap[bool] = WeakTensorMap()
+GraphValue: Any = getattr(paddle.pir, "Value", object)
+eager_indices, eager_values = Tensor.indices, paddle._C_ops.sparse_values
+# Unlike the public constructor, this checks nothing, copies nothing and takes zero points.
+construct: Callable[[Tensor, Tensor, Sequence[int]], Tensor] = paddle._C_ops.sparse_sparse_coo_tensor
+share_contents: Callable[[Tensor, Tensor], None] = Tensor._share_underline_tensor_to
 
 # Whether our library has entered the kernels that Paddle lacks for sparse tensors of half types.
 holds_half_precision = False
 
 
-def make(indices: Tensor, values: Tensor, shape: Sequence[int]) -> Tensor:
-    """Unlike the public constructor, this checks nothing, copies nothing and takes zero points."""
+def construct_in_graph(values: Tensor, indices: Tensor, shape: Sequence[int]) -> Tensor:
     if in_old_static_mode():
         raise ArgumentValueError("sparse tensors cannot be made in the old static programs")
-    return paddle._C_ops.sparse_sparse_coo_tensor(values, indices, shape)
+    return construct(values, indices, shape)
 
 
 def _constructors_indices(x: Any) -> Any:
@@ -44,7 +45,7 @@ def _constructors_indices(x: Any) -> Any:
 def indices_of(x: Tensor) -> Tensor:
     """Paddle declares a graph's indices int32 whatever they are, and the next op misreads them."""
     if is_eager(x):
-        return _stock_indices(x)
+        return eager_indices(x)
     indices, first = paddle._C_ops.sparse_indices(x), _constructors_indices(x)
     if first is not None:
         indices.set_type(paddle.pir.create_shaped_type(first.type(), [first.shape[0], -1]))
@@ -52,40 +53,36 @@ def indices_of(x: Tensor) -> Tensor:
 
 
 def values_of(x: Tensor) -> Tensor:
-    """`x.values()`, by a shorter way where there is nothing to intercept."""
-    return paddle._C_ops.sparse_values(x) if x.stop_gradient else x.values()
-
-
-def shared_values(x: Tensor) -> Tensor | None:
     """On a plug-in device, Paddle keeps only the first of the gradients that reach a sparse tensor. There, all reads
     of its values until the next backward pass are one read, so that they are summed while they are dense."""
-    if not (is_eager(x) and x.place.is_custom_place() and paddle.is_grad_enabled()) or x.stop_gradient:
-        return None
-    values = _shared_values.get(x)
+    if x.stop_gradient or not (is_eager(x) and x.place.is_custom_place() and paddle.is_grad_enabled()):
+        return paddle._C_ops.sparse_values(x)
+    values = getattr(x, "_read_values", None)
     if values is None or values.stop_gradient:
-        values, owner = _shared_values.set(x, _stock_values(x)), weakref.ref(x)
-        values.register_hook(lambda _: _shared_values.discard(owner()))
+        x._read_values = values = eager_values(x)
+        owner = weakref.ref(x)
+        values.register_hook(lambda _: None if owner() is None else setattr(owner(), "_read_values", None))
     return values
 
 
-def replace_indices(x: Tensor, indices: Tensor) -> None:
-    """Other tensors that share them, and what autograd has saved, keep the old ones."""
-    replace_contents(x, make(indices, x.detach().values(), x.shape))
+@functools.cache
+def introduce(kind: type) -> None:
+    """Tells Paddle of a class of sparse tensors, which it would otherwise take for dense ones."""
 
+    def is_state_dict(stock: Callable[[Any], bool], value: Any) -> bool:
+        return stock(value) and not any(isinstance(item, kind) for item in value.values())
 
-def intercept(method: str, ours: Callable[[Tensor], Tensor | None]) -> None:
-    """Offers each call of a COO tensor's method to `ours` first, which returns None to leave it to Paddle."""
+    if find("framework.io._is_state_dict")[0] is not None:  # `paddle.save` would store each as a dense array.
+        wrap("framework.io._is_state_dict", is_state_dict)
+    variables: Any = sys.modules.get("paddle.jit.sot.opcode_translator.executor.variables")
+    if variables is not None:
 
-    def wrapped(stock: Callable[..., Tensor]) -> Callable[..., Tensor]:
-        @functools.wraps(stock)
-        def call(x: Tensor) -> Tensor:
-            if stand_ins.get(x):
-                raise NotSparseError(f"{method}() needs a SparseCooTensor")
-            result = ours(x) if is_coo(x) else None
-            return stock(x) if result is None else result
+        class SparseTensorVariable:
+            """Default `to_static` then calls the tensor's own methods and operators, and puts none in a graph."""
 
-        return untraced(call, captured=False)
+            @staticmethod
+            def from_value(value: Any, graph: Any, tracker: Any) -> Any:
+                return variables.ObjectVariable(value, graph, tracker) if isinstance(value, kind) else None
 
-    for owner in (Tensor, getattr(paddle.pir, "Value", object)):
-        if stock := getattr(owner, method, None):
-            setattr(owner, method, wrapped(stock))
+        SparseTensorVariable.from_value.__qualname__ = "SparseTensorVariable.from_value"
+        variables.VariableFactory.register_from_value(successor="TensorVariable")(SparseTensorVariable.from_value)

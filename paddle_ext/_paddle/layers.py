@@ -148,7 +148,9 @@ class NormState(NamedTuple):
 def norm_state(layer: Layer) -> NormState:
     measures = layer.training if layer._use_global_stats is None else not layer._use_global_stats
     settings = (layer._num_features, layer._momentum, layer._epsilon, measures)
-    return NormState(*settings, *[parameter_of(layer, name) for name in ("weight", "bias", "_mean", "_variance")])
+    own = layer._parameters if paddle.in_dynamic_mode() else {}
+    names = ("weight", "bias", "_mean", "_variance")
+    return NormState(*settings, *[own[name] if name in own else getattr(layer, name) for name in names])
 
 
 def share_norm_state(target: Layer, source: Layer) -> None:

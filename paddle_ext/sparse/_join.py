@@ -14,9 +14,10 @@ from .._errors import ArgumentTypeError, ArgumentValueError
 from .._ops import sparse_tensor as op
 from .._paddle.amp import half_dtype
 from .._paddle.stock import SPARSE_ARITHMETIC, scalar, widen
-from .._paddle.tensors import as_dtype, dtype_of, is_coo, is_csr, is_dense
-from . import _sites
-from ._sites import DTYPES, Sites
+from .._paddle.tensors import as_dtype, dtype_of, is_csr, is_dense
+from . import _object, _sites
+from ._object import DTYPES, Unpacked
+from ._sites import Sites
 
 
 def _join(first: tuple[Sites, Tensor], second: tuple[Sites, Tensor], how: op.How) -> tuple[Sites, Tensor]:
@@ -44,37 +45,50 @@ def _promoted(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
     return as_dtype(x, common), as_dtype(y, common)
 
 
-def _with_channels(x: Tensor, y: Tensor, how: op.How) -> Tensor:
-    """y is dense, and the same for every site."""
-    sites, values = _sites.merged("x", x, DTYPES)
+def _with_dense(x: Unpacked, y: Tensor, how: op.How) -> Tensor:
+    """y is one row of channels for all sites, or one for each sample."""
+    sites, values, _ = x
+    by_sample = [sites.grid[0], *[1] * (len(sites.grid) - 1), *values.shape[1:]]
     if values.ndim != 2:
-        raise ArgumentValueError(f"x must have one dense axis to meet a dense y, got shape {list(x.shape)}")
+        raise ArgumentValueError(f"x must have one dense axis to meet a dense y, got shape {x.shape}")
+    if y.ndim != 1:
+        _checks.shape("a dense y", y, by_sample, f"x, or else [{values.shape[1]}]")
+    else:
+        _checks.shape("a dense y", y, values.shape[1:], f"x, or else {by_sample}")
+    _checks.tensor("y", y, DTYPES)
     values, y = _promoted(values, y)
+    if y.ndim != 1:
+        rows, samples = y.reshape([sites.grid[0], values.shape[1]]), sites.own[:1].T
+        if dtype_of(y) in _checks.ALL_FLOATS and sites.grid[0]:
+            return _object.pack(sites, op.join(values, _sites.reduce_rows(rows, samples, None), None, how))
+        y = paddle.gather(rows, samples.flatten())
     combine = getattr(paddle, how)
     if dtype_of(y) in _checks.HALF_PRECISION:  # The CPU has no kernels for them.
-        return _sites.pack(sites, combine(widen(values), widen(y)).astype(y.dtype))
-    return _sites.pack(sites, combine(values, y))
+        return _object.pack(sites, combine(widen(values), widen(y)).astype(y.dtype))
+    return _object.pack(sites, combine(values, y))
 
 
 def _arithmetic(x: Tensor, y: Tensor, how: op.How) -> Tensor:
     if is_csr(x) and is_csr(y) and list(x.shape) == list(y.shape):
         return SPARSE_ARITHMETIC[how](x, y)
-    if is_coo(x) and is_dense(y) and list(y.shape) == [x.shape[-1]]:
-        return _with_channels(x, y, how)
-    (x_sites, x_values), (y_sites, y_values) = _sites.merged("x", x, DTYPES), _sites.merged("y", y, DTYPES)
-    if list(x.shape) != list(y.shape) or x_sites.grid != y_sites.grid:
+    first = Unpacked(*_object.merged("x", x, DTYPES))
+    if is_dense(y) and not isinstance(y, _object.StandIn):
+        return _with_dense(first, y, how)
+    second = Unpacked(*_object.merged("y", y, DTYPES))
+    if first.shape != second.shape or first.sites.grid != second.sites.grid:
         raise ArgumentValueError(
-            f"x and y must have the same shape and sparse axes, got {list(x.shape)} and {list(y.shape)}"
+            f"x and y must have the same shape and sparse axes, got {first.shape} and {second.shape}"
         )
-    x_values, y_values = _promoted(x_values, y_values)
-    return _sites.pack(*_join((x_sites, x_values), (y_sites, y_values), how))
+    x_values, y_values = _promoted(first.values, second.values)
+    return _object.pack(*_join((first.sites, x_values), (second.sites, y_values), how))
 
 
 @graph_breaking("add")
 def add(x: Tensor, y: Tensor, name: str | None = None) -> Tensor:
-    """Adds two SparseCooTensors of one shape, on the union of their sites. A dense `[channels]` y is a bias.
+    """Adds two SparseCooTensors of one shape, on the union of their sites.
 
-    Identical indices keep their order; otherwise the result is sorted.
+    Identical indices keep their order; otherwise the result is sorted. y may also be dense: `[C]` for all sites, or
+    `[N, 1, 1, 1, C]` (`[N, 1, 1, C]` in 2-D), with a row for each sample.
 
     Examples:
         >>> x = paddle_ext.sparse.sparse_coo_tensor([[2, 0]], [1.0, 2.0], [3])
@@ -100,7 +114,7 @@ def subtract(x: Tensor, y: Tensor, name: str | None = None) -> Tensor:
 
 @graph_breaking("multiply")
 def multiply(x: Tensor, y: Tensor | float, name: str | None = None) -> Tensor:
-    """x · y, on the sites that both have, ordered as in `add`. y may also be a number, or a dense `[channels]`.
+    """x · y, on the sites that both have, ordered as in `add`. y may also be a number, or dense as in `add`.
 
     Examples:
         >>> x = paddle_ext.sparse.sparse_coo_tensor([[2, 0]], [3.0, 2.0], [3])
@@ -112,10 +126,10 @@ def multiply(x: Tensor, y: Tensor | float, name: str | None = None) -> Tensor:
         return _arithmetic(x, y, "multiply")
     if is_csr(x):
         return SPARSE_ARITHMETIC["multiply"](x, float(y))
-    sites, values = _sites.merged("x", x, DTYPES)
+    sites, values = _object.merged("x", x, DTYPES)
     dtype = dtype_of(values)
     wide = values if dtype.startswith(("complex", "float32")) else values.astype("float64")
-    return _sites.pack(sites, as_dtype(wide * scalar(float(y), wide.dtype), dtype))
+    return _object.pack(sites, as_dtype(wide * scalar(float(y), wide.dtype), dtype))
 
 
 @graph_breaking("concat")
@@ -134,9 +148,9 @@ def concat(tensors: Sequence[Tensor]) -> Tensor:
         raise ArgumentTypeError(f"tensors must be a list of SparseCooTensors, got {type(tensors).__name__}")
     if not tensors:
         raise ArgumentValueError(f"tensors must not be empty, got {tensors!r}")
-    joined = _sites.unpack("tensors[0]", tensors[0])
+    joined = _object.unpack("tensors[0]", tensors[0])
     for place, tensor in enumerate(tensors[1:], 1):
-        sites, values = _sites.unpack(f"tensors[{place}]", tensor)
+        sites, values = _object.unpack(f"tensors[{place}]", tensor)
         if half_dtype("concat"):  # Convolutions then give half types, and other layers may not.
             first, values = _promoted(joined[1], values)
             joined = joined[0], first
@@ -146,4 +160,4 @@ def concat(tensors: Sequence[Tensor]) -> Tensor:
                 f"tensors[{place}] must have the grid {list(joined[0].grid)}, got {list(sites.grid)}"
             )
         joined = _join(joined, (sites, values), "concat")
-    return _sites.pack(*joined)
+    return _object.pack(*joined)

@@ -1,8 +1,6 @@
-"""A sparse tensor as `Sites` and values, which is how every layer sees it, and the way back.
+"""The sites of a sparse tensor, and the neighbour maps that are built on them.
 
-Tensors on the same sites share one `Sites`, and so its neighbour maps. Only tensors and autograd graphs hold it,
-so the maps are freed with them. They also share its indices, until the user asks one of them for its own, which
-it then gets as a copy. Indices that the user can write to are compared before each use.
+Tensors on the same sites share one `Sites`. Only tensors and autograd graphs hold it, so the maps are freed with them.
 """
 
 from __future__ import annotations
@@ -13,46 +11,24 @@ import math
 import os
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import paddle
 from paddle import Tensor
 
 from .. import _checks
-from .._errors import ArgumentValueError, NotSparseError, OutOfMemoryError
+from .._errors import ArgumentValueError
 from .._ops import embedding_bag, sparse_conv, sparse_tensor
 from .._ops.sparse_conv import Geometry, NeighbourMap
 from .._ops.sparse_tensor import Groups
-from .._paddle import coo
-from .._paddle.serving import stock_only
 from .._paddle.stock import append, size, sum_by
-from .._paddle.tensors import device_of, dtype_of, is_coo, is_eager, is_initialized, is_tensor, moved_to, on_same_device
-from .._paddle.weak_tensor_map import WeakTensorMap
-
-LAYOUTS = ("NDHWC", "NHWC")
-# Those for which Paddle can make a sparse tensor.
-DTYPES = (*_checks.ALL_FLOATS, *_checks.INDICES, "uint8", "int16", "complex64", "complex128")
+from .._paddle.tensors import device_of, dtype_of, is_eager, moved_to, on_same_device
 
 _memcmp = ctypes.CDLL("msvcrt" if os.name == "nt" else None).memcmp
 _memcmp.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t]
 
-# Keyed by the indices' buffer, which stock ops pass on: the Sites that own it, or that it held when last seen.
-_by_buffer: weakref.WeakValueDictionary[Any, Sites] = weakref.WeakValueDictionary()
-# Each sparse tensor's Sites. Its values are kept too where Paddle cannot differentiate through it: in a graph, and
-# for a half type without our library.
-_held: WeakTensorMap[tuple[Sites, Tensor | None]] = WeakTensorMap()
-# The copies of its indices that a differentiable tensor has given the user.
-_given_out: WeakTensorMap[list[Tensor]] = WeakTensorMap()
-
-
-def _hold(x: Tensor, sites: Sites, values: Tensor | None = None) -> Tensor:
-    _held.set(x, (sites, values))
-    return x
-
-
-def _buffer_key(indices: Tensor, grid: tuple[int, ...]) -> Any:
-    count = indices.shape[1]
-    return indices.data_ptr() if count else 0, count, dtype_of(indices), grid
+# By the address of some indices: the sites that they held when last seen. Stock ops pass that memory on, so their
+# outputs find the same maps. It is only a guess, since users can write to it, and is checked before each use.
+_by_address: weakref.WeakValueDictionary[int, Sites] = weakref.WeakValueDictionary()
 
 
 def same_indices(a: Tensor, b: Tensor) -> bool:
@@ -69,28 +45,34 @@ def same_indices(a: Tensor, b: Tensor) -> bool:
 
 
 class Sites:
-    """Distinct sites inside a grid. Users never get hold of `own`, their indices."""
+    """Distinct sites inside a grid. Users never get hold of `own`, their indices, which are contiguous."""
 
     def __init__(self, own: Tensor, grid: Sequence[int], given: Tensor | None = None) -> None:
-        # What `own` was copied from. Were its memory reused, other indices would be compared with ours in vain.
-        self._given = given
-        self.grid, self.eager = tuple(grid), is_eager(own)
-        self.own = own.contiguous() if self.eager else own
-        self._reached: dict[tuple[Geometry, bool], Sites] = {}
+        """`given` is what `own` was copied from. Keeping it stops new indices from taking its address, and so from
+        being compared with these, which on a GPU is a wait."""
+        self.own, self.grid, self.eager = own, tuple(grid), is_eager(own)
+        self.on_cpu = self.eager and own.place.is_cpu_place()
+        self._given = None if given is None else self.remember(given)
+        self._shown: Tensor | None = None
+        self._output_sites: dict[tuple[Geometry, bool], Sites] = {}
         self._maps: dict[Geometry, tuple[weakref.ref[Sites], NeighbourMap]] = {}
         self._elsewhere: dict[str, Sites] = {}
-        _intercept_methods()
-        if self.eager:
-            key = _buffer_key(self.own, self.grid)
-            self._address, _by_buffer[key] = key[0], self
 
-    def owns(self, indices: Tensor) -> bool:
-        """Whether these are its own indices, which no user can have changed."""
-        return bool(self._address and indices.shape == self.own.shape and indices.data_ptr() == self._address)
+    def remember(self, copy: Tensor) -> Tensor:
+        """Notes that these indices hold the sites."""
+        if copy.shape[1]:
+            _by_address[copy.data_ptr()] = self
+        return copy
+
+    def shown(self) -> Tensor:
+        """The copy of `own` that Paddle's sparse tensors hold, and that stock ops therefore see and hand out."""
+        if self._shown is None:
+            self._shown = self.remember(sparse_tensor.copy_of_indices(self.own))
+        return self._shown
 
     def matches(self, other: Sites) -> bool:
         """False where it would take a wait for a GPU to tell."""
-        return self is other or (self.eager and self.own.place.is_cpu_place() and same_indices(self.own, other.own))
+        return self is other or (self.on_cpu and same_indices(self.own, other.own))
 
     def beside(self, tensor: Tensor) -> Sites:
         """These sites on that tensor's device."""
@@ -102,10 +84,11 @@ class Sites:
         return self._elsewhere[device]
 
     def output_sites(self, geometry: Geometry, transposed: bool) -> Sites:
-        known = self._reached.get((geometry, transposed))
+        known = self._output_sites.get((geometry, transposed))
         if known is None:
-            sites = sparse_conv.output_sites(self.own, geometry, transposed)
-            known = self._reached[geometry, transposed] = Sites(sites, geometry.fine if transposed else geometry.coarse)
+            own = sparse_conv.output_sites(self.own, geometry, transposed)
+            known = Sites(own.contiguous() if self.eager else own, geometry.fine if transposed else geometry.coarse)
+            self._output_sites[geometry, transposed] = known
         return known
 
     def map_to(self, coarse: Sites, geometry: Geometry) -> NeighbourMap:
@@ -115,63 +98,6 @@ class Sites:
             known = weakref.ref(coarse), sparse_conv.neighbour_map(self.own, coarse.own, geometry)
             self._maps[geometry] = known
         return known[1]
-
-
-def _indices_for_the_user(x: Tensor) -> Tensor:
-    """`x.indices()`."""
-    if packed := _in_stock_graph(x):
-        return packed[0].own
-    indices = coo.indices_of(x)
-    if not is_eager(x):
-        return indices
-    if _half_values(x) is not None:  # Without our library, Paddle cannot put other indices into it.
-        return indices.clone()
-    grid = tuple(x.shape[: indices.shape[0]])
-    sites = _by_buffer.get(_buffer_key(indices, grid))
-    if sites is not None and indices.shape[1] and indices.data_ptr() == sites.own.data_ptr():
-        indices = indices.clone()
-        coo.replace_indices(x, indices)
-        _by_buffer[_buffer_key(indices, grid)] = sites
-        if (copies := _given_out.get(x)) is not None:
-            copies.append(indices)
-    return indices
-
-
-def _is_half(x: Tensor) -> bool:
-    return dtype_of(x) in _checks.HALF_PRECISION
-
-
-def _half_values(x: Tensor) -> Tensor | None:
-    held = _held.get(x)
-    return held[1] if held and held[1] is not None and _is_half(held[1]) else None
-
-
-def _in_stock_graph(x: Tensor) -> tuple[Sites, Tensor | None] | None:
-    """What was packed into `x`. Reading that leaves no sparse op in the graph, and paddle2onnx converts none."""
-    held = _held.get(x) if stock_only.get() and not is_eager(x) else None
-    return held if held and held[1] is not None else None
-
-
-def _values(x: Tensor) -> Tensor | None:
-    if packed := _in_stock_graph(x):
-        return packed[1]
-    held = _half_values(x)
-    return coo.shared_values(x) if held is None else held
-
-
-def _to_dense(x: Tensor) -> Tensor | None:
-    """Paddle's has no kernel for bfloat16, on the CPU no gradient for float16, and does not read shared values."""
-    dtype = dtype_of(x)
-    is_held = coo.shared_values(x) is not None or _in_stock_graph(x)
-    ours = dtype == "float16" or (dtype in _checks.ALL_FLOATS and is_held)
-    return densify(x, channels_first=False) if dtype == "bfloat16" or (ours and _held.get(x)) else None
-
-
-@functools.cache
-def _intercept_methods() -> None:
-    coo.intercept("indices", _indices_for_the_user)
-    coo.intercept("values", _values)
-    coo.intercept("to_dense", _to_dense)
 
 
 def checked_grid(name: str, grid: Sequence[int]) -> tuple[int, ...]:
@@ -217,109 +143,35 @@ def sum_groups(values: Tensor, groups: Groups) -> Tensor:
     return sum_by(append(groups.group_of, count - 1), append(values.astype("int64"), 0), count)[:-1].astype(dtype)
 
 
-def _unchanged(values: Tensor) -> Tensor:
+def unchanged(values: Tensor) -> Tensor:
     return values
+
+
+def _known(indices: Tensor, grid: tuple[int, ...]) -> Sites | None:
+    known = _by_address.get(indices.data_ptr()) if indices.shape[1] else None
+    fits = known is not None and known.grid == grid and known.own.dtype == indices.dtype
+    return known if known is not None and fits and same_indices(indices, known.own) else None
+
+
+def try_sites(indices: Tensor, grid: tuple[int, ...]) -> Sites | None:
+    """A short cut for an eager matrix on the CPU that has not been checked. Indices are often known, or ascending."""
+    if not (indices.is_dense() and indices.place.is_cpu_place() and grid):
+        return None
+    if (sites := _known(indices, grid)) is None and (copies := sparse_tensor.try_copies_if_ascending(indices, grid)):
+        sites = Sites(copies[0], grid, indices)
+        sites._shown = sites.remember(copies[1])
+    return sites
 
 
 def find_sites(indices: Tensor, grid: tuple[int, ...]) -> tuple[Sites, Callable[[Tensor], Tensor]]:
     """The distinct sites, in order of first occurrence, and what sums rows of values to match them."""
     checked_grid("shape", grid)
-    if not is_eager(indices):
-        groups = sparse_tensor.group_sites(indices, grid)
-        return Sites(groups.sites, grid), functools.partial(sum_groups, groups=groups)
-    indices = indices.contiguous()
-    key = _buffer_key(indices, grid)
-    known = _by_buffer.get(key)
-    if known is not None and same_indices(indices, known.own):
-        return known, _unchanged
-    own = sparse_tensor.copy_if_ascending(indices, grid)
-    if own is None:
-        groups = sparse_tensor.group_sites(indices, grid)
-        if groups.sites.shape != indices.shape:
-            return Sites(groups.sites, grid), functools.partial(sum_groups, groups=groups)
-        own = groups.sites
-    sites = _by_buffer[key] = Sites(own, grid, indices)
-    return sites, _unchanged
-
-
-def split(name: str, x: Any) -> tuple[Sites, Tensor, Callable[[Tensor], Tensor]]:
-    """The distinct sites, the values as stored, and what sums rows of values to match the sites."""
-    if not is_coo(x):
-        kind = "a dense or CSR Tensor" if is_tensor(x) else type(x).__name__
-        raise NotSparseError(f"{name} must be a SparseCooTensor, got {kind}")
-    if (held := _held.get(x)) and held[1] is not None:
-        return held[0], held[1], _unchanged
-    indices, values = coo.indices_of(x), coo.values_of(x)
-    if held and is_eager(x) and held[0].owns(indices) and len(values.shape) > 1:
-        return held[0], values, _unchanged
-    _checks.tensor(f"{name}'s indices", indices, _checks.INDICES)
-    _checks.shape(f"{name}'s indices", indices, ["axes", values.shape[0] if values.ndim else 0], "its values")
-    sites, merge = find_sites(indices, tuple(x.shape[: indices.shape[0]]))
-    _hold(x, sites)
-    return sites, with_row_shape(values, x.shape[indices.shape[0] :]), merge
-
-
-def merged(name: str, x: Any, dtypes: Sequence[str] = _checks.ALL_FLOATS) -> tuple[Sites, Tensor]:
-    """The sites and values, with duplicates summed."""
-    sites, values, merge = split(name, x)
-    _checks.tensor(name, values, dtypes)
-    return sites, merge(values)
-
-
-def unpack(name: str, x: Any, layouts: Sequence[str] = LAYOUTS, channels: int | None = None) -> tuple[Sites, Tensor]:
-    """As `merged`, for a tensor whose only dense axis is the channels."""
-    sites, values = merged(name, x)
-    if values.ndim != 2 or len(sites.grid) + 1 not in map(len, layouts):
-        wanted = " or ".join(f"[{', '.join(layout)}] with {len(layout) - 1} sparse axes" for layout in layouts)
-        raise ArgumentValueError(f"{name} must be {wanted}, got shape {list(x.shape)} with {len(sites.grid)}")
-    if channels is not None and values.shape[1] != channels:
-        raise ArgumentValueError(f"{name} must have {channels} channels to match the weight, got shape {list(x.shape)}")
-    return sites, values
-
-
-def densify(x: Tensor, channels_first: bool) -> Tensor:
-    sites, values = unpack("x", x) if channels_first else merged("x", x)
-    if math.prod([*sites.grid, *values.shape[1:]]) >= 2**56:  # Paddle's own count of bytes would overflow.
-        raise OutOfMemoryError(f"a dense tensor of shape {list(x.shape)} cannot be allocated")
-    dense = sparse_tensor.to_dense(as_matrix(values), sites.own, sites.grid, channels_first)
-    return dense if values.ndim == 2 else dense.reshape([*sites.grid, *values.shape[1:]])
-
-
-def _construct(sites: Sites, values: Tensor) -> Tensor:
-    return coo.make(sites.own, values, [*sites.grid, *values.shape[1:]])
-
-
-def _on_own_sites(sites: Sites, given_out: list[Tensor], grad: Tensor) -> Tensor:
-    """A stock op may give the gradient other sites, or make it dense."""
-    own = sites.own
-    if not grad.is_sparse_coo():
-        return _construct(sites, paddle.gather_nd(grad, own.T)) if is_initialized(grad) else grad
-    indices = coo.indices_of(grad)
-    if same_indices(indices, own):
-        return grad
-    if not all(same_indices(copy, own) for copy in given_out):
-        raise RuntimeError(
-            "a sparse tensor's indices were changed in place, so its gradient cannot be matched to its values"
-        )
-    # Listing our sites first makes them the first groups.
-    values = grad.values()
-    groups = sparse_tensor.group_sites(paddle.concat([own, indices.astype(own.dtype)], 1), sites.grid)
-    zeros = paddle.zeros([own.shape[1], *values.shape[1:]], values.dtype)
-    return _construct(sites, sum_groups(paddle.concat([zeros, values]), groups)[: own.shape[1]].contiguous())
-
-
-def pack(sites: Sites, values: Tensor) -> Tensor:
-    sites = sites.beside(values)
-    if not coo.holds_half_precision and _is_half(values):
-        out = paddle.sparse.cast(_construct(sites, values.detach().astype("float32")), value_dtype=values.dtype)
-        out.stop_gradient = values.stop_gradient
-        return _hold(out, sites, values)
-    if not sites.eager:
-        return _hold(_construct(sites, values), sites, values)
-    # The backward pass of stock's constructor is slow, and wrong for int32 indices on large grids.
-    out = _construct(sites, values.detach())
-    if paddle.is_grad_enabled() and not values.stop_gradient:
-        given_out: list[Tensor] = []
-        out = sparse_tensor.link_to_values(out, values, functools.partial(_on_own_sites, sites, given_out))
-        _given_out.set(out, given_out)
-    return _hold(out, sites)
+    eager = is_eager(indices)
+    if eager:
+        indices = indices.contiguous()
+        if known := try_sites(indices, grid) if indices.place.is_cpu_place() else _known(indices, grid):
+            return known, unchanged
+    groups = sparse_tensor.group_sites(indices, grid)
+    if eager and groups.sites.shape == indices.shape:
+        return Sites(groups.sites, grid, indices), unchanged
+    return Sites(groups.sites, grid), functools.partial(sum_groups, groups=groups)

@@ -1,4 +1,4 @@
-"""Reading the checkpoints of models that were trained with spconv 2 and PyTorch."""
+"""Reading the checkpoints of models that were trained with spconv and PyTorch."""
 
 from __future__ import annotations
 
@@ -10,13 +10,14 @@ import numpy as np
 import paddle
 from paddle.nn import Layer
 
+from .. import _checks
 from .._entry import named
 from .._errors import ArgumentTypeError, ArgumentValueError
 from .._paddle.layers import sublayer_at
 from .._paddle.tensors import is_tensor
 from .nn._conv_layers import ConvLayer
 
-_OUR_NAMES = {"running_mean": "_mean", "running_var": "_variance"}
+_OUR_NAMES = {"running_mean": "_mean", "running_var": "_variance", "weight": "_weight"}  # The last is PReLU's.
 _COUNTERS = ("num_batches_tracked", "max_num_voxels_during_training")
 
 
@@ -29,9 +30,14 @@ def _as_array(key: str, value: Any) -> np.ndarray:
     return np.asarray(value)
 
 
-def _in_our_layout(key: str, theirs: np.ndarray, owner: Layer, name: str, shape: list[int]) -> np.ndarray:
+def _our_key(key: str, ours: Mapping[str, Any]) -> str:
+    path, dot, name = key.rpartition(".")
+    return key if key in ours else path + dot + _OUR_NAMES.get(name, name)
+
+
+def _in_our_layout(key: str, theirs: np.ndarray, owner: Layer, name: str, shape: list[int], version: int) -> np.ndarray:
     axes = list(range(len(shape)))  # Ours, in their order.
-    if name == "weight" and isinstance(owner, (ConvLayer, paddle.nn.Linear)):
+    if name == "weight" and (isinstance(owner, paddle.nn.Linear) or (isinstance(owner, ConvLayer) and version == 2)):
         axes = axes[-1:] + axes[:-1]
     wanted = [shape[axis] for axis in axes]
     if list(theirs.shape) != wanted:
@@ -45,18 +51,27 @@ def _in_our_layout(key: str, theirs: np.ndarray, owner: Layer, name: str, shape:
 
 
 @named("load_spconv")
-def load_spconv(model: Layer, state_dict: Mapping[str, Any]) -> None:
-    """Fills a model from the `state_dict` of the same network in spconv 2, whose layers have the same names.
+def load_spconv(
+    model: Layer, state_dict: Mapping[str, Any], *, prefix: str = "", strict: bool = True, version: int = 2
+) -> tuple[list[str], list[str]]:
+    """Fills a model from the `state_dict` of the same network in spconv, whose layers have the same names.
 
-    It converts sparse convolutions, BatchNorms and Linears. Anything else is copied as it is, which suits dense
-    convolutions and LayerNorms. A key or shape that does not fit is a ValueError, and nothing changes.
+    It converts sparse convolutions, BatchNorms, Linears and PReLUs. Anything else is copied as it is, which suits
+    dense convolutions and LayerNorms. A shape that does not fit is a ValueError, and nothing changes.
 
     Args:
         state_dict: NumPy arrays or torch tensors, by key.
+        prefix: Reads only the keys under it, such as a detector's "backbone_3d".
+        strict: Whether a missing or unused key is a ValueError.
+        version: spconv's. In version 1 a weight is `[kD, kH, kW, in, out]`, and in 2 `[out, kD, kH, kW, in]`.
+
+    Returns:
+        The model's keys that `state_dict` lacks, and its keys under `prefix` that the model lacks.
 
     Examples:
         >>> model = paddle_ext.sparse.nn.Sequential(paddle_ext.sparse.nn.SubmConv3D(4, 16, 3, bias_attr=False))
         >>> paddle_ext.sparse.load_spconv(model, {"0.weight": np.ones((16, 3, 3, 3, 4))})
+        ([], [])
         >>> model[0].weight.mean().item()
         1.0
     """
@@ -64,23 +79,31 @@ def load_spconv(model: Layer, state_dict: Mapping[str, Any]) -> None:
         raise ArgumentTypeError(f"model must be a Layer, got {type(model).__name__}")
     if not isinstance(state_dict, Mapping):
         raise ArgumentTypeError(f"state_dict must be a dict, got {type(state_dict).__name__}")
-    ours = model.state_dict()
-    their_keys = {}
+    if not isinstance(prefix, str):
+        raise ArgumentTypeError(f"prefix must be a string, got {prefix!r}")
+    strict, version = _checks.flag("strict", strict), _checks.integer("version", version, 1, 2)
+    start = prefix.removesuffix(".") + "." if prefix else ""
+    ours, their_keys = model.state_dict(), {}
     for key in state_dict:
-        path, dot, name = str(key).rpartition(".")
-        if name not in _COUNTERS:
-            their_keys[key if key in ours else path + dot + _OUR_NAMES.get(name, name)] = key
+        if str(key).startswith(start) and str(key).rpartition(".")[2] not in _COUNTERS:
+            their_keys[_our_key(str(key).removeprefix(start), ours)] = key
     missing, unused = (
         [key for key in ours if key not in their_keys],
         [k for o, k in their_keys.items() if o not in ours],
     )
-    if missing or unused:
+    if strict and (missing or unused):
         raise ArgumentValueError(f"state_dict lacks the model's {missing}, and the model lacks its {unused}")
 
-    loaded = {}
+    loaded = []
     for key, target in ours.items():
-        *path, name = key.split(".")
-        owner, theirs = sublayer_at(model, path), their_keys[key]
-        array = _in_our_layout(theirs, _as_array(theirs, state_dict[theirs]), owner, name, list(target.shape))
-        loaded[key] = paddle.to_tensor(np.array(array, order="C"), place=paddle.CPUPlace()).astype(target.dtype)
-    model.set_state_dict(loaded)
+        if key in their_keys:
+            *path, name = key.split(".")
+            owner, theirs = sublayer_at(model, path), their_keys[key]
+            array = _in_our_layout(
+                theirs, _as_array(theirs, state_dict[theirs]), owner, name, list(target.shape), version
+            )
+            loaded.append(
+                (key, paddle.to_tensor(np.array(array, order="C"), place=paddle.CPUPlace()).astype(target.dtype))
+            )
+    model.set_state_dict({**ours, **dict(loaded)})
+    return missing, unused

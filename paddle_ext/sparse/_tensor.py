@@ -14,9 +14,9 @@ from .._errors import ArgumentTypeError, ArgumentValueError
 from .._ops import sparse_tensor as op
 from .._paddle import coo, stock
 from .._paddle.stock import size
-from .._paddle.tensors import is_eager, is_tensor, moved_to
-from . import _sites
-from ._sites import DTYPES
+from .._paddle.tensors import dtype_of, is_eager, is_tensor, moved_to
+from . import _object, _sites
+from ._object import DTYPES
 
 
 def _fit_to_shape(shape: Any, indices: Tensor, values: Tensor) -> tuple[tuple[int, ...], Tensor, Tensor]:
@@ -35,7 +35,29 @@ def _fit_to_shape(shape: Any, indices: Tensor, values: Tensor) -> tuple[tuple[in
     return tuple(sizes[:axes]), indices, values
 
 
-@graph_breaking("sparse_coo_tensor")
+def _on_ready_sites(
+    indices: Any, values: Any, shape: Any = None, dtype: Any = None, place: Any = None, stop_gradient: Any = True
+) -> Tensor | None:
+    """A short cut for constant CPU matrices, whose sites are known or sorted. The binding checks the indices."""
+    if not (type(indices) is type(values) is Tensor and type(shape) is list and dtype is place is None):
+        return None
+    sizes, axes = values.shape, indices.shape
+    if not (len(sizes) == len(axes) == 2 and axes == [len(shape) - 1, sizes[0]] and sizes[1:] == shape[-1:]):
+        return None
+    if not (stop_gradient is True or (stop_gradient is False and values.stop_gradient)) or set(map(type, shape)) != {
+        int
+    }:
+        return None
+    if dtype_of(values) not in _checks.FLOATS or not (values.is_dense() and values.place.is_cpu_place()):
+        return None
+    if not (sites := _sites.try_sites(indices, tuple(shape[:-1]))):
+        return None
+    out = _object.constant(sites, values.detach())
+    out.stop_gradient = stop_gradient
+    return out
+
+
+@graph_breaking("sparse_coo_tensor", short_cut=_on_ready_sites)
 def sparse_coo_tensor(
     indices: Any, values: Any, shape: Any = None, dtype: Any = None, place: Any = None, stop_gradient: bool = True
 ) -> Tensor:
@@ -72,7 +94,7 @@ def sparse_coo_tensor(
         target = values.place if place is None else place
         indices, values = moved_to(indices, target), moved_to(values, target)
     sites, merge = _sites.find_sites(indices, grid)
-    out = _sites.pack(sites, merge(stock.detach(values) if detached else values))
+    out = _object.pack(sites, merge(stock.detach(values) if detached else values))
     if not detached and sites.eager:
         out.stop_gradient = False
     return out
@@ -87,10 +109,10 @@ def with_values(x: Tensor, values: Tensor) -> Tensor:
         >>> paddle_ext.sparse.with_values(x, x.values().sqrt()).to_dense().flatten().tolist()
         [0.0, 0.0, 2.0]
     """
-    sites, old, merge = _sites.split("x", x)
+    sites, old, merge = _object.split("x", x)
     _checks.tensor("values", values, DTYPES)
     _checks.shape("values", values, [old.shape[0], *["channels"] * (old.ndim - 1)], "the points of x")
-    return _sites.pack(sites, merge(values))
+    return _object.pack(sites, merge(values))
 
 
 @graph_breaking("prune")
@@ -102,16 +124,16 @@ def prune(x: Tensor, keep: Tensor) -> Tensor:
         >>> paddle_ext.sparse.prune(x, x.values() > 0).indices().tolist()
         [[4, 2]]
     """
-    sites, values, merge = _sites.split("x", x)
+    sites, values, merge = _object.split("x", x)
     _checks.tensor("x", values, _checks.ALL_FLOATS)
     keep = _checks.mask_tensor("keep", keep)
     _checks.shape("keep", keep, [values.shape[0]], "the points of x")
     if sites.eager and sites.own.shape[1] != values.shape[0]:  # The mask is for the rows as they are stored.
         kept, indices = op.prune(_sites.as_matrix(values), coo.indices_of(x), keep)
         sites, merge = _sites.find_sites(indices, sites.grid)
-        return _sites.pack(sites, merge(_sites.from_matrix(kept, values)))
+        return _object.pack(sites, merge(_sites.from_matrix(kept, values)))
     kept, indices = op.prune(_sites.as_matrix(merge(values)), sites.own, keep)
-    return _sites.pack(_sites.Sites(indices, sites.grid), _sites.from_matrix(kept, values))
+    return _object.pack(_sites.Sites(indices, sites.grid), _sites.from_matrix(kept, values))
 
 
 @graph_breaking("to_dense")
@@ -126,4 +148,4 @@ def to_dense(x: Tensor, channels_first: bool = False) -> Tensor:
         >>> paddle_ext.sparse.to_dense(x, channels_first=True).tolist()
         [[[[0.0, 1.0]], [[0.0, 2.0]]]]
     """
-    return _sites.densify(x, _checks.flag("channels_first", channels_first))
+    return _object.densify(x, _checks.flag("channels_first", channels_first))

@@ -1,4 +1,4 @@
-"""From points to a sparse tensor, and back."""
+"""From points to a sparse tensor, or to padded voxels."""
 
 from __future__ import annotations
 
@@ -13,11 +13,12 @@ from paddle import Tensor
 
 from .. import _checks
 from .._entry import graph_breaking
-from .._errors import ArgumentIndexError, ArgumentValueError
+from .._errors import ArgumentValueError
 from .._ops import sparse_tensor as op
 from .._paddle.stock import concat
-from .._paddle.tensors import as_dtype, dtype_of, wide_dtype
-from . import _sites
+from .._paddle.tensors import dtype_of, wide_dtype
+from . import _object, _sites
+from ._points import REDUCTIONS, pooled, rows_in
 
 
 def _numbers(name: str, value: Any, count: int, least: float) -> list[float]:
@@ -114,7 +115,7 @@ def voxelize(
     _check_columns(clouds[0])
     sizes, bounds = _sizes_and_bounds(voxel_size, point_range)
     grid = _grid(len(clouds), _extents(sizes, bounds), sizes, bounds)
-    _checks.choice("reduce", reduce, ("mean", "max", "sum"))
+    _checks.choice("reduce", reduce, REDUCTIONS)
 
     parts = clouds if features is None else _batch("features", features)
     counts, given = [cloud.shape[0] for cloud in clouds], [part.shape[0] for part in parts]
@@ -123,10 +124,8 @@ def voxelize(
 
     cells = concat([op.cells(cloud, sample, sizes, bounds) for sample, cloud in enumerate(clouds)], 1)
     groups = op.group_sites(cells, grid, "sorted", drop_outside=True)
-    # Features are often coordinates far from the origin, whose float32 sum would lose the digits within a voxel.
-    features = as_dtype(concat(parts), dtype_of(parts[0]) if reduce == "max" else "float64")
-    values = _sites.reduce_rows(features, groups.members, groups.offsets, reduce)
-    return _sites.pack(_sites.Sites(groups.sites, grid), as_dtype(values, dtype_of(parts[0]))), groups.group_of
+    sites, values = _sites.Sites(groups.sites, grid), pooled(concat(parts), groups.members, groups.offsets, reduce)
+    return _object.pack(sites, values), rows_in(sites, groups.group_of)
 
 
 @graph_breaking("hard_voxelize")
@@ -169,27 +168,3 @@ def hard_voxelize(
     limits = _checks.integer("max_points", max_points, 1, 2**24), _checks.integer("max_voxels", max_voxels, 0)
     groups = op.group_sites(op.hard_cells(points, sizes, bounds), grid, "first", drop_outside=True)
     return op.fill_voxels(points, groups, *limits)
-
-
-@graph_breaking("devoxelize")
-def devoxelize(x: Tensor, rows: Tensor) -> Tensor:
-    """Each point's features, `[points, channels]`, from a tensor on the sites that `voxelize` gave. Row −1 gives zeros.
-
-    Examples:
-        >>> points = paddle.to_tensor([[0.25, 0.0, 0.0], [0.75, 0.0, 0.0], [9.0, 0.0, 0.0]])
-        >>> x, rows = paddle_ext.sparse.voxelize(points, [1, 1, 1], [0, 0, 0, 4, 2, 1])
-        >>> paddle_ext.sparse.devoxelize(x, rows)[:, 0].tolist()
-        [0.5, 0.5, 0.0]
-    """
-    _, values = _sites.unpack("x", x)
-    rows = _checks.index_tensor("rows", rows)
-    _checks.shape("rows", rows, ["points"])
-    try:
-        return _sites.reduce_rows(values, rows.unsqueeze(1), None, trusted=False)
-    except ArgumentIndexError:
-        given = rows.numpy()
-        bad = (given < -1) | (given >= values.shape[0])
-        if bad.any():
-            place = bad.argmax()
-            raise ArgumentIndexError(f"rows[{place}] = {given[place]} is outside [-1, {values.shape[0]})") from None
-        raise

@@ -220,7 +220,7 @@ def test_full_graph_with_dynamic_sizes(sample, backend):
 
 @paddle.jit.not_to_static
 def graph_values(out):
-    return paddle_ext.sparse._sites.split("out", out)[1] if is_coo(out) else out
+    return paddle_ext.sparse._object.split("out", out)[1] if is_coo(out) else out
 
 
 @differentiable_samples

@@ -179,7 +179,8 @@ def test_an_empty_optional_input_is_not_an_absent_one(function, first, second, n
 def test_a_graphs_indices_have_their_true_dtype(through_stock, tmp_path):
     def doubled(_, points, features):
         x = sparse.voxelize(points, 1, [0, 0, 0, 4, 4, 4], features)[0]
-        return (paddle.sparse.abs(x) if through_stock else x).indices() * 2
+        x = sparse.nn.ReLU()(paddle.sparse.abs(x)) if through_stock else x
+        return x.indices() * 2, x.values()
 
     predict = exported(Calls(doubled), [InputSpec([None, 3]), InputSpec([None, 3])], tmp_path)
     assert predict([np.float32([[1, 2, 3], [3, 3, 3]])] * 2)[0].tolist() == [[0, 0], [6, 6], [4, 6], [2, 6]]

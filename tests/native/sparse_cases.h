@@ -9,6 +9,7 @@
 #include "core/cuda/runtime.h"
 #include "sparse_conv/sparse_conv.h"
 #include "sparse_tensor/groups.h"
+#include "sparse_tensor/points.h"
 #include "sparse_tensor/sparse_tensor.h"
 
 namespace paddle_ext::testing {
@@ -78,9 +79,52 @@ class SparseCases {
     c.record_numbers("sparse_tensor groups", c.get(samples.members, rows));
     c.record_numbers("sparse_tensor groups", c.get(samples.offsets, 4));
     selections(given, shape, channels);
+    const Random before = c.random;  // The later cases' digests do not depend on this one's draws.
+    points(group(given, shape, Order::kFirst).sites, shape, 2 * rows, channels);
+    c.random = before;
   }
 
  private:
+  // Finds cells and corners, and pools the points that were found.
+  void points(const Sites& sites, const std::vector<int64_t>& shape, int64_t count, int64_t width) {
+    using namespace sparse_tensor;
+    std::vector<int64_t> cells(3 * count);
+    std::vector<Wide<S>> positions(3 * count);
+    for (int64_t i = 0; i < 3 * count; ++i) {
+      cells[i] = c.random.below(shape[i % 3] + 1) * (c.random.below(2) > 0);
+      positions[i] = cells[i] + (i % 3 ? c.random.below(64) / 64.0 : 0);
+    }
+    const FindRows found{
+        sites, Extents(shape), {c.put(cells), true, 3 * count}, count, blank<int64_t>(count)};
+    c.launch(found);
+    c.record_numbers("sparse_tensor points", c.get(found.rows, count));
+    const FindCorners<Wide<S>> corners{
+        sites, Extents(shape), c.put(positions), count, blank<int64_t>(4 * count), blank<Wide<S>>(4 * count)};
+    c.launch(corners);
+    c.record_numbers("sparse_tensor points", c.get(corners.rows, 4 * count));
+    c.record("sparse_tensor points", corners.weights, 4 * count, kExact);
+
+    const GroupBySample groups{
+        {found.rows, true, count}, sites.count, blank<int64_t>(count), blank<int64_t>(sites.count + 1), true};
+    c.launch(groups);
+    Pool<S> pool{groups.members,
+                 groups.offsets,
+                 count,
+                 sites.count,
+                 count,
+                 width,
+                 true,
+                 draw<S>(count * width),
+                 blank<S>(sites.count * width),
+                 false};
+    c.launch(pool);
+    pool.features = blank<S>(count * width);
+    pool.backward = true;
+    c.launch(pool);
+    c.record("sparse_tensor points", pool.pooled, sites.count * width, kExact);
+    c.record("sparse_tensor points", pool.features, count * width, kExact);
+  }
+
   // Pruning, padded voxels, and the product on the sites that two halves of the rows share.
   void selections(const Sites& given, const std::vector<int64_t>& shape, int64_t width) {
     using namespace sparse_tensor;

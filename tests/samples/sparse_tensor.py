@@ -111,6 +111,46 @@ def _voxelize(reduce, back):
     return Sample("devoxelize" if back else "voxelize", reduce, draw, call, oracle, ("features",))
 
 
+def _call_interpolate(grid, indices, values, positions):
+    return sparse.interpolate(on_grid(indices, values, grid), positions)
+
+
+def _interpolate(grid):
+    def draw(rng, large):
+        cloud = draw_cloud(rng, large, 37 if large else 2, grid)
+        near = cloud["indices"].T[rng.integers(0, len(cloud["values"]), 900 if large else 9)].astype(float)
+        near[:, 1:] += rng.integers(-4, 8, near[:, 1:].shape) / 4  # Exact in every type.
+        return cloud | {"positions": near}
+
+    def oracle(indices, values, positions):
+        return oracles.interpolate(*_merged(indices, values), positions)
+
+    return Sample("interpolate", f"{len(grid) - 1}d", draw, partial(_call_interpolate, grid), oracle, ("values",))
+
+
+def _call_pool_points(reduce, indices, cells, features):
+    like = on_grid(indices, indices[:1].T.astype("float32"))
+    return sparse.pool_points(features, sparse.find_rows(like, cells), like, reduce)
+
+
+def _pool_points(reduce):
+    def draw(rng, large):
+        cloud = draw_cloud(rng, large, 1)
+        cells = cloud["indices"].T[rng.integers(0, len(cloud["values"]), 3000 if large else 16)]
+        cells[::3, 3] -= 1
+        return {
+            "indices": cloud["indices"],
+            "cells": cells,
+            "features": rng.standard_normal((len(cells), 70 if large else 2)),
+        }
+
+    def oracle(indices, cells, features):
+        sites, _ = _merged(indices, indices.T)
+        return oracles.pool_points(features, oracles.find_rows(sites, cells), sites.shape[1], reduce)
+
+    return Sample("pool_points", reduce, draw, partial(_call_pool_points, reduce), oracle, ("features",))
+
+
 _merged = oracles.merge_duplicates
 
 
@@ -129,4 +169,6 @@ SAMPLES = [
     *(_join(how, same) for how in ("add", "subtract", "multiply", "concat") for same in (False, True)),
     *(_voxelize(reduce, back=False) for reduce in ("mean", "max", "sum")),
     _voxelize("mean", back=True),
+    *map(_interpolate, (GRID, PLANE)),
+    *map(_pool_points, ("mean", "max", "sum")),
 ]

@@ -235,7 +235,7 @@ def test_maps_die_with_their_tensors_without_the_collector():
     try:
         x = line([(1, 1), (2, 2)], grad=True)[0]
         out = F.subm_conv3d(F.conv3d_transpose(F.conv3d(x, kernel(True)), kernel(), like=x), kernel())
-        sites = weakref.ref(sparse._sites.split("x", x)[0])
+        sites = weakref.ref(sparse._object.split("x", x)[0])
         del x, out
         assert sites() is None
     finally:

@@ -128,6 +128,36 @@ def test_a_layer_that_calls_sparse_functions_gets_the_sparse_tensor(densify):
     close(model(x), head(densify(model[0](x))), 0)
 
 
+@pytest.mark.parametrize(
+    "double", [lambda x: sparse.add(x, x), lambda x: x + sparse.multiply(x, 1), lambda x: x + x, lambda x: x.scale_(2)]
+)
+@pytest.mark.parametrize("full_graph", [False, True])
+def test_each_layer_is_called_once(double, full_graph, backend):
+    calls, (x, values) = [], drawn()
+    model = nn.Sequential(nn.ReLU(), Calls(lambda given: calls.append(1) or double(given)), nn.ReLU())
+
+    def run(indices, values):
+        return model(coo(indices, values, GRID, grad=True)).values()
+
+    out = (paddle.jit.to_static(run, full_graph=True) if full_graph else run)(x.indices(), values)
+    out.sum().backward()
+    assert calls == [1]
+    close(out, 2 * values.clip(min=0))
+    close(values.grad, 2 * (values > 0).astype("float32"))
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_like_goes_to_the_first_transposed_convolution(training, backend):
+    up, norm, further = nn.Conv3DTranspose(4, 4, 2, 2), nn.BatchNorm(4), nn.Conv3DTranspose(4, 2, 2, 2)
+    x = drawn((2, 4, 6, 6))[0]
+    model, coarse = nn.Sequential(nn.ReLU(), nn.Sequential(up, norm), further), nn.MaxPool3D(2)(x)
+    model.train() if training else model.eval()
+    expected = further(norm(up(nn.ReLU()(coarse), like=x)))
+    assert bits(model(coarse, like=x).to_dense()) == bits(expected.to_dense())
+    with pytest.raises(ValueError, match=r"Sequential: like needs a transposed convolution .* \['ReLU'\]"):
+        nn.Sequential(nn.ReLU())(coarse, like=x)
+
+
 def test_a_dense_layer_that_changes_the_rows_is_named():
     with pytest.raises(ValueError, match=r"Sequential: the output of Flatten, a dense layer, must have shape \[40\]"):
         nn.Sequential(paddle.nn.Flatten(0))(drawn()[0])

@@ -79,6 +79,29 @@ def test_a_loaded_network_gives_spconvs_output(rank, convert, rng):
     close(out / np.abs(expected).max(), expected / np.abs(expected).max())
 
 
+def test_a_backbone_within_a_detectors_checkpoint():
+    theirs = sp.SparseSequential(sp.SubMConv3d(2, 3, 3), torch.nn.PReLU(3, 0.125), sp.SubMConv3d(3, 3, 3))
+    state = {f"backbone_3d.{key}": value for key, value in theirs.state_dict().items()}
+    state |= {"backbone_3d_head.0.weight": np.ones(1), "global_step": np.ones(1)}
+    ours = nn.Sequential(nn.SubmConv3D(2, 3, 3), paddle.nn.PReLU(3), nn.SubmConv3D(3, 3, 3))
+    for prefix in ("backbone_3d", "backbone_3d."):
+        assert sparse.load_spconv(ours, state, prefix=prefix) == ([], [])
+    assert ours[1]._weight.tolist() == [0.125] * 3
+    state["backbone_3d.3.bias"], before = state.pop("backbone_3d.2.bias"), bits(ours[2].bias)
+    state["backbone_3d.0.bias"] = np.full(3, 7)
+    assert sparse.load_spconv(ours, state, prefix="backbone_3d", strict=False) == (["2.bias"], ["backbone_3d.3.bias"])
+    assert ours[0].bias.tolist() == [7] * 3 and bits(ours[2].bias) == before
+    with pytest.raises(ValueError, match=r"'backbone_3d.0.weight'\] must have shape \[3, 3, 3, 2, 3\]"):
+        sparse.load_spconv(ours, state, prefix="backbone_3d", strict=False, version=1)
+
+
+@pytest.mark.parametrize("kernel", [(1, 1, 1), (1, 3, 5)])
+def test_a_weight_of_version_1_is_as_ours(kernel, rng):
+    layer, weight = nn.SubmConv3D(3, 3, kernel, bias_attr=False), rng.random((*kernel, 3, 3), np.float32)
+    sparse.load_spconv(layer, {"weight": weight}, version=1)
+    close(layer.weight, weight, 0)
+
+
 def test_parameters_of_a_half_type_load():
     layer, model = sp.SubMConv3d(2, 3, 3).bfloat16(), nn.SubmConv3D(2, 3, 3)
     sparse.load_spconv(model, dict(layer.named_parameters()))

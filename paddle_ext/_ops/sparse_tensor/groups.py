@@ -36,12 +36,10 @@ def group_sites(indices: Tensor, grid: Sequence[int], order: Order = "first", dr
     return Groups(*kernels.constants(parts))
 
 
-def copy_if_ascending(indices: Tensor, grid: Sequence[int]) -> Tensor | None:
-    """A short cut for eager indices, which are often sorted and distinct, and then need no grouping."""
-    if not (kernels.can_run(indices) and indices.place.is_cpu_place()):
-        return None
-    (sites,) = kernels.call("sparse_ascending", indices, shape=list(grid))
-    return sites if sites.ndim == 2 else None
+def try_copies_if_ascending(indices: Tensor, grid: Sequence[int]) -> list[Tensor] | None:
+    """A short cut for unchecked CPU indices. If they are sorted and distinct, they need no grouping."""
+    copies = kernels.try_unchecked("sparse_ascending", (indices,), {"shape": list(grid)})
+    return copies if copies and copies[0].ndim == 2 else None
 
 
 def group_samples(indices: Tensor, batch: int) -> tuple[Tensor, Tensor]:

@@ -9,6 +9,7 @@ from typing import Any
 import paddle
 from paddle import Tensor
 
+from ..._paddle.autograd import add_hook
 from ..._paddle.custom_ops import CUSTOM_OPS_TAKE_SPARSE
 from ..._paddle.py_layer import refuse_second_backward, refuse_second_derivative
 from ..._paddle.stock import append, keep, sum_by, widen, without_last
@@ -17,13 +18,32 @@ from .. import kernels
 from ..grid import cell_count, keys_of, with_sentinel
 
 
-def link_to_values(sparse: Tensor, values: Tensor, align: Callable[[Tensor], Tensor]) -> Tensor:
-    """`sparse`, such that the values of `align(its gradient)` become the gradient of `values`."""
+def as_subclass(kind: Any, value: Tensor) -> Any:
+    """An eager tensor in another class, with its gradient. `kind(value)` would cut it from autograd."""
+    out = kind.__new__(kind)
+    if kernels.library is not None:  # Paddle's tensor comes straight after the header of its Python object.
+        kernels.library.assign_tensor(id(out) + object.__basicsize__, id(value) + object.__basicsize__)
+    elif value.stop_gradient or not paddle.is_grad_enabled():
+        replace_contents(out, value)
+    else:
+        paddle.assign(value, out)
+    return out
+
+
+def copy_of_indices(indices: Tensor) -> Tensor:
+    return indices.clone() if indices.place.is_cpu_place() else paddle.assign(indices)
+
+
+def link_to_values(sparse: Tensor, values: Tensor, align: Callable[[Tensor], Any], from_kernel: bool) -> Any:
+    """`sparse`, such that the values of its gradient, or of what `align` returns for it, become that of `values`.
+
+    Our kernels take a sparse gradient as it is, so values that are `from_kernel` need no op in between.
+    """
     if not (CUSTOM_OPS_TAKE_SPARSE and kernels.can_run(values)):
         return _link_twin(sparse, values, align)
-    (out,) = kernels.call("sparse_pack", values)
+    out = as_subclass(type(sparse), values if from_kernel else kernels.call("sparse_pack", values)[0])
     replace_contents(out, sparse)
-    out.register_hook(align)
+    add_hook(out, align)
     return out
 
 
@@ -51,17 +71,18 @@ def to_dense(values: Tensor, indices: Tensor, grid: Sequence[int], channels_firs
 
 class _Link(paddle.autograd.PyLayer):
     @staticmethod
-    def forward(ctx: Any, values: Tensor, result: Callable[[], Tensor], align: Callable[[Tensor], Tensor]) -> Tensor:
+    def forward(ctx: Any, values: Tensor, result: Callable[[], Tensor], align: Callable[[Tensor], Any]) -> Tensor:
         ctx.result, ctx.align = result, align
         return result()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Tensor:
         refuse_second_derivative("sparse_coo_tensor")
-        return ctx.align(grad).values()
+        aligned = ctx.align(grad)
+        return (grad if aligned is None else aligned).values()
 
 
-def _link_twin(sparse: Tensor, values: Tensor, align: Callable[[Tensor], Tensor]) -> Tensor:
+def _link_twin(sparse: Tensor, values: Tensor, align: Callable[[Tensor], Any]) -> Tensor:
     result = [sparse].pop  # Hides the tensor from autograd, and does not keep it alive.
     return refuse_second_backward("sparse_coo_tensor", _Link.apply(values, result, align), result)
 

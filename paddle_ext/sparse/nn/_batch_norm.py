@@ -12,6 +12,7 @@ from ... import _checks
 from ..._entry import graph_breaking, named
 from ..._errors import ArgumentTypeError, ArgumentValueError
 from ..._ops import batch_norm as op
+from ..._paddle import coo
 from ..._paddle.layers import (
     NormState,
     StockSparseBatchNorm,
@@ -25,11 +26,13 @@ from ..._paddle.py_layer import refuse_second_backward, refuse_second_derivative
 from ..._paddle.stock import scalar, widen
 from ..._paddle.tensors import as_dtype, dtype_of, is_eager, overwrite
 from ..._parallel import exchange
-from .. import _sites
+from .. import _object
 
 
 def widened(state: NormState, dtype: str) -> NormState:
     """With its tensors in the type that values of `dtype` are normalised in."""
+    if dtype in _checks.FLOATS and all(each is None or dtype_of(each) == dtype for each in state[-4:]):
+        return state
     fitting = (dtype, "float32") if dtype in _checks.HALF_PRECISION else (dtype,)
     held = {"weight": state.weight, "bias": state.bias, "_mean": state.mean, "_variance": state.variance}
     dtypes = {_checks.tensor(name, tensor, fitting) for name, tensor in held.items() if tensor is not None}
@@ -37,6 +40,17 @@ def widened(state: NormState, dtype: str) -> NormState:
         return state
     weight, bias, mean, variance = (None if tensor is None else widen(tensor) for tensor in held.values())
     return state._replace(weight=weight, bias=bias, mean=mean, variance=variance)
+
+
+def _by_running_statistics(self: Any, input: Any) -> Tensor | None:
+    """A short cut for inference on the CPU. The binding checks the shapes and types."""
+    if type(input) is not _object.SparseCooTensor or input.sites is None or not input.stop_gradient:
+        return None
+    state = norm_state(self)
+    if state.measures or state.weight is None:
+        return None
+    out = op.try_inference(coo.eager_values(input), state.weight, state.bias, state.mean, state.variance, state.epsilon)
+    return None if out is None else _object.constant(input.sites, out)
 
 
 class BatchNorm(StockSparseBatchNorm):
@@ -79,21 +93,23 @@ class BatchNorm(StockSparseBatchNorm):
             name,
         )
 
-    @graph_breaking("BatchNorm")
+    @graph_breaking("BatchNorm", short_cut=_by_running_statistics)
     def forward(self, input: Tensor) -> Tensor:
         """Takes a SparseCooTensor whose only dense axis is the channels."""
-        sites, values = _sites.merged("input", input)
+        return _object.pack(*self._on_unpacked(input))
+
+    def _on_unpacked(self, input: Any) -> _object.Unpacked:
+        sites, values = _object.merged("input", input)
         state = norm_state(self)
-        if values.ndim != 2 or values.shape[1] != state.channels:
-            raise ArgumentValueError(
-                f"input must have one dense axis of {state.channels} channels, got shape {list(input.shape)}"
-            )
+        if values.shape[1:] != [state.channels]:
+            shape = _object.Unpacked(sites, values).shape
+            raise ArgumentValueError(f"input must have one dense axis of {state.channels} channels, got shape {shape}")
         measures = state.measures
         out, next_mean, next_variance = self._normalise(values, widened(state, dtype_of(values)), measures)
         if measures and self.training:
-            for running, value in ((state.mean, next_mean), (state.variance, next_variance)):
-                overwrite(running, as_dtype(value, dtype_of(running)))
-        return _sites.pack(sites, out)
+            overwrite(state.mean, as_dtype(next_mean, dtype_of(state.mean)))
+            overwrite(state.variance, as_dtype(next_variance, dtype_of(state.variance)))
+        return _object.Unpacked(sites, out, from_kernel=True)
 
     def _normalise(self, values: Tensor, state: NormState, measures: bool) -> op.Normalised:
         parameters = (state.weight, state.bias, state.mean, state.variance)

@@ -8,6 +8,7 @@ from paddle import Tensor
 
 from ... import _checks
 from ..._entry import graph_breaking
+from .._object import pack
 from ._convolution import Convolution
 
 
@@ -39,7 +40,7 @@ def conv3d(
         [[100.0], [10.0], [1.0]]
     """
     layout = _checks.choice("data_format", data_format, ["NDHWC"])
-    return Convolution(layout, x, weight, bias, groups, stride, padding, dilation).regular().run()
+    return pack(*Convolution.checked(layout, x, weight, bias, groups, stride, padding, dilation).regular().run())
 
 
 @graph_breaking("subm_conv3d")
@@ -66,7 +67,7 @@ def subm_conv3d(
         [[12.0], [120.0]]
     """
     layout = _checks.choice("data_format", data_format, ["NDHWC"])
-    return Convolution(layout, x, weight, bias, groups, stride, padding, dilation).submanifold().run()
+    return pack(*Convolution.checked(layout, x, weight, bias, groups, stride, padding, dilation).submanifold().run())
 
 
 @graph_breaking("conv3d_transpose")
@@ -98,8 +99,8 @@ def conv3d_transpose(
         [0.0, 0.0, 1.0, 10.0]
     """
     layout = _checks.choice("data_format", data_format, ["NDHWC"])
-    call = Convolution(layout, x, weight, bias, groups, stride, padding, dilation)
-    return call.transposed(output_padding, like).run()
+    call = Convolution.checked(layout, x, weight, bias, groups, stride, padding, dilation)
+    return pack(*call.transposed(output_padding, like).run())
 
 
 @graph_breaking("conv2d")
@@ -123,7 +124,7 @@ def conv2d(
         [[100.0], [10.0], [1.0]]
     """
     layout = _checks.choice("data_format", data_format, ["NHWC"])
-    return Convolution(layout, x, weight, bias, groups, stride, padding, dilation).regular().run()
+    return pack(*Convolution.checked(layout, x, weight, bias, groups, stride, padding, dilation).regular().run())
 
 
 @graph_breaking("subm_conv2d")
@@ -148,4 +149,4 @@ def subm_conv2d(
         [[12.0], [120.0]]
     """
     layout = _checks.choice("data_format", data_format, ["NHWC"])
-    return Convolution(layout, x, weight, bias, groups, stride, padding, dilation).submanifold().run()
+    return pack(*Convolution.checked(layout, x, weight, bias, groups, stride, padding, dilation).submanifold().run())

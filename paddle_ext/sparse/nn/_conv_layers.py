@@ -10,6 +10,8 @@ from paddle import Tensor
 
 from ... import _checks
 from ..._entry import graph_breaking, named
+from ..._paddle.layers import parameter_of
+from .._object import Unpacked, pack
 from ._convolution import Convolution, checked_groups
 from ._window import Window
 
@@ -44,16 +46,23 @@ class ConvLayer(paddle.nn.Layer):
         self._kernel_size, self._stride = list(self._window.kernel), list(self._window.stride)
         self._padding, self._dilation = _checks.plain(padding), list(self._window.dilation)
         initializer = paddle.nn.initializer.Normal(0.0, (2 / (math.prod(self._kernel_size) * in_channels)) ** 0.5)
-        sizes = [*self._kernel_size, self._in_channels // self._groups, self._out_channels]
-        self.weight = _checks.parameter(self, sizes, weight_attr, initializer)
+        self._weight_shape = [*self._kernel_size, self._in_channels // self._groups, self._out_channels]
+        self.weight = _checks.parameter(self, self._weight_shape, weight_attr, initializer)
         self.bias = self.create_parameter([self._out_channels], bias_attr, is_bias=True)
 
-    def _checked(self, x: Tensor) -> Convolution:
-        window = (self._stride, self._padding, self._dilation)
-        return Convolution(self._layout, x, self.weight, self.bias, self._groups, *window)
+    def _checked(self, x: Any) -> Convolution:
+        weight, bias = parameter_of(self, "weight"), parameter_of(self, "bias")
+        if getattr(weight, "shape", None) == self._weight_shape:
+            return Convolution(x, weight, bias, self._groups, self._window)
+        return Convolution.checked(
+            self._layout, x, weight, bias, self._groups, self._stride, self._padding, self._dilation
+        )
 
-    def _plan(self, x: Tensor) -> Convolution:
+    def _plan(self, x: Any) -> Convolution:
         return self._checked(x).submanifold() if self._subm else self._checked(x).regular()
+
+    def _on_unpacked(self, x: Any, *like: Tensor | None) -> Unpacked:
+        return self._plan(x, *like).run()
 
     def extra_repr(self) -> str:
         names = ("kernel_size", "stride", "padding", "dilation", "groups")
@@ -76,7 +85,7 @@ class Conv3D(ConvLayer):
     @graph_breaking("Conv3D")
     def forward(self, x: Tensor) -> Tensor:
         """See `conv3d`."""
-        return self._plan(x).run()
+        return pack(*self._plan(x).run())
 
 
 class SubmConv3D(ConvLayer):
@@ -115,7 +124,7 @@ class SubmConv3D(ConvLayer):
     @graph_breaking("SubmConv3D")
     def forward(self, x: Tensor) -> Tensor:
         """See `subm_conv3d`."""
-        return self._plan(x).run()
+        return pack(*self._plan(x).run())
 
 
 class _TransposedLayer(ConvLayer):
@@ -146,7 +155,7 @@ class Conv3DTranspose(_TransposedLayer):
     @graph_breaking("Conv3DTranspose")
     def forward(self, x: Tensor, like: Tensor | None = None) -> Tensor:
         """See `conv3d_transpose`."""
-        return self._plan(x, like).run()
+        return pack(*self._plan(x, like).run())
 
 
 class Conv2D(ConvLayer):
@@ -181,7 +190,7 @@ class Conv2D(ConvLayer):
     @graph_breaking("Conv2D")
     def forward(self, x: Tensor) -> Tensor:
         """See `conv2d`."""
-        return self._plan(x).run()
+        return pack(*self._plan(x).run())
 
 
 class SubmConv2D(ConvLayer):
@@ -221,7 +230,7 @@ class SubmConv2D(ConvLayer):
     @graph_breaking("SubmConv2D")
     def forward(self, x: Tensor) -> Tensor:
         """See `subm_conv2d`."""
-        return self._plan(x).run()
+        return pack(*self._plan(x).run())
 
 
 class Conv2DTranspose(_TransposedLayer):
@@ -240,4 +249,4 @@ class Conv2DTranspose(_TransposedLayer):
     @graph_breaking("Conv2DTranspose")
     def forward(self, x: Tensor, like: Tensor | None = None) -> Tensor:
         """See `conv3d_transpose`."""
-        return self._plan(x, like).run()
+        return pack(*self._plan(x, like).run())

@@ -10,7 +10,7 @@ from paddle import Tensor
 from ... import _checks
 from ..._entry import graph_breaking, named
 from ..._ops import sparse_tensor
-from .. import _sites
+from .. import _object, _sites
 from ._window import Window, window_of
 
 
@@ -19,11 +19,11 @@ def _pool_window(layout: str, kernel_size: Any, stride: Any, padding: Any) -> Wi
 
 
 def _pool(x: Tensor, window: Window, ceil_mode: bool, mode: str) -> Tensor:
-    sites, values = _sites.unpack("x", x, [window.layout])
+    sites, values = _object.unpack("x", x, [window.layout])
     geometry = window.from_fine(sites.grid, _checks.flag("ceil_mode", ceil_mode))
     coarse = sites.output_sites(geometry, transposed=False)
     rows, offsets = sites.map_to(coarse, geometry).windows()
-    return _sites.pack(coarse, _sites.reduce_rows(values, rows, offsets, mode))
+    return _object.pack(coarse, _sites.reduce_rows(values, rows, offsets, mode))
 
 
 @graph_breaking("max_pool3d")
@@ -149,7 +149,7 @@ class AvgPool2D(_PoolLayer2D):
 
 
 def _pool_samples(x: Tensor, mode: str) -> Tensor:
-    sites, values = _sites.unpack("x", x)
+    sites, values = _object.unpack("x", x)
     batch = _checks.integer("x's batch size", sites.grid[0], 0, 2**30)
     pooled = _sites.reduce_rows(values, *sparse_tensor.group_samples(sites.own, batch), mode)
     return pooled if sites.eager else pooled.reshape([batch, values.shape[1]])

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import paddle
 from paddle import Tensor
 
@@ -9,7 +11,7 @@ from ..._entry import graph_breaking
 from ..._ops import sparse_tensor as op
 from ..._paddle.stock import sparse_relu
 from ..._paddle.tensors import is_csr
-from .. import _sites
+from .. import _object
 
 
 @graph_breaking("relu")
@@ -23,8 +25,12 @@ def relu(x: Tensor, name: str | None = None) -> Tensor:
     """
     if is_csr(x):
         return sparse_relu(x)
-    sites, values = _sites.merged("x", x)
-    return _sites.pack(sites, op.relu(values))
+    return _object.pack(*_rectified(x))
+
+
+def _rectified(x: Any) -> _object.Unpacked:
+    sites, values = _object.merged("x", x)
+    return _object.Unpacked(sites, op.relu(values), from_kernel=True)
 
 
 class ReLU(paddle.nn.Layer):
@@ -42,4 +48,7 @@ class ReLU(paddle.nn.Layer):
     @graph_breaking("ReLU")
     def forward(self, x: Tensor) -> Tensor:
         """See `relu`."""
-        return relu(x)
+        return sparse_relu(x) if is_csr(x) else _object.pack(*_rectified(x))
+
+    def _on_unpacked(self, x: Any) -> _object.Unpacked:
+        return _rectified(x)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -77,10 +78,12 @@ class Window:
             )
         return [span // 2 for span in self.spans]
 
-    def centred(self, grid: Sequence[int]) -> Geometry:
+    @functools.lru_cache(maxsize=256)  # noqa: B019
+    def centred(self, grid: tuple[int, ...]) -> Geometry:
         return self._geometry(grid[0], grid[1:], grid[1:], self.centres())._replace(stride=(1,) * self.axes)
 
-    def from_fine(self, grid: Sequence[int], ceil_mode: bool = False) -> Geometry:
+    @functools.lru_cache(maxsize=256)  # noqa: B019
+    def from_fine(self, grid: tuple[int, ...], ceil_mode: bool = False) -> Geometry:
         pairs = self._pairs(grid[1:])
         room = [n + sum(pair) - span for n, pair, span in zip(grid[1:], pairs, self.spans)]
         if min(room) < 0:
