@@ -1,4 +1,4 @@
-"""Sparse tensors and layers, named as in `paddle.sparse`. They take Paddle's SparseCooTensor, and return a subclass of it."""
+"""Sparse tensors and layers, named as in `paddle.sparse`. They take and return SparseCooTensors."""
 
 from . import nn
 from ._join import add, concat, multiply, subtract

@@ -97,12 +97,13 @@ class SparseCooTensor(_AsValue, Tensor):
 
     __hash__ = Tensor.__hash__
     sites: Sites | None  # None once the user has its indices, and may have changed them.
+    constant_values: Tensor | None = None  # Those of a tensor that was made outside autograd, which saves an op.
     _half_values: Tensor | None = None  # Kept where Paddle cannot hold them, which is without our library.
     _given_out: list[Tensor] | None = None  # The indices that the user has, for the gradient to be checked against.
 
     @functools.partial(untraced, captured=False)
     def values(self) -> Tensor:
-        return coo.values_of(self) if self._half_values is None else self._half_values
+        return _values_of(self)
 
     @functools.partial(untraced, captured=False)
     def indices(self) -> Tensor:
@@ -178,10 +179,16 @@ class StandIn:
         return pack(*self.unpacked)
 
 
+def _values_of(x: SparseCooTensor) -> Tensor:
+    if x.constant_values is not None and x.stop_gradient:
+        return x.constant_values.detach()
+    return coo.values_of(x) if x._half_values is None else x._half_values
+
+
 def split(name: str, x: Any) -> tuple[Sites, Tensor, Callable[[Tensor], Tensor]]:
     """The distinct sites, the values as stored, and what sums rows of values to match the sites."""
     if type(x) is SparseCooTensor and x.sites is not None:
-        return x.sites, coo.values_of(x) if x._half_values is None else x._half_values, unchanged
+        return x.sites, _values_of(x), unchanged
     if isinstance(x, StandIn):
         x.was_sparse = True
     if isinstance(unpacked := x.unpacked if isinstance(x, (SparseValue, StandIn)) else x, Unpacked):
@@ -260,11 +267,11 @@ def _with_half_values(indices: Tensor, values: Tensor, shape: list[int]) -> Tens
 
 
 def constant(sites: Sites, values: Tensor) -> SparseCooTensor:
-    """An eager tensor outside autograd. The sites must be on the values' device."""
+    """An eager tensor outside autograd. The sites must be on the values' device, and nothing else may hold `values`."""
     coo.introduce(SparseCooTensor)
     out = SparseCooTensor.__new__(SparseCooTensor)
     coo.share_contents(coo.construct(values, sites.shown(), [*sites.grid, *values.shape[1:]]), out)
-    out.sites = sites
+    out.sites, out.constant_values = sites, values
     return out
 
 

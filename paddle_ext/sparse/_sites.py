@@ -148,13 +148,13 @@ def unchanged(values: Tensor) -> Tensor:
 
 
 def _known(indices: Tensor, grid: tuple[int, ...]) -> Sites | None:
-    known = _by_address.get(indices.data_ptr()) if indices.shape[1] else None
+    known = _by_address.get(indices.data_ptr())
     fits = known is not None and known.grid == grid and known.own.dtype == indices.dtype
     return known if known is not None and fits and same_indices(indices, known.own) else None
 
 
 def try_sites(indices: Tensor, grid: tuple[int, ...]) -> Sites | None:
-    """A short cut for an eager matrix on the CPU that has not been checked. Indices are often known, or ascending."""
+    """A short cut for eager CPU indices that have not been checked, but are often known, or ascending."""
     if not (indices.is_dense() and indices.place.is_cpu_place() and grid):
         return None
     if (sites := _known(indices, grid)) is None and (copies := sparse_tensor.try_copies_if_ascending(indices, grid)):

@@ -41,16 +41,12 @@ def _on_ready_sites(
     """A short cut for constant CPU matrices, whose sites are known or sorted. The binding checks the indices."""
     if not (type(indices) is type(values) is Tensor and type(shape) is list and dtype is place is None):
         return None
-    sizes, axes = values.shape, indices.shape
-    if not (len(sizes) == len(axes) == 2 and axes == [len(shape) - 1, sizes[0]] and sizes[1:] == shape[-1:]):
+    if not (stop_gradient is True or (stop_gradient is False and values.stop_gradient)):
         return None
-    if not (stop_gradient is True or (stop_gradient is False and values.stop_gradient)) or set(map(type, shape)) != {
-        int
-    }:
+    if set(map(type, shape)) != {int} or dtype_of(values) not in _checks.FLOATS or not values.place.is_cpu_place():
         return None
-    if dtype_of(values) not in _checks.FLOATS or not (values.is_dense() and values.place.is_cpu_place()):
-        return None
-    if not (sites := _sites.try_sites(indices, tuple(shape[:-1]))):
+    sites = _sites.try_sites(indices, tuple(shape[:-1]))
+    if sites is None or values.shape != [sites.own.shape[1], shape[-1]] or not values.is_dense():
         return None
     out = _object.constant(sites, values.detach())
     out.stop_gradient = stop_gradient

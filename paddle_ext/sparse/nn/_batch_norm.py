@@ -12,7 +12,6 @@ from ... import _checks
 from ..._entry import graph_breaking, named
 from ..._errors import ArgumentTypeError, ArgumentValueError
 from ..._ops import batch_norm as op
-from ..._paddle import coo
 from ..._paddle.layers import (
     NormState,
     StockSparseBatchNorm,
@@ -47,9 +46,9 @@ def _by_running_statistics(self: Any, input: Any) -> Tensor | None:
     if type(input) is not _object.SparseCooTensor or input.sites is None or not input.stop_gradient:
         return None
     state = norm_state(self)
-    if state.measures or state.weight is None:
+    if state.measures or state.weight is None or input.constant_values is None:
         return None
-    out = op.try_inference(coo.eager_values(input), state.weight, state.bias, state.mean, state.variance, state.epsilon)
+    out = op.try_inference(input.constant_values, state.weight, state.bias, state.mean, state.variance, state.epsilon)
     return None if out is None else _object.constant(input.sites, out)
 
 
