@@ -119,6 +119,54 @@ def birds_eye(contender: str) -> Step:
     return lambda: [sparse.to_dense(x, channels_first=True)]
 
 
+def stock_point_ops(paddle: Any, sites: Any, grid: list[int]) -> dict[str, Callable[..., Any]]:
+    """The point-voxel functions as users write them from stock ops, for sorted sites."""
+    strides = paddle.to_tensor(np.cumprod([1, *grid[:0:-1]])[::-1].copy())
+    keys = (sites * strides).sum(1)
+    corners = paddle.to_tensor([[0, *corner] for corner in np.ndindex(2, 2, 2)])
+
+    def find_rows(cells: Any) -> Any:
+        wanted = (cells * strides).sum(-1)
+        rows = paddle.searchsorted(keys, wanted).clip(max=len(keys) - 1)
+        found = (paddle.gather(keys, rows) == wanted) & ((cells >= 0) & (cells < paddle.to_tensor(grid))).all(-1)
+        return paddle.where(found, rows, paddle.full_like(rows, -1))
+
+    def pool_points(features: Any, rows: Any) -> Any:
+        sums = paddle.index_add(paddle.zeros([len(keys), features.shape[1]]), rows, 0, features)
+        return sums / paddle.bincount(rows, minlength=len(keys)).clip(min=1).astype("float32").unsqueeze(1)
+
+    def interpolate(values: Any, positions: Any) -> Any:
+        shifted = positions - paddle.to_tensor([0, 0.5, 0.5, 0.5])
+        cells = shifted.floor().astype("int64").unsqueeze(1) + corners
+        rows = find_rows(cells.reshape([-1, 4]))
+        shares = (1 - (shifted.unsqueeze(1) - cells.astype("float32")).abs()).prod(-1)
+        shares = shares * (rows >= 0).reshape([-1, 8]).astype("float32")
+        picked = paddle.gather(values, rows.clip(min=0)).reshape([-1, 8, values.shape[1]])
+        return paddle.bmm((shares / shares.sum(1, keepdim=True)).unsqueeze(1), picked).squeeze(1)
+
+    return {"find_rows": find_rows, "pool_points": pool_points, "interpolate": interpolate}
+
+
+def point_op(contender: str, name: str) -> Step:
+    """Between a scan's points and its voxels of 20 cm."""
+    framework, points = Framework(contender), street()[0][:, :0:-1].astype("float32")
+    sites, grid = occupied(points, 2)
+    positions = np.insert((points - points.min(0))[:, ::-1] / 2 + 0.25, 0, 0, axis=1)
+    cells = positions.astype("int64")
+    rows = np.searchsorted(np.ravel_multi_index(sites.T, grid), np.ravel_multi_index(cells.T, grid))
+    values, features = noise(len(sites), 32), noise(len(points), 32)
+    arrays = {"find_rows": [cells], "pool_points": [features, rows], "interpolate": [values, positions]}[name]
+    arguments = [framework.tensor(array) for array in arrays]
+    if contender == "paddle":
+        function = stock_point_ops(framework.module, framework.tensor(sites), grid)[name]
+        return lambda: [function(*arguments)]
+    sparse = importlib.import_module("paddle_ext.sparse")
+    x = sparse.sparse_coo_tensor(sites.T, values, [*grid, 32])
+    if name == "pool_points":
+        return lambda: [sparse.pool_points(*arguments, x).values()]
+    return lambda: [getattr(sparse, name)(x, arguments[-1])]
+
+
 THIN_STREET = partial(street, 150)
 CASES = [
     *(
@@ -130,6 +178,10 @@ CASES = [
         for task in ("eval", "train")
     ),
     case("sparse_tensor.to_dense", "street from above, 128", birds_eye, ("paddle", "spconv")),
+    *(
+        case(f"sparse_tensor.{name}", "street, 32", point_op, ["paddle"], name)
+        for name in ("find_rows", "pool_points", "interpolate")
+    ),
     # Stock Paddle's convolution is quadratic in the points, so it runs only on the small scan. A backbone takes it
     # half a minute even there, and crashes in the backward pass.
     *(

@@ -1,4 +1,4 @@
-"""A sparse U-Net that labels each point of a 3-D cloud.
+"""A sparse U-Net with a branch for the points, which labels each point of a 3-D cloud.
 
 By default it finds grey and white matter in the MNI152 brain template (McConnell Brain Imaging Centre, from nilearn),
 with noise added to the scan. Given a labelled cloud, it learns those labels. Given an unlabelled one, it scatters
@@ -33,29 +33,52 @@ class Level(nn.Layer):
 
     def __init__(self, width: int, inner_width: int, *deeper: int) -> None:
         super().__init__()
-        down = [
-            block(sparse.nn.Conv3D(width, inner_width, 2, 2)),
-            block(sparse.nn.SubmConv3D(inner_width, inner_width, 3)),
-        ]
-        self.down = nn.Sequential(*down, *[Level(inner_width, *deeper)] if deeper else [])
+        self.down = nn.Sequential(
+            block(sparse.nn.Conv3D(width, inner_width, 2, 2)), block(sparse.nn.SubmConv3D(inner_width, inner_width, 3))
+        )
+        self.deeper = Level(inner_width, *deeper) if deeper else nn.Identity()
         self.up = sparse.nn.Conv3DTranspose(inner_width, width, 2, 2)
         self.merge = block(sparse.nn.SubmConv3D(2 * width, width, 3))
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.merge(sparse.concat([x, self.up(self.down(x), like=x)]))
+        return self.come_back(x, self.down(x))
+
+    def come_back(self, x: Tensor, coarse: Tensor) -> Tensor:
+        return self.merge(sparse.concat([x, self.up(self.deeper(coarse), like=x)]))
 
 
 class UNet(nn.Layer):
+    """All points in a voxel get one class."""
+
     def __init__(self, channels: int, classes: int) -> None:
         super().__init__()
-        self.body = nn.Sequential(block(sparse.nn.SubmConv3D(channels, 16, 3)), Level(16, 32, 48, 64))
+        self.stem, self.body = block(sparse.nn.SubmConv3D(channels, 16, 3)), Level(16, 32, 48, 64)
         self.head = nn.Linear(16, classes)
 
     def forward(self, points: np.ndarray, features: np.ndarray) -> Tensor:
         """`points` are in voxels, and not negative."""
         extent = (points.max(0) // 8 * 8 + 8).tolist()
         x, rows = sparse.voxelize(paddle.to_tensor(points), 1, [0, 0, 0, *extent], paddle.to_tensor(features))
-        return self.head(sparse.devoxelize(self.body(x), rows))
+        return self.head(self.per_point(self.stem(x), rows, points, features))
+
+    def per_point(self, x: Tensor, rows: Tensor, points: np.ndarray, features: np.ndarray) -> Tensor:
+        return sparse.devoxelize(self.body(x), rows)
+
+
+class PointVoxelNet(UNet):
+    """As in SPVCNN, each point also has features of its own, which go into the voxels and meet their result."""
+
+    def __init__(self, channels: int, classes: int) -> None:
+        super().__init__(channels, classes)
+        self.own, self.lift, self.merge = nn.Linear(channels, 16), nn.Linear(16, 32), nn.Linear(16, 16)
+
+    def per_point(self, x: Tensor, rows: Tensor, points: np.ndarray, features: np.ndarray) -> Tensor:
+        positions = np.insert(points[:, ::-1], 0, 0, axis=1)  # The sample, then z, y, x.
+        own = nn.functional.relu(self.own(paddle.to_tensor(features))) + sparse.devoxelize(x, rows)
+        coarse = self.body.down(x)
+        coarse_rows = sparse.find_rows(coarse, (positions // 2).astype("int64"))
+        x = self.body.come_back(x, coarse + sparse.pool_points(self.lift(own), coarse_rows, coarse))
+        return nn.functional.relu(self.merge(own)) + sparse.interpolate(x, paddle.to_tensor(positions))
 
 
 def brain(rng: np.random.Generator) -> Cloud:
@@ -112,6 +135,7 @@ def main() -> None:
         "--labels", type=Path, help="one per point, as .npy or SemanticKITTI .label; negative if unknown"
     )
     parser.add_argument("--voxel-size", type=float, help="by default, from the spacing of the points")
+    parser.add_argument("--voxels-only", action="store_true", help="leave out the branch for the points")
     parser.add_argument("--steps", type=int, default=600)
     parser.add_argument(
         "--output", type=Path, default=Path("output"), help="the folder for the picture and the predictions"
@@ -142,7 +166,7 @@ def main() -> None:
             f"training needs labels of two classes, spread over the cloud; it has the classes {classes.tolist()}"
         )
     print(f"{len(points):,} points, {len(classes)} classes, voxels of {spacing:.3g}")
-    model, tree = UNet(features.shape[1], len(classes)), cKDTree(points)
+    model, tree = (UNet if options.voxels_only else PointVoxelNet)(features.shape[1], len(classes)), cKDTree(points)
 
     def loss() -> Tensor:
         crop = tree.query(points[rng.choice(np.flatnonzero(known))], min(CROP_POINTS, len(points)), p=np.inf)[1]

@@ -246,6 +246,18 @@ def test_segment_cloud(tmp_path):
 
 
 @pytest.mark.slow
+def test_only_the_point_branch_tells_points_in_one_voxel_apart(tmp_path):
+    points = np.random.default_rng(0).random((3000, 4), np.float32)
+    np.save(tmp_path / "a.npy", points)
+    np.save(tmp_path / "labels.npy", (points[:, 3] > 0.5).astype("int64"))
+    options = ["a.npy", "--labels", "labels.npy", "--voxel-size", 0.25, "--steps", 80]
+    with_points, voxels_only = (
+        scores(example("segment_cloud.py", *options, *more, cwd=tmp_path))[4] for more in ([], ["--voxels-only"])
+    )
+    assert with_points > 85 and voxels_only < 65
+
+
+@pytest.mark.slow
 def test_detect_cars(tmp_path):
     street = streets.scan(np.random.default_rng(5))
     np.save(tmp_path / "scan.npy", street.points - [0, 0, 1.7])
