@@ -255,7 +255,8 @@ def find_rows(sites, cells):
 
 def pool_points(features, rows, count, reduce):
     groups = [features[rows == row].astype(float) for row in range(count)]
-    return np.array([getattr(group, reduce)(0) if len(group) else np.zeros(features.shape[1]) for group in groups])
+    pooled = [getattr(group, reduce)(0) if len(group) else np.zeros(features.shape[1]) for group in groups]
+    return np.reshape(pooled, (count, features.shape[1]))
 
 
 def interpolate(sites, values, positions):

@@ -58,8 +58,8 @@ def leaf_with(gradient: Tensor) -> Tensor:
 
 
 def view_of(value: Tensor) -> Tensor:
-    """The same memory, one step later in autograd. The public `reshape` would return `value` itself."""
-    return paddle._C_ops.reshape(value, value.shape)
+    """The same memory, one step later in autograd. On a plug-in device, a reshape's gradient can change cards."""
+    return paddle._C_ops.flatten(value, 0, 0) if value.ndim else paddle._C_ops.reshape(value, [])
 
 
 def detour(source: Tensor, contents: Tensor, backward: Callable[[Tensor], Tensor]) -> Tensor:

@@ -17,7 +17,7 @@ from .tensors import is_coo, is_eager
 from .tracing import in_old_static_mode
 
 GraphValue: Any = getattr(paddle.pir, "Value", object)
-eager_indices, eager_values = Tensor.indices, paddle._C_ops.sparse_values
+eager_indices, eager_values, stock_to_dense = Tensor.indices, paddle._C_ops.sparse_values, paddle._C_ops.sparse_to_dense
 # Unlike the public constructor, this checks nothing, copies nothing and takes zero points.
 construct: Callable[[Tensor, Tensor, Sequence[int]], Tensor] = paddle._C_ops.sparse_sparse_coo_tensor
 share_contents: Callable[[Tensor, Tensor], None] = Tensor._share_underline_tensor_to

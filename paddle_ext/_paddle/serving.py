@@ -44,7 +44,7 @@ def safe_to_serve() -> Iterator[None]:
     earlier = len(block)
     yield
     here = paddle.pir.get_current_insertion_point()
-    for rewrite in (_keep_exact, _keep_unfused, _keep_operand):
+    for rewrite in (_keep_exact, _keep_unfused, _keep_operand, _keep_detached):
         for op in block.ops[earlier:]:
             rewrite(op)
     paddle.pir.set_insertion_point(here)
@@ -98,6 +98,19 @@ def _keep_operand(op: paddle.pir.Operation) -> None:
     if may_meet_onednn(value) and not (source and source.name() in _OVERWRITING | _COPYING):
         paddle.pir.set_insertion_point(op)
         operand.set_source(value.tile([1] * value.ndim))  # An assign would be run in place too.
+
+
+def _keep_detached(op: paddle.pir.Operation) -> None:
+    """A graph's `detach` shares its operand's memory, which the operand's last reader may overwrite meanwhile.
+
+    Paddle never overwrites an input or a parameter, so those are not copied.
+    """
+    if op.name() != "pd_op.share_data_":
+        return
+    source = op.operand_source(0).get_defining_op()
+    if source is not None and source.name() not in ("builtin.parameter", "pd_op.data"):
+        paddle.pir.set_insertion_point(op)
+        op.operand(0).set_source(paddle._C_ops.cast(op.operand_source(0), op.operand_source(0).dtype))
 
 
 def replace_operands(ops: list[paddle.pir.Operation], old: Tensor, new: Tensor) -> None:

@@ -89,7 +89,7 @@ class _AsValue:
         sites, values = merged("x", self, DTYPES)
         if dtype_of(values) in _checks.ALL_FLOATS and len(sites.grid) <= _MOST_DENSIFIED_AXES:
             return densify(Unpacked(sites, values), channels_first=False)
-        return paddle._C_ops.sparse_to_dense(self)
+        return coo.stock_to_dense(self)
 
 
 class SparseCooTensor(_AsValue, Tensor):

@@ -215,3 +215,14 @@ def test_a_blocks_arguments_do_not_point_into_it():
         program.global_block().add_kwarg("x", paddle.static.data("y", [1]).type())
     first, second = (program.global_block().kwargs()["x"] for _ in range(2))
     assert first is not second and first.is_same(second)
+
+
+def test_a_detached_input_survives_a_later_op_that_paddle_runs_in_place(tmp_path):
+    def model(x):
+        doubled = x * 2
+        return on_sites(doubled).values() - doubled.floor()
+
+    paddle.jit.save(paddle.jit.to_static(model, [InputSpec([WIDTH, WIDTH])], full_graph=True), str(tmp_path / "a"))
+    x = paddle.rand([WIDTH, WIDTH])
+    close(paddle.jit.load(str(tmp_path / "a"))(x), x.numpy() * 2 % 1)
+    close(models.predictor(tmp_path / "a")([x.numpy()])[0], x.numpy() * 2 % 1)

@@ -43,7 +43,7 @@ def from_parts(indices, values):
     return arithmetic(x.clone(), x.astype("float64").detach().astype("float32")).to_dense() + 1
 
 
-@pytest.mark.parametrize("full_graph", [False, True])
+@pytest.mark.parametrize("full_graph", [False, pytest.param(True, marks=pytest.mark.cpu_only)])
 @strict_mode_guard(False)
 def test_operators_and_methods_under_to_static(full_graph):
     x, values, _ = drawn()

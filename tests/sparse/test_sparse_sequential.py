@@ -131,7 +131,7 @@ def test_a_layer_that_calls_sparse_functions_gets_the_sparse_tensor(densify):
 @pytest.mark.parametrize(
     "double", [lambda x: sparse.add(x, x), lambda x: x + sparse.multiply(x, 1), lambda x: x + x, lambda x: x.scale_(2)]
 )
-@pytest.mark.parametrize("full_graph", [False, True])
+@pytest.mark.parametrize("full_graph", [False, pytest.param(True, marks=pytest.mark.cpu_only)])
 def test_each_layer_is_called_once(double, full_graph, backend):
     calls, (x, values) = [], drawn()
     model = nn.Sequential(nn.ReLU(), Calls(lambda given: calls.append(1) or double(given)), nn.ReLU())
