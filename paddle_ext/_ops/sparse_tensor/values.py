@@ -13,7 +13,7 @@ from ..._paddle.autograd import add_hook
 from ..._paddle.custom_ops import CUSTOM_OPS_TAKE_SPARSE
 from ..._paddle.py_layer import refuse_second_backward, refuse_second_derivative
 from ..._paddle.stock import append, keep, sum_by, widen, without_last
-from ..._paddle.tensors import as_dtype, dtype_of, replace_contents
+from ..._paddle.tensors import as_dtype, blank, dtype_of, is_initialized, replace_contents
 from .. import kernels
 from ..grid import cell_count, keys_of, with_sentinel
 
@@ -26,12 +26,12 @@ def as_subclass(kind: Any, value: Tensor) -> Any:
     elif value.stop_gradient or not paddle.is_grad_enabled():
         replace_contents(out, value)
     else:
-        paddle.assign(value, out)
+        paddle.assign(value, out := blank(kind))
     return out
 
 
 def copy_of_indices(indices: Tensor) -> Tensor:
-    return indices.clone() if indices.place.is_cpu_place() else paddle.assign(indices)
+    return indices.clone() if indices.place.is_cpu_place() and is_initialized(indices) else paddle.assign(indices)
 
 
 def link_to_values(sparse: Tensor, values: Tensor, align: Callable[[Tensor], Any], from_kernel: bool) -> Any:
