@@ -1,7 +1,7 @@
 # Every target installs what it needs into .venv, or through apt where it says so.
 PYTHON ?= python3
 BIN := .venv/bin
-CXX_SOURCES := $(shell find custom_ops tests benchmarks -name '*.cc' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
+CXX_SOURCES := $(shell find custom_ops tests benchmarks examples -name '*.cc' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 BUILD_INPUTS := $(filter custom_ops/%,$(CXX_SOURCES)) $(wildcard paddle_ext/_build/*.py)
 PYTEST := $(BIN)/python -m pytest -q -rfEs -n 2 --dist loadgroup
 # Python then compiles only the modules that are imported, once each, and pip compiles none.
@@ -10,7 +10,7 @@ INSTALL := $(BIN)/pip install -q --no-compile
 APT := $(if $(filter 0,$(shell id -u)),,sudo) apt-get
 apt_install = dpkg -s $(1) >/dev/null 2>&1 || { $(APT) update -qq && $(APT) install -y -qq $(1); }
 
-.PHONY: quick test lint docs format demo bench example-data package-check portability sanitize math-error cuda-check gpu-objects
+.PHONY: quick test lint docs format demo cpp-demo bench example-data package-check portability sanitize math-error cuda-check gpu-objects
 
 quick: .venv/dev
 	$(MAKE) --no-print-directory -j2 lint .venv/library
@@ -43,6 +43,13 @@ format: .venv/dev
 
 demo: .venv/library
 	$(BIN)/python examples/demo.py
+
+cpp-demo: .venv/library
+	test -f output/detect_cars.json || $(BIN)/python examples/detect_cars.py
+	$(BIN)/python -m paddle_ext library build/library --objects build/objects
+	$(BIN)/cmake -S examples/cpp -B build/cpp -Dpaddle_ext_DIR=$(CURDIR)/build/library -DPython3_EXECUTABLE=$(CURDIR)/$(BIN)/python
+	$(BIN)/cmake --build build/cpp
+	build/cpp/detect_cars output/detect_cars output/detect_cars.bin 3 0
 
 bench: .venv/library
 	$(BIN)/python benchmarks $(CASES)

@@ -33,18 +33,19 @@ def stage(inputs: int, width: int) -> nn.Layer:
     return sparse.nn.Sequential(*(layer for conv in convs for layer in block(conv)))
 
 
-def pillars_of(points: np.ndarray) -> Tensor:
+def pillars_of(points: Tensor) -> Tensor:
     """An NHWC tensor. Its channels are a pillar's mean point, its range of heights and its number of points."""
     bounds = [-EDGE, -EDGE, -1, EDGE, EDGE, 3]
-    listed = sparse.hard_voxelize(points, [PILLAR, PILLAR, 4], bounds, POINTS_PER_PILLAR, 40_000)
-    voxels, cells, counts = (part.numpy() for part in listed)
-    filled = np.arange(POINTS_PER_PILLAR) < counts[:, None]
-    lowest, highest = voxels[:, :, 2].min(1, where=filled, initial=3), voxels[:, :, 2].max(1, where=filled, initial=-1)
-    mean = voxels.sum(1) / counts[:, None]
-    features = np.column_stack([(mean[:, :2] + EDGE) / PILLAR % 1 - 0.5, mean[:, 2], lowest, highest, np.log(counts)])
+    voxels, cells, counts = sparse.hard_voxelize(points, [PILLAR, PILLAR, 4], bounds, POINTS_PER_PILLAR, 40_000)
+    counts = counts.astype("float32").unsqueeze(1)
+    heights = paddle.where(
+        paddle.arange(POINTS_PER_PILLAR, dtype="float32") < counts, voxels[:, :, 2], voxels[:, :1, 2]
+    )
+    lowest, highest, mean = heights.min(1, keepdim=True), heights.max(1, keepdim=True), voxels.sum(1) / counts
+    features = paddle.concat([(mean[:, :2] + EDGE) / PILLAR % 1 - 0.5, mean[:, 2:], lowest, highest, counts.log()], 1)
     # A pillar's z is 0, which serves as the sample's number.
-    x = sparse.sparse_coo_tensor(cells.T, features, [1, SIDE, SIDE, 6], "float32")
-    return sparse.prune(x, highest > 0.15)  # Most of the bare ground goes.
+    x = sparse.sparse_coo_tensor(cells.T, features, [1, SIDE, SIDE, 6])
+    return sparse.prune(x, highest[:, 0] > 0.15)  # Most of the bare ground goes.
 
 
 class Detector(nn.Layer):
@@ -57,20 +58,36 @@ class Detector(nn.Layer):
         self.to_middle, self.to_fine = sparse.nn.Conv2DTranspose(64, 48, 2, 2), sparse.nn.Conv2DTranspose(48, 32, 2, 2)
         self.head = sparse.nn.Sequential(*block(sparse.nn.SubmConv2D(32, 32, 3)), nn.Linear(32, 5))
 
-    def forward(self, points: np.ndarray) -> Tensor:
-        fine = self.fine(self.encoder(pillars_of(points)))
+    def forward(self, points: np.ndarray | Tensor) -> Tensor:
+        fine = self.fine(self.encoder(pillars_of(paddle.to_tensor(points))))
         middle = self.middle(fine)
         middle = sparse.add(middle, self.to_middle(self.coarse(middle), like=middle))
         return self.head(sparse.add(fine, self.to_fine(middle, like=fine)))
 
 
-def centres_of(x: Tensor) -> np.ndarray:
-    return (x.indices().numpy()[:0:-1].T + 0.5) * PILLAR * STRIDE - EDGE
+def centres_of(x: Tensor) -> Tensor:
+    return (x.indices()[1:].flip(0).T.astype("float32") + 0.5) * (PILLAR * STRIDE) - EDGE
+
+
+class Voting(nn.Layer):
+    """What is served. Each cell's row holds its score, the centre that it votes for, and the axis."""
+
+    def __init__(self, detector: Detector) -> None:
+        super().__init__()
+        self.detector = detector
+
+    def forward(self, points: Tensor) -> Tensor:
+        return votes_of(self.detector(points))
+
+
+def votes_of(out: Tensor) -> Tensor:
+    values = out.values()
+    return paddle.concat([values[:, :1].sigmoid(), centres_of(out) + values[:, 1:3], values[:, 3:]], 1)
 
 
 def loss_of(model: Detector, street: streets.Street) -> Tensor:
     out = model(street.points)
-    cells = centres_of(out)
+    cells = centres_of(out).numpy()
     target = np.zeros((len(cells), 5), "float32")
     for *centre, heading, length, width in street.cars:
         on_it = (np.abs(streets.along_and_across(cells - centre, heading)) < [length / 2 + 0.3, width / 2 + 0.3]).all(1)
@@ -83,8 +100,8 @@ def loss_of(model: Detector, street: streets.Street) -> Tensor:
 
 def cars_in(out: Tensor) -> np.ndarray:
     """Each car's x, y, heading and score. Cells whose votes for a centre agree make one car."""
-    values = out.values().numpy()
-    scores, votes = 1 / (1 + np.exp(-values[:, 0].clip(-30, 30))), centres_of(out) + values[:, 1:3]
+    values = votes_of(out).numpy()
+    scores, votes = values[:, 0], values[:, 1:3]
     free, cars = scores > 0.5, []
     while free.any():
         agree = free & (np.hypot(*(votes - votes[(scores * free).argmax()]).T) < 1.9)
@@ -140,7 +157,9 @@ def main() -> None:
     parser.add_argument("scan", nargs="?", type=Path, help=".npy, .bin or .ply; by default, a simulated one")
     parser.add_argument("--columns", type=int, help="the float32 numbers of each point in a .bin")
     parser.add_argument("--steps", type=int, default=1500)
-    parser.add_argument("--output", type=Path, default=Path("output"), help="the folder for the picture and the cars")
+    parser.add_argument(
+        "--output", type=Path, default=Path("output"), help="the folder for the picture, cars and model"
+    )
     options, rng = parser.parse_args(), np.random.default_rng(0)
     points = read_scan(options.scan, options.columns) if options.scan else streets.scan(rng).points
     print("Simulating streets", flush=True)
@@ -155,6 +174,9 @@ def main() -> None:
     cars = cars_in(out)
     draw(points, out, cars, options.output / "detect_cars.png")
     np.savetxt(options.output / "detect_cars.csv", cars, "%.2f", ",", header="x,y,heading,score", comments="")
+    # The model and the scan, for cpp/detect_cars.cc.
+    paddle.jit.save(Voting(model), str(options.output / "detect_cars"), [paddle.static.InputSpec([None, 3])])
+    points.tofile(options.output / "detect_cars.bin")
 
 
 if __name__ == "__main__":

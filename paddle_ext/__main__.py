@@ -1,16 +1,19 @@
-"""`python -m paddle_ext`: prints the set-up, then trains a step of each op and checks it against a known answer."""
+"""`python -m paddle_ext` prints the set-up, then trains a step of each op and checks it against a known answer."""
 
 from __future__ import annotations
 
+import argparse
 import math
 import sys
 from collections.abc import Callable
+from pathlib import Path
 
 import numpy as np
 import paddle
 from paddle import Tensor
 
 from . import info, sparse
+from ._build.toolchain import BuildError
 from ._ops import devices, kernels
 from .nn import functional as F
 
@@ -63,7 +66,7 @@ def _verdict(op: Callable[[Tensor], Tensor], output: list[float], gradient: list
     return "ok" if np.allclose(found, expected, atol=1e-5) else f"FAILED: got {found}, expected {expected}"
 
 
-def _main() -> int:
+def _check() -> int:
     facts = {**info(), "numpy": np.__version__, "device": paddle.get_device()}
     del facts["devices"]
     for name, value in facts.items():
@@ -74,6 +77,27 @@ def _main() -> int:
     for name, verdict in verdicts.items():
         print(f"{name:20}{verdict}")
     return int(set(verdicts.values()) != {"ok"})
+
+
+def _library(options: argparse.Namespace) -> int | str:
+    from ._build.serving import write_library
+
+    print("Compiling, which takes a few minutes", file=sys.stderr, flush=True)
+    try:
+        print("Wrote", write_library(options.folder, options.paddle_inference, options.objects))
+    except (BuildError, OSError) as error:
+        return f"error: {error}"
+    return 0
+
+
+def _main() -> int | str:
+    parser = argparse.ArgumentParser("python -m paddle_ext", description=__doc__)
+    library = parser.add_subparsers(dest="command").add_parser("library", help="build the ops for a C++ server")
+    library.add_argument("folder", type=Path, help="gets libpaddle_ext.so and a CMake package")
+    library.add_argument("--paddle-inference", type=Path, metavar="ROOT", help="the package that the server links")
+    library.add_argument("--objects", type=Path, help="a folder that keeps the object files for the next build")
+    options = parser.parse_args()
+    return _library(options) if options.command else _check()
 
 
 if __name__ == "__main__":

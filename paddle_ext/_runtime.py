@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-import math
 import os
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import paddle
@@ -21,27 +19,6 @@ from ._version import __version__
 
 _MAX_THREADS = 1024
 _threads = 1
-
-
-def _cpu_quota(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> float:
-    """The cores' worth of time that the process's control groups allow, under cgroup v2 or v1."""
-
-    def words(path: Path) -> list[str]:
-        try:
-            return path.read_text().split()
-        except OSError:
-            return []
-
-    groups = {Path(".")}
-    for line in words(membership):
-        group = Path(line.split(":", 2)[-1].lstrip("/"))
-        groups.update([group, *group.parents])
-    limits = [words(root / group / "cpu.max") for group in groups]
-    limits += [
-        words(root / "cpu" / g / "cpu.cfs_quota_us") + words(root / "cpu" / g / "cpu.cfs_period_us") for g in groups
-    ]
-    quotas = [limit for limit in limits if len(limit) == 2 and limit[0].isdigit()]
-    return min((int(quota) / int(period) for quota, period in quotas), default=math.inf)
 
 
 @named("set_num_threads")
@@ -150,9 +127,8 @@ def _apply_environment() -> None:
         set_num_threads(
             _checks.integer("PADDLE_EXT_NUM_THREADS", int(text) if text.isdecimal() else text, 1, _MAX_THREADS)
         )
-    else:
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        set_num_threads(math.ceil(min(cores, _cpu_quota(), _MAX_THREADS)))
+    elif kernels.library:
+        set_num_threads(kernels.library.functions.paddle_ext_allowed_cores())
     float32 = _checks.choice("PADDLE_EXT_FLOAT32", os.environ.get("PADDLE_EXT_FLOAT32") or "tf32x3", ("tf32x3", "fma"))
     if kernels.library:
         kernels.library.functions.paddle_ext_set_float32_by_fma(float32 == "fma")

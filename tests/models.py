@@ -65,8 +65,9 @@ class PointVoxel(paddle.nn.Layer):
 
     def forward(self, points):
         coarse = self.down(sparse.voxelize(points, 0.5, [-2, -2, -2, 2, 2, 2])[0])
-        places = points @ paddle.to_tensor(np.eye(4, dtype="float32")[::-1] * [0, 1, 1, 1], "float32")
-        places = places + paddle.to_tensor([0.0, 2, 2, 2])
+        # The predictor's float32 product fails on an empty tensor.
+        places = points.astype("float64") @ paddle.to_tensor(np.eye(4)[::-1] * [0, 1, 1, 1])
+        places = places + paddle.to_tensor(np.array([0.0, 2, 2, 2]))
         at_points = sparse.interpolate(coarse * self.gate(coarse).reshape([1, 1, 1, 1, 4]), places)
         rows = sparse.find_rows(coarse, places.floor().astype("int64"))
         return at_points, rows, (coarse + sparse.pool_points(at_points, rows, coarse)).to_dense()

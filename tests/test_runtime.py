@@ -126,31 +126,16 @@ def test_a_gradient_that_nobody_needs_is_not_allocated():
     assert weights.grad.tolist() == [[64]] and paddle_ext.info()["cached_bytes"] == 0
 
 
-@pytest.mark.parametrize(
-    ("files", "cores"),
-    [
-        ({"cpu.max": "max 100000"}, float("inf")),
-        ({"cpu.max": "150000 100000"}, 1.5),
-        ({"pod/cpu.max": "200000 100000", "pod/app/cpu.max": "max 100000"}, 2),
-        ({"cpu/cpu.cfs_quota_us": "50000", "cpu/cpu.cfs_period_us": "100000"}, 0.5),
-        ({"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, float("inf")),
-    ],
-)
-def test_cpu_quotas(tmp_path, files, cores):
-    for name, text in {**files, "membership": "0::/pod/app\n"}.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text)
-    assert _runtime._cpu_quota(tmp_path, tmp_path / "membership") == cores
-
-
 def test_the_default_is_every_allowed_core(monkeypatch):
     monkeypatch.delenv("PADDLE_EXT_NUM_THREADS", raising=False)
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(6))
-    for quota, expected in ((float("inf"), 6), (2.5, 3)):
-        monkeypatch.setattr(_runtime, "_cpu_quota", lambda quota=quota: quota)
-        with threads(1):
+    cores = os.sched_getaffinity(0)
+    try:
+        os.sched_setaffinity(0, [min(cores)])
+        with threads(7):
             _runtime._apply_environment()
-            assert paddle_ext.get_num_threads() == expected
+            assert paddle_ext.get_num_threads() == 1
+    finally:
+        os.sched_setaffinity(0, cores)
 
 
 @pytest.mark.parametrize(("name", "value"), [("PADDLE_EXT_NUM_THREADS", "0"), ("PADDLE_EXT_ISA", "sse9")])

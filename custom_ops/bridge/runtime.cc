@@ -9,6 +9,7 @@
 
 extern "C" {
 void paddle_ext_set_num_threads(int count) { paddle_ext::set_num_threads(count); }
+int paddle_ext_allowed_cores() { return paddle_ext::allowed_cores(); }
 const char* paddle_ext_gpu_type() { return paddle_ext::gpu_type(); }
 const char* paddle_ext_isa() { return paddle_ext::active_isa_name(); }
 int paddle_ext_select_isa(const char* name) { return paddle_ext::select_isa(name); }

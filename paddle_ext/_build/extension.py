@@ -56,9 +56,10 @@ def _without_arch_list() -> Iterator[None]:
 
 
 @_without_arch_list()
-def extension(gpu: Gpu | None) -> Extension:
+def extension(gpu: Gpu | None, for_python: bool = True) -> Extension:
     """Its sources are the bindings. The kernels need flags of their own, so they come in as objects."""
-    sources = [source for source in toolchain.binding_sources() if source != Gpu.bridge]
+    left_out = Gpu.bridge, Gpu.bridge.with_name("serving.cc" if for_python else "direct.cc")
+    sources = [source for source in toolchain.binding_sources() if source not in left_out]
     sources.append(gpu.bridge if gpu else Gpu.bridge)
     described: Extension = CppExtension([str(source) for source in sources])
     described.name = "paddle_ext._build.ops"
@@ -153,9 +154,9 @@ def link_library(described: Extension, target: Path, objects: Path) -> None:
         staged.replace(target)
 
 
-def build_library(target: Path, objects: Path, gpu: Gpu | None) -> None:
+def build_library(target: Path, objects: Path, gpu: Gpu | None, described: Extension | None = None) -> None:
     """Leaves the object files in the folder `objects`, for the next build."""
     units = [*(gpu.units if gpu else []), *toolchain.kernel_units(toolchain.cxx_command(), platform.machine())]
-    described = extension(gpu)
+    described = described or extension(gpu)
     described.extra_objects = toolchain.compile_units(units, objects)
     link_library(described, target, objects)

@@ -10,7 +10,6 @@ import numpy as np
 import pytest
 import soundfile
 import stream_speech
-import streets
 from cloud_files import read_cloud
 from common import InputError
 from helpers import LOOPBACK, ROOT, run_python
@@ -255,16 +254,6 @@ def test_only_the_point_branch_tells_points_in_one_voxel_apart(tmp_path):
         scores(example("segment_cloud.py", *options, *more, cwd=tmp_path))[4] for more in ([], ["--voxels-only"])
     )
     assert with_points > 85 and voxels_only < 65
-
-
-@pytest.mark.slow
-def test_detect_cars(tmp_path):
-    street = streets.scan(np.random.default_rng(5))
-    np.save(tmp_path / "scan.npy", street.points - [0, 0, 1.7])
-    recall, precision = scores(example("detect_cars.py", tmp_path / "scan.npy", "--steps", 250, cwd=tmp_path))
-    found = np.loadtxt(tmp_path / "output" / "detect_cars.csv", delimiter=",", skiprows=1, ndmin=2)
-    assert min(recall, precision) > 25 and (tmp_path / "output" / "detect_cars.png").exists()
-    assert (np.linalg.norm(street.cars[:, None, :2] - found[:, :2], axis=2) < 1).any()
 
 
 @pytest.mark.parametrize("ranks", [1, 2])

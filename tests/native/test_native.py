@@ -51,6 +51,26 @@ def test_the_speed_check_runs_every_case_beside_pytorch(capsys):
     assert len(lines) > 70 and without_peer == ["GiB", "8-bit", "rowwise_adagrad"]
 
 
+@pytest.mark.parametrize(
+    ("files", "cores"),
+    [
+        ({"cpu.max": "max 100000"}, 64),
+        ({"cpu.max": "150000 100000"}, 2),
+        ({"pod/cpu.max": "300000 100000", "pod/app/cpu.max": "max 100000"}, 3),
+        ({"cpu/cpu.cfs_quota_us": "50000", "cpu/cpu.cfs_period_us": "100000"}, 1),
+        ({"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 64),
+    ],
+)
+def test_cpu_quotas(tmp_path, files, cores):
+    for name, text in {**files, "membership": "0::/pod/app\n"}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    sources = Path(__file__).with_name("allowed_cores.cc"), toolchain.SOURCES / "core" / "cpu" / "cores.cc"
+    units = [toolchain.Unit(source, toolchain.cxx_command()) for source in sources]
+    standalone.link(tmp_path / "program", units, standalone.CXX)
+    assert int(standalone.run(tmp_path / "program", tmp_path, tmp_path / "membership")) == cores
+
+
 def compiler_output(units, directory=standalone.OBJECTS):
     """Compiling raises if it fails, and reading does if a log is missing."""
     assert units
@@ -60,7 +80,7 @@ def compiler_output(units, directory=standalone.OBJECTS):
 def test_the_sources_compile_without_warnings():
     """Every binding as it is with a GPU, and without one too if it asks."""
     asking = [source for source in toolchain.binding_sources() if "PADDLE_EXT_CUDA" in source.read_text()]
-    bindings = emulated_gpu.library()[1] + binding_units(None, asking)
+    bindings = emulated_gpu.library()[1] + binding_units(None, [*asking, toolchain.SOURCES / "bridge" / "serving.cc"])
     units = standalone.cpu_units() + standalone.emulator_units() + bindings
     assert {unit.source for unit in units} >= set(toolchain.SOURCES.rglob("*.cc"))
     assert compiler_output(units) == ""

@@ -5,6 +5,11 @@
 
 namespace paddle_ext {
 
+constexpr int kMostThreads = 1024;
+
+// By the affinity mask, and the CPU quotas of the control groups that the file `membership` lists.
+int allowed_cores(const char* groups_root = "/sys/fs/cgroup", const char* membership = "/proc/self/cgroup");
+
 int num_threads();
 void set_num_threads(int count);
 
