@@ -2,7 +2,7 @@
 
     python benchmarks [NAME_PREFIX ...] [--docs]
 
-The prefix `scaling` chooses the checks of growth, memory and the machine's ceiling.
+The prefix `scaling` chooses the checks of growth, memory and the machine's ceiling, and `serving` the exports.
 """
 
 from __future__ import annotations
@@ -24,6 +24,7 @@ import kl_div
 import numpy as np
 import row_conv
 import scaling
+import serving
 import sparse_conv
 from case import Case, Step, median_seconds
 
@@ -155,10 +156,11 @@ def main() -> None:
     if options.docs and len(results) == len(CASES):
         publish("cases", lines)
         chart(results)
-    if "scaling".startswith(tuple(options.prefixes)):
-        lines = scaling.report()
-        if options.docs:
-            publish("scaling", lines)
+    for section, checks in (("scaling", scaling.CHECKS), ("serving", serving.CHECKS)):
+        if section.startswith(tuple(options.prefixes)):
+            lines = scaling.report(checks)
+            if options.docs:
+                publish(section, lines)
 
 
 if __name__ == "__main__":

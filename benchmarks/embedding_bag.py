@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import operator
-import tempfile
-from collections.abc import Callable, Iterator, Sequence
-from functools import partial, reduce
+from collections.abc import Callable, Sequence
+from functools import reduce
 from typing import Any, NamedTuple
 
 import numpy as np
-from case import Framework, Step, case, median_seconds, noise
+from case import Framework, Step, case, noise
 
 RATE = 0.01
 
@@ -219,26 +218,6 @@ def shared_table(contender: str, features: int, bags: Bags) -> Step:
         return [weight]
 
     return train
-
-
-def serving() -> Iterator[str]:
-    """For `scaling`: an exported collection beside the eager one, from NumPy's arrays to NumPy's."""
-    import paddle
-
-    from paddle_ext import nn
-
-    bags = Bags(200_000, 64, 4, 1, 256)
-    arrays, trained = _features([bags] * 26), nn.EmbeddingBagCollection([bags[:2]] * 26)
-    for name, layer in (("float32", trained), ("8-bit", nn.QuantizedEmbeddingBagCollection.from_float(trained))):
-        layer.eval()
-        with paddle.no_grad():
-            eager = median_seconds(partial(lambda f: f(*map(paddle.to_tensor, arrays)).numpy(), layer), 1)
-        with tempfile.TemporaryDirectory() as directory:
-            paddle.jit.save(layer, f"{directory}/m", [paddle.static.InputSpec([None], "int64") for _ in arrays])
-            config = paddle.inference.Config(f"{directory}/m.json", f"{directory}/m.pdiparams")
-            config.disable_glog_info()
-            served = median_seconds(partial(_predict, paddle.inference.create_predictor(config), arrays), 1)
-        yield f"26 {name} tables of 256 bags, eager and then exported | {eager * 1e3:.2g} → {served * 1e3:.2g} ms"
 
 
 def _predict(predictor: Any, arrays: Sequence[np.ndarray]) -> np.ndarray:

@@ -198,7 +198,6 @@ CHECKS: list[Callable[[], Iterator[str]]] = [
     partial(growth, "The KL loss and its gradient on 66 MB of logits", _logits),
     partial(linear_loss, True),
     partial(linear_loss, False),
-    embedding_bag.serving,
     huge_table,
     flat_memory,
 ]
@@ -208,10 +207,10 @@ def _rows(check: Callable[[], Iterator[str]]) -> list[str]:
     return [f"| {row} |" for row in check()]
 
 
-def report() -> list[str]:
+def report(checks: list[Any]) -> list[str]:
     lines = ["| Check | Result |", "|---|---|"]
     print("", *lines, sep="\n")
-    for check in CHECKS:
+    for check in checks:
         with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as worker:
             rows = worker.submit(_rows, check).result()
         print(*rows, sep="\n", flush=True)

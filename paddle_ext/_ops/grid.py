@@ -12,7 +12,7 @@ from paddle import Tensor
 from .._paddle.stock import keep
 
 
-def column(values: Sequence[float], dtype: str = "int64") -> Tensor:
+def column(values: Sequence[float] | np.ndarray, dtype: str = "int64") -> Tensor:
     return paddle.to_tensor(np.array(values, dtype).reshape(-1, 1))
 
 
@@ -24,13 +24,23 @@ def cell_count(grid: Sequence[int]) -> int:
     return strides_of(grid)[0] * max(1, grid[0])
 
 
+def outside_key(grid: Sequence[int]) -> Tensor:
+    """Of shape [1]. `paddle.full` would take the number through float64."""
+    return paddle.to_tensor(np.array([cell_count(grid)]))
+
+
+def keys_if(inside: Tensor, keys: Tensor, grid: Sequence[int]) -> Tensor:
+    """The others get `outside_key`. A `where` that broadcasts would be a dozen ops."""
+    outside = outside_key(grid)
+    return keep(inside, keys - outside) + outside
+
+
 def with_sentinel(indices: Tensor) -> Tensor:
     """As int64, with one more site, which is outside every grid."""
     return paddle.concat([indices.astype("int64"), column([-(2**62)] * indices.shape[0])], 1)
 
 
 def keys_of(sites: Tensor, grid: Sequence[int]) -> Tensor:
-    """Keys in the order of the coordinates. A site outside the grid gets `cell_count(grid)`."""
-    inside = ((sites >= 0) & (sites < column(grid))).all(0)
-    keys = (keep(inside.unsqueeze(0), sites) * column(strides_of(grid))).sum(0)
-    return paddle.where(inside, keys, column([cell_count(grid)])[0])
+    """Keys in the order of the coordinates. A site outside the grid gets `outside_key`."""
+    inside = (sites >= 0) & (sites < column(grid))
+    return keys_if(inside.all(0), (keep(inside, sites) * column(strides_of(grid))).sum(0), grid)

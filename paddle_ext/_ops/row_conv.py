@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-import numpy as np
 import paddle
 import paddle.nn.functional as F
 from paddle import Tensor
@@ -13,13 +12,14 @@ from .._errors import ArgumentValueError
 from .._paddle.serving import rearranged
 from .._paddle.stock import (
     append,
+    checked,
     concat,
     count_up_to,
     keep,
+    placed,
     positions,
     size,
     span,
-    sum_by,
     take_rows,
     widen,
     without_last,
@@ -73,13 +73,18 @@ def recent_frames(state: Tensor | None, chunk: Tensor, most: int | None) -> Tens
     return kernels.call("row_conv_recent_frames", state, chunk, most=_ALL_FRAMES if most is None else most)[0]
 
 
-def _check_lengths(lengths: np.ndarray, time: int, packed: bool) -> None:
-    bad = (lengths < 0) | (lengths > time)
-    if bad.any():
-        place = bad.argmax()
-        raise ArgumentValueError(f"lengths[{place}] = {lengths[place]} is outside [0, {time}]")
-    if packed and lengths.sum() != time:
-        raise ArgumentValueError(f"lengths must sum to the {time} rows of x, got {lengths.sum()}")
+def _checked_lengths(lengths: Tensor, time: Any, packed: bool) -> Tensor:
+    """As int64."""
+    if not is_eager(lengths):
+        some = append(lengths.astype("int64"), 0)
+        in_range = (some.min() >= 0) & (some.max() <= time)
+        return checked(some, in_range & (some.sum() == time) if packed else in_range)[:-1]
+    given = lengths.numpy()
+    if (bad := (given < 0) | (given > time)).any():
+        raise ArgumentValueError(f"lengths[{bad.argmax()}] = {given[bad.argmax()]} is outside [0, {time}]")
+    if packed and given.sum() != time:
+        raise ArgumentValueError(f"lengths must sum to the {time} rows of x, got {given.sum()}")
+    return as_dtype(lengths, "int64")
 
 
 def _correlate(frames: Tensor, weight: Tensor, past: int) -> Tensor:
@@ -101,8 +106,8 @@ def _correlate(frames: Tensor, weight: Tensor, past: int) -> Tensor:
 def _correlate_packed(x: Tensor, weight: Tensor, lengths: Tensor, past: int) -> Tensor:
     """Lays the sequences out as one, with enough zeros between them. The last row of x is a sentinel."""
     frames, gap = positions(size(x)), weight.shape[0] - 1
-    places = frames + gap * count_up_to(append(lengths.astype("int64"), 1).cumsum(0), size(frames))
-    spread = sum_by(places, x, size(x) + gap * size(lengths))
+    places = frames + gap * count_up_to(append(lengths, 1).cumsum(0), size(frames))
+    spread = placed(places, x, size(x) + gap * size(lengths))
     return paddle.gather(_correlate(spread.unsqueeze(0), weight, past).squeeze(0), places)
 
 
@@ -134,7 +139,7 @@ def _batch_twin(x: Tensor, filter: Filter, lengths: Tensor | None, past: int, he
     frames = append(frames, 0, axis=1) if more_frames else frames
     frames = append(frames, 0) if more_sequences else frames
     if lengths is not None:
-        lengths = append(lengths.astype("int64"), 0) if more_sequences else lengths.astype("int64")
+        lengths = append(lengths, 0) if more_sequences else lengths
         frames = keep(_within(lengths + held, frames), frames)
     unanswered = held + more_frames
     if held == weight.shape[0] - 1 and not past and 0 < x.shape[1] - held <= _FEW_FRAMES:
@@ -150,8 +155,7 @@ def _batch_twin(x: Tensor, filter: Filter, lengths: Tensor | None, past: int, he
 
 
 def _row_conv_twin(x: Tensor, filter: Filter, lengths: Tensor | None, past: int, held: int) -> Tensor:
-    if lengths is not None and is_eager(lengths):
-        _check_lengths(lengths.numpy(), x.shape[-2], x.ndim == 2)
+    lengths = None if lengths is None else _checked_lengths(lengths, size(x, x.ndim - 2), x.ndim == 2)
     out = _batch_twin(x, filter, lengths, past, held) if x.ndim == 3 else _sequence_twin(x, filter, lengths, past)
     return as_dtype(out, dtype_of(x))
 
@@ -159,15 +163,16 @@ def _row_conv_twin(x: Tensor, filter: Filter, lengths: Tensor | None, past: int,
 def _push_twin(chunk: Tensor, history: Tensor | None, filter: Filter, lengths: Tensor | None) -> tuple[Tensor, Tensor]:
     held, channels = filter.weight.shape[0] - 1, filter.weight.shape[1]
     frames = widen(chunk)
-    if lengths is not None and is_eager(lengths):
-        _check_lengths(lengths.numpy(), chunk.shape[1], packed=False)
+    lengths = None if lengths is None else _checked_lengths(lengths, size(chunk, 1), packed=False)
     if held:
         before = paddle.zeros([size(chunk), held, channels], frames.dtype) if history is None else widen(history)
         frames = concat([before, frames], 1)
-    if lengths is None or not held:
+    if not held and history is not None:
+        next_history = paddle.assign(history)  # An export may have no input that it does not use.
+    elif lengths is None or not held:
         next_history = _recent_frames_twin(None, frames, held)
     else:
-        first_rows = append(positions(size(chunk)) * size(frames, 1) + lengths.astype("int64"), 0)
+        first_rows = append(positions(size(chunk)) * size(frames, 1) + lengths, 0)
         rows = append(frames, 0).reshape([-1, channels])
         next_history = without_last(take_rows(rows, first_rows.unsqueeze(1) + positions(held)))
     out = _batch_twin(frames, filter, lengths, 0, held)

@@ -1,4 +1,4 @@
-"""Sparse convolution. Its twin is a gather, a matrix product and a scatter for each tap.
+"""Sparse convolution. Its twin gathers each output's window into a row, and takes one matrix product.
 
 A site is a grid cell that holds a point, and a tap is one position of the kernel. A convolution goes from a fine grid
 to a coarse one, and a transposed one goes back. Grids are 2-D or 3-D; the kernels see both as 3-D.
@@ -6,6 +6,7 @@ to a coarse one, and a transposed one goes back. Grids are 2-D or 3-D; the kerne
 
 from __future__ import annotations
 
+import functools
 import math
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Protocol
@@ -16,19 +17,19 @@ from paddle import Tensor
 from .._paddle.stock import (
     Ranking,
     append,
-    count_up_to,
     keep,
+    placed,
     positions,
+    scalar,
     search,
     size,
-    stable_order,
-    sum_by,
+    take_rows,
     widen,
     without_last,
 )
 from .._paddle.tensors import as_dtype, dtype_of, is_eager
 from . import kernels
-from .grid import cell_count, column, keys_of, strides_of, with_sentinel
+from .grid import cell_count, column, keys_if, keys_of, outside_key, strides_of, with_sentinel
 
 Kind = Literal["regular", "submanifold", "transposed"]
 
@@ -132,34 +133,36 @@ class KernelMap:
 
 @dataclass
 class _TwinMap:
-    """Every tap has a last pair, which joins the two sentinel rows."""
-
-    pairs_by_tap: list[tuple[Tensor, Tensor]]  # Fine rows and coarse rows.
+    sources: Tensor  # [coarse sites + 1, taps]: the fine row, or the one past them for none. The last is a sentinel.
     fine_rows: Any
-    coarse_rows: Any
 
     def can_run(self) -> bool:
-        return not kernels.can_run(self.pairs_by_tap[0][0])
+        return not kernels.can_run(self.sources)
+
+    @functools.cached_property
+    def _reversed(self) -> Tensor:
+        """The same by fine site. Under one tap, a site meets at most one other."""
+        rows, taps = size(self.sources), self.sources.shape[1]
+        slots = (self.sources * taps + positions(taps)).flatten()
+        from_last = (rows - 1 - positions(rows)).unsqueeze(1).expand([-1, taps]).flatten()
+        return rows - 1 - placed(slots, from_last, (self.fine_rows + 1) * taps).reshape([-1, taps])
 
     def convolve(self, x: Tensor, weight: Tensor, bias: Tensor | None, kind: Kind, groups: int) -> Tensor:
-        transposed = kind == "transposed"
         depth, channels = weight.shape[-2:]
-        rows = (self.fine_rows if transposed else self.coarse_rows) + 1
-        matrices = widen(weight).reshape([-1, depth, groups, channels // groups]).transpose([0, 2, 1, 3])
-        padded, out = append(widen(x), 0), None
-        for (fine, coarse), matrix in zip(self.pairs_by_tap, paddle.unbind(matrices)):
-            sources, targets = (coarse, fine) if transposed else (fine, coarse)
-            by_group = paddle.gather(padded, sources).reshape([-1, groups, depth]).transpose([1, 0, 2])
-            products = paddle.matmul(by_group, matrix).transpose([1, 0, 2]).reshape([-1, channels])
-            out = sum_by(targets, products, rows, onto=out)
-        assert out is not None
+        taps = self.sources.shape[1]
+        windows = take_rows(append(widen(x), 0), self._reversed if kind == "transposed" else self.sources)
+        if groups == 1:
+            out = paddle.matmul(windows.flatten(1), widen(weight).reshape([-1, channels]))
+        else:
+            by_group = windows.reshape([-1, taps, groups, depth]).transpose([2, 0, 1, 3]).flatten(2)
+            matrices = widen(weight).reshape([-1, groups, channels // groups]).transpose([1, 0, 2])
+            out = paddle.matmul(by_group, matrices).transpose([1, 0, 2]).flatten(1)
         return as_dtype(without_last(out if bias is None else out + widen(bias)), dtype_of(x))
 
     def windows(self) -> tuple[Tensor, Tensor]:
-        sources, targets = (paddle.concat(list(side)) for side in zip(*self.pairs_by_tap))
-        order = stable_order(targets)
-        offsets = count_up_to(targets + 1, self.coarse_rows + 1)
-        return paddle.gather(sources, order)[: -len(self.pairs_by_tap)], offsets
+        taps = self.sources.shape[1]
+        rows = keep(self.sources < self.fine_rows, self.sources, -1).flatten()[:-taps]
+        return rows, positions(size(self.sources)) * taps
 
 
 def _keys_by_tap(indices: Tensor, geometry: Geometry, to_fine: bool) -> Tensor:
@@ -169,25 +172,26 @@ def _keys_by_tap(indices: Tensor, geometry: Geometry, to_fine: bool) -> Tensor:
     """
     grid = geometry.fine if to_fine else geometry.coarse
     sites, strides = with_sentinel(indices), strides_of(grid)
-    inside = (sites[:1] >= 0) & (sites[:1] < column(grid[:1]))
-    keys = keep(inside, sites[:1]) * column(strides[:1])
+    samples, *coordinates = paddle.split(sites, len(grid))
+    inside = (samples >= 0) & (samples < column(grid[:1]))
+    keys = keep(inside, samples) * column(strides[:1])
     steps = zip(geometry.kernel, geometry.stride, geometry.padding, geometry.dilation)
     for axis, (kernel, stride, padding, dilation) in enumerate(steps, 1):
-        own, shifts = sites[axis : axis + 1], column([k * dilation - padding for k in range(kernel)])
+        own, shifts = coordinates[axis - 1], column([k * dilation - padding for k in range(kernel)])
         if to_fine:
-            met = own * column([stride]) + shifts
+            met = (own if stride == 1 else own * scalar(stride)) + shifts
         else:
             exact = own - shifts
-            met = keep((exact >= 0) & (exact % column([stride]) == 0), exact // column([stride]), -1)
+            met = keep((exact >= 0) & (exact % scalar(stride) == 0), exact // scalar(stride), -1)
         within, by_tap = (met >= 0) & (met < column([grid[axis]])), [math.prod(geometry.kernel[:axis]), -1]
         keys = (keys.unsqueeze(1) + keep(within, met) * column([strides[axis]])).reshape(by_tap)
         inside = (inside.unsqueeze(1) & within).reshape(by_tap)
-    return paddle.where(inside, keys, column([cell_count(grid)])[0])
+    return keys_if(inside, keys, grid)
 
 
 def _output_sites_twin(indices: Tensor, geometry: Geometry, transposed: bool) -> Tensor:
     grid = geometry.fine if transposed else geometry.coarse
-    keys, outside = _keys_by_tap(indices, geometry, transposed).flatten(), column([cell_count(grid)])[0]
+    keys, outside = _keys_by_tap(indices, geometry, transposed).flatten(), outside_key(grid)
     keys = Ranking.of(paddle.concat([paddle.masked_select(keys, keys != outside), outside])).distinct
     strides = strides_of(grid)
     sites = keys.unsqueeze(0) % column([cell_count(grid), *strides[:-1]]) // column(strides)
@@ -197,13 +201,10 @@ def _output_sites_twin(indices: Tensor, geometry: Geometry, transposed: bool) ->
 def _neighbour_map_twin(fine: Tensor, coarse: Tensor, geometry: Geometry) -> _TwinMap:
     keys = keys_of(with_sentinel(fine), geometry.fine)
     order = paddle.argsort(keys)
-    ordered, outside = paddle.gather(keys, order), column([cell_count(geometry.fine)])[0]
-    is_sentinel = positions(size(coarse, 1) + 1) == size(coarse, 1)
+    ordered = paddle.gather(keys, order)
     wanted = _keys_by_tap(coarse, geometry, to_fine=True)
-    by_tap, places = [wanted.shape[0], -1], search(ordered, wanted.flatten())
-    found = (paddle.gather(ordered, places).reshape(by_tap) == wanted) & (wanted != outside)
-    sources, pairs, taps = paddle.gather(order, places).reshape(by_tap), (found | is_sentinel).astype("int32"), []
-    for candidates, paired in zip(paddle.unbind(sources), paddle.unbind(pairs)):
-        targets = paddle.nonzero(paired).flatten()
-        taps.append((paddle.gather(candidates, targets), targets))
-    return _TwinMap(taps, size(fine, 1), size(coarse, 1))
+    taps, wanted = wanted.shape[0], wanted.flatten()
+    places = search(ordered, wanted)
+    # The sentinel sorts last, and has the key of all that is outside.
+    found = keep(paddle.gather(ordered, places) == wanted, places - size(fine, 1)) + size(fine, 1)
+    return _TwinMap(paddle.gather(order, found).reshape([taps, -1]).transpose([1, 0]), size(fine, 1))

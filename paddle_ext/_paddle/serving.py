@@ -9,7 +9,7 @@ from contextvars import ContextVar
 import paddle
 from paddle import Tensor
 
-from .tensors import dtype_of, is_eager
+from .tensors import as_dtype, dtype_of, is_eager
 
 stock_only = ContextVar("stock_only", default=False)  # Whether this thread is inside `stock_ops`.
 
@@ -18,8 +18,9 @@ def _ops(names: str) -> set[str]:
     return {f"pd_op.{name}" for name in names.split()}
 
 
-_ROUNDING = _ops("scale clip floor_divide")
-_FUSING = _ops("add subtract multiply divide matmul transpose squeeze")
+_ROUNDING, _WIDE = _ops("scale clip floor_divide full_like"), ("int32", "int64", "float64")
+_ARITHMETIC, _FUSING = _ops("add subtract multiply divide"), _ops("matmul transpose squeeze")
+_FUSED_INTO_ARITHMETIC = _ops("scale clip abs sqrt unsqueeze tanh sigmoid relu")
 _OVERWRITING = _ops("where log log1p pow elementwise_pow cumsum scatter put_along_axis silu")
 _COPYING = _ops("full_like gather embedding tile")
 
@@ -51,24 +52,30 @@ def safe_to_serve() -> Iterator[None]:
 
 
 def _keep_exact(op: paddle.pir.Operation) -> None:
-    """paddle2onnx takes three integer ops through float32, which rounds ids and sites' keys above 2²⁴."""
-    if op.name() not in _ROUNDING or not stock_only.get() or dtype_of(op.result(0)) not in ("int32", "int64"):
+    """paddle2onnx takes four ops through float32, which rounds float64, and ids and sites' keys above 2²⁴."""
+    if op.name() not in _ROUNDING or not stock_only.get() or (dtype := dtype_of(op.result(0))) not in _WIDE:
         return
     paddle.pir.set_insertion_point_after(op)
     x, *arguments = op.operands_source()
+    wide = "float64" if dtype == "float64" else "int64"
 
     def constant(number: float) -> Tensor:
-        return paddle.full([], int(max(-(2**62), min(number, 2**62))), "int64")
+        return paddle.full([], number if wide == "float64" else int(max(-(2**62), min(number, 2**62))), wide)
 
     if op.name() == "pd_op.floor_divide":  # Exact for a quotient below 2⁵⁰.
         exact = ((x - x % arguments[0]).astype("float64") / arguments[0].astype("float64")).round()
     else:
-        numbers = [constant(argument.get_defining_op().attrs()["value"]) for argument in arguments]
-        if op.name() == "pd_op.scale":
-            exact = x.astype("int64") * numbers[0] + constant(op.attrs()["bias"])
+        numbers = [argument.get_defining_op().attrs()["value"] for argument in arguments]
+        if op.name() == "pd_op.full_like":
+            if abs(numbers[0]) < 2**24 and numbers[0] == int(numbers[0]):
+                return
+            exact = paddle.zeros_like(x, wide) + constant(numbers[0])
+        elif op.name() == "pd_op.scale":
+            exact = as_dtype(x, wide) if numbers[0] == 1 else as_dtype(x, wide) * constant(numbers[0])
+            exact = exact + constant(op.attrs()["bias"]) if op.attrs()["bias"] else exact
         else:
-            exact = x.astype("int64").maximum(numbers[0]).minimum(numbers[1])
-    op.result(0).replace_all_uses_with(exact.astype(x.dtype))
+            exact = as_dtype(x, wide).maximum(constant(numbers[0])).minimum(constant(numbers[1]))
+    op.result(0).replace_all_uses_with(as_dtype(exact, dtype))
 
 
 def _keep_unfused(op: paddle.pir.Operation) -> None:
@@ -76,9 +83,10 @@ def _keep_unfused(op: paddle.pir.Operation) -> None:
 
     For a type that oneDNN lacks, it then runs only that first op, so `(a + b) * 3` silently gives `a + b`.
     """
-    if op.name() not in _FUSING or dtype_of(value := op.result(0)) == "float32":
+    if op.name() not in _FUSING | _ARITHMETIC or dtype_of(value := op.result(0)) == "float32":
         return
-    if readers := [reader for reader in value.all_used_ops() if reader.name() != "pd_op.assign"]:
+    readers = [reader for reader in value.all_used_ops() if reader.name() != "pd_op.assign"]
+    if readers := [reader for reader in readers if op.name() in _FUSING or reader.name() in _FUSED_INTO_ARITHMETIC]:
         paddle.pir.set_insertion_point_after(op)
         copy = paddle.assign(value)
         copy.stop_gradient = value.stop_gradient

@@ -17,7 +17,7 @@ from paddle.nn.functional.loss import kl_div
 from paddle.sparse.binary import add, multiply, subtract
 from paddle.sparse.nn.functional.activation import relu
 
-from .serving import may_meet_onednn, rearranged
+from .serving import may_meet_onednn, rearranged, stock_only
 from .tensors import as_dtype, copy_of, dtype_of, is_eager, moved_to, wide_dtype
 from .version import PADDLE_VERSION
 
@@ -75,12 +75,42 @@ def reshape(x: Tensor, shape: Sequence[Any]) -> Tensor:
 
 def append(x: Tensor, value: Any, axis: int = 0) -> Tensor:
     shape = [1 if each == axis else size(x, each) for each in range(x.ndim)]
+    if all(isinstance(each, (int, float)) for each in (value, *shape)):
+        return concat([x, paddle.full(shape, value, x.dtype)], axis)
     return concat([x, rearranged(lambda item: item.expand(shape), scalar(value, x.dtype))], axis)
 
 
+def between(x: Tensor, begin: Any, end: Any) -> Tensor:
+    """x[begin:end] for bounds from `items_of`. In a graph it is one op, where indexing is several."""
+    return x[begin:end] if is_eager(x) else paddle._C_ops.slice(x, [0], begin, end, [-1], [])
+
+
+def together(by_row: Callable[[Tensor], list[Tensor]], parts: list[Tensor]) -> list[list[Tensor]]:
+    """Each output of `by_row`, for each part. It is called once, since every op has a fixed cost."""
+    if len(parts) == 1:
+        return [[out] for out in by_row(parts[0])]
+    outs = by_row(paddle._C_ops.concat(parts, 0))  # The public function refuses bytes in a graph.
+    bounds = items_of(paddle.stack([scalar(0), *(scalar(size(part)) for part in parts)]).cumsum(0))
+    return [[between(out, begin, end) for begin, end in zip(bounds, bounds[1:])] for out in outs]
+
+
+def items_of(vector: Tensor) -> list[Any]:
+    """Numbers, or in a graph tensors of shape [1]."""
+    return list(vector.tolist() if is_eager(vector) else paddle.split(vector, vector.shape[0]))
+
+
+def rows_between(x: Tensor, start: int | None, stop: int | None) -> Tensor:
+    """Drops a sentinel, and may leave nothing. ONNX Runtime fails on a gather whose index is directly a range."""
+    return paddle.gather(x, positions(size(x))[start:stop]) if may_meet_onednn(x) else x[start:stop]
+
+
 def without_last(x: Tensor) -> Tensor:
-    """ONNX Runtime fails on a gather whose index is directly a range."""
-    return paddle.gather(x, positions(size(x))[:-1]) if may_meet_onednn(x) else x[:-1]
+    return rows_between(x, None, -1)
+
+
+def checked(x: Tensor, is_valid: Tensor) -> Tensor:
+    """For a graph: x, or else the run fails. No assertion converts to ONNX, but every runtime checks a gather."""
+    return x + paddle.gather(paddle.zeros([1], x.dtype), (~is_valid).astype("int64").reshape([1]))
 
 
 def expm1(x: Tensor) -> Tensor:
@@ -101,8 +131,11 @@ def nonzero(x: Tensor) -> Tensor:
     return ~(x.abs() <= 0)
 
 
-def _placed(places: Tensor, values: Tensor, count: Any) -> Tensor:
-    return paddle.scatter(paddle.zeros([count], values.dtype), places, values)
+def placed(places: Tensor, values: Tensor, count: Any) -> Tensor:
+    """out[places[i]] = values[i], into `count` rows of zeros."""
+    zeros = paddle.zeros([count, *values.shape[1:]], values.dtype)
+    zeros.stop_gradient = values.stop_gradient  # Paddle 2.6's backward needs a target with a gradient.
+    return paddle.scatter(zeros, places, values)
 
 
 class Ranking(NamedTuple):
@@ -118,11 +151,11 @@ class Ranking(NamedTuple):
         ordered = paddle.gather(keys, order)
         previous = paddle.gather(ordered, (positions(size(keys)) - 1).clip(min=0))
         ranks = (ordered != previous).astype("int64").cumsum(0)
-        return cls(order, ranks, _placed(ranks, ordered, ranks[-1] + 1))
+        return cls(order, ranks, placed(ranks, ordered, ranks[-1] + 1))
 
     def as_given(self, values: Tensor) -> Tensor:
         """Values that follow the sorted keys, in the keys' first order."""
-        return _placed(self.order, values, size(values))
+        return placed(self.order, values, size(values))
 
 
 def distinct(keys: Tensor) -> tuple[Tensor, Tensor]:
@@ -141,14 +174,19 @@ def sum_by(places: Tensor, values: Tensor, count: Any, onto: Tensor | None = Non
     if onto is None:
         onto = paddle.zeros([count, *values.shape[1:]], values.dtype)
         onto.stop_gradient = values.stop_gradient  # Paddle 2.6's backward needs a target with a gradient.
-    return paddle.scatter_nd_add(onto, places.unsqueeze(1), values)
+    if is_eager(values) or not stock_only.get():
+        return paddle.scatter_nd_add(onto, places.unsqueeze(1), values)
+    # ONNX Runtime's threads lose sums in that op, where a place repeats. This one is slower, and right.
+    spread = places if values.ndim == 1 else places.unsqueeze(1).expand([-1, values.shape[1]])
+    return paddle._C_ops.put_along_axis(onto, spread, values, 0, "add", True)
 
 
 def max_by(places: Tensor, values: Tensor, count: Any) -> Tensor:
-    """The largest of each place's rows, if none is NaN, or 0 if it has none. `places` ascends to count − 1."""
+    """The largest of each place's rows, if none is NaN, or 0 if it has none. `places` ascends."""
     if is_eager(values):
-        return paddle.geometric.segment_max(values, places)
-    start = paddle.scatter(paddle.zeros([count, values.shape[1]], values.dtype), places, values)
+        found = paddle.geometric.segment_max(values, places)
+        return found if len(found) == count else placed(positions(len(found)), found, count)
+    start = placed(places, values, count)
     spread = places.unsqueeze(1).expand([-1, values.shape[1]])
     return paddle.put_along_axis(start, spread, values, 0, "amax", broadcast=False)
 

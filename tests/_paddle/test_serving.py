@@ -17,7 +17,11 @@ import paddle_ext
 from paddle_ext import nn, sparse
 from paddle_ext._ops import kernels
 
-SIZES = (*models.SIZES, 1500)  # The last is large enough for runs of ids, and for ONNX Runtime's threads.
+SIZES = (
+    0,
+    *filter(None, models.SIZES),
+    1500,
+)  # The last is large enough for runs of ids, and for ONNX Runtime's threads.
 
 
 class Backbone(paddle.nn.Layer):
@@ -127,12 +131,13 @@ def test_onnx_runtime_gives_the_kernels_results(exported):
 
 
 @pytest.mark.xdist_group("serving")
-def test_an_export_has_no_integer_op_that_onnx_would_round(exported):
+def test_an_export_has_no_op_that_onnx_would_round_or_race_in(exported):
     """Inputs large enough to show each rounding would be slow."""
     program = paddle.jit.load(str(exported[0] / "model")).program()  # It owns the ops.
     ops = program.global_block().ops
     rounding = [op for op in ops if op.name() in ("pd_op.scale", "pd_op.clip", "pd_op.floor_divide")]
-    assert ops and not [op.name() for op in rounding if "INT" in op.result(0).dtype.name]
+    assert ops and not [op.name() for op in rounding if op.result(0).dtype.name != "FLOAT32"]
+    assert "pd_op.scatter_nd_add" not in {op.name() for op in ops}
 
 
 def our_ops(prefix):

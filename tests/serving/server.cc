@@ -1,6 +1,7 @@
 // A C++ server with no interpreter, which takes requests on its standard input: see cpp_server.py.
 #include <paddle_inference_api.h>
 
+#include <algorithm>
 #include <chrono>
 #include <cstdint>
 #include <future>
@@ -53,14 +54,20 @@ std::vector<Array> read_arrays(int count) {
   return arrays;
 }
 
-void predict(Predictor& predictor, std::vector<Array>& inputs, std::vector<Array>& outputs) {
+// Returns the median of the runs' seconds.
+double predict(Predictor& predictor, std::vector<Array>& inputs, std::vector<Array>& outputs, int repeats) {
   const auto input_names = predictor.GetInputNames(), output_names = predictor.GetOutputNames();
   for (size_t i = 0; i < inputs.size(); ++i) {
     const auto handle = predictor.GetInputHandle(input_names.at(i));
     handle->Reshape(inputs[i].shape);
     inputs[i].with_data([&](const auto* data) { handle->CopyFromCpu(data); });
   }
-  if (!predictor.Run()) throw std::runtime_error("Run returned false");
+  std::vector<double> seconds;
+  for (int i = 0; i < repeats; ++i) {
+    const auto start = std::chrono::steady_clock::now();
+    if (!predictor.Run()) throw std::runtime_error("Run returned false");
+    seconds.push_back(std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
+  }
   outputs.resize(output_names.size());
   for (size_t i = 0; i < outputs.size(); ++i) {
     const auto handle = predictor.GetOutputHandle(output_names[i]);
@@ -70,6 +77,8 @@ void predict(Predictor& predictor, std::vector<Array>& inputs, std::vector<Array
       if (!outputs[i].bytes.empty()) handle->CopyToCpu(data);
     });
   }
+  std::sort(seconds.begin(), seconds.end());
+  return seconds[repeats / 2];
 }
 
 // A line with the number of arrays and the seconds that a run took, and then the arrays; or -1 and an error.
@@ -77,10 +86,8 @@ std::string answer(Predictor& predictor, std::vector<Array> inputs, int repeats)
   std::ostringstream out;
   try {
     std::vector<Array> outputs;
-    const auto start = std::chrono::steady_clock::now();
-    for (int i = 0; i < repeats; ++i) predict(predictor, inputs, outputs);
-    const std::chrono::duration<double> taken = std::chrono::steady_clock::now() - start;
-    out << outputs.size() << ' ' << taken.count() / repeats << '\n';
+    const double seconds = predict(predictor, inputs, outputs, repeats);
+    out << outputs.size() << ' ' << seconds << '\n';
     for (const Array& array : outputs) {
       out << array.type;
       for (int size : array.shape) out << ' ' << size;

@@ -199,7 +199,7 @@ def test_a_map_is_read_only_by_the_back_end_that_made_it(backend, maps):
 def test_a_full_map_is_small(backend, maps):
     indices = np.argwhere(np.ones((1, 20, 20, 20))).T
     nn.SubmConv3D(1, 1, 3)(coo(indices, np.ones((8000, 1), "float32"), (1, 20, 20, 20)))
-    parts = maps[0].tensors if backend != "composed" else [rows for pair in maps[0].pairs_by_tap for rows in pair]
+    parts = maps[0].tensors if backend != "composed" else [maps[0].sources]
     assert sum(np.prod(part.shape) * part.element_size() for part in parts) / 8000 <= (
         300 if backend == "native" else 450
     )

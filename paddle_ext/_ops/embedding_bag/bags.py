@@ -9,7 +9,6 @@ import numpy as np
 from paddle import Tensor
 
 from ..._errors import ArgumentIndexError, ArgumentValueError
-from ..._paddle.stock import scalar, size, span
 
 MODES = ("sum", "mean", "sqrtn", "max", "min")  # Exported models hold a mode's place in this list.
 
@@ -134,24 +133,3 @@ def check_bags(bags: Bags, table_rows: list[int]) -> None:
             raise ArgumentIndexError(
                 f"{name} holds the id {ids[place]} at position {place}, outside [0, {rows}){which}"
             )
-
-
-def split_features(bags: Bags) -> list[tuple[int, Bags]]:
-    """Each feature's table and bags. Together the parts' own checks cover all of the offsets."""
-    layout = bags.layout()
-    parts = [
-        (table, bags._replace(mode=mode, padding_idx=layout.paddings[table], features=None))
-        for table, mode in zip(layout.tables, layout.modes)
-    ]
-    if len(parts) == 1 or bags.offsets is None:
-        return parts
-    offsets = bags.offsets.astype("int64")
-    batch = (size(offsets) - 1) // len(parts)
-    for feature, (table, part) in enumerate(parts):
-        last = feature == len(parts) - 1
-        own = offsets[feature * batch :] if last else offsets[feature * batch : (feature + 1) * batch + 1]
-        begin = own[0] if feature else scalar(0)
-        end = size(bags.ids) if last else own[-1]
-        weights = None if bags.weights is None else span(bags.weights, begin, end)
-        parts[feature] = table, part._replace(ids=span(bags.ids, begin, end), offsets=own - begin, weights=weights)
-    return parts

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import paddle
 from paddle import Tensor
 
@@ -19,13 +20,16 @@ from ..._paddle.stock import (
     scalar,
     set_rows,
     take_rows,
+    together,
     widen,
     write_together,
 )
 from ..._paddle.tensors import as_dtype, dtype_of, is_eager
-from .bags import Bags, FusedStep, RowGradient, TableStep, check_bags, split_features
+from ..grid import column
+from .bags import Bags, FusedStep, RowGradient, TableStep, check_bags
 from .optimizers import OPTIMIZERS
 from .rounding import round_stochastically
+from .twin_batch import Batch
 from .twin_lookup import Lookup, RowUses
 
 
@@ -39,48 +43,55 @@ def _renormed(rows: Tensor, max_norm: float, norm_type: float) -> Tensor:
     return rows * keep(length > limit, limit / (length + scalar(1e-7, rows.dtype)), 1)
 
 
-def _prepare(table: Tensor, bags: Bags) -> Lookup:
-    if bags.max_norm < math.inf and table.shape[1]:
+def _prepare(tables: list[Tensor], bags: Bags) -> tuple[Batch, list[tuple[int, Lookup]]]:
+    """The batch, and each feature's table and lookup. Only a single table can have `max_norm`."""
+    if is_eager(tables[0]):
+        check_bags(bags, [table.shape[0] for table in tables])
+    if bags.max_norm < math.inf and (table := tables[0]).shape[1]:
         rows = bags.ids.astype("int64").flatten()
         with paddle.no_grad():
             set_rows(table, rows, _renormed(widen(take_rows(table, rows)), bags.max_norm, bags.norm_type))
-    return Lookup(bags)
-
-
-def _prepare_features(tables: list[Tensor], bags: Bags) -> list[tuple[int, Lookup]]:
-    if is_eager(tables[0]):
-        check_bags(bags, [table.shape[0] for table in tables])
-    return [(table, _prepare(tables[table], part)) for table, part in split_features(bags)]
+    batch = Batch(bags)
+    return batch, [(table, Lookup(batch, feature)) for feature, table in enumerate(batch.layout.tables)]
 
 
 def collection(tables: list[Tensor], bags: Bags) -> Tensor:
     # The gradients from a table's several features must be added before they are rounded.
     shared = {t for t, table in enumerate(tables) if bags.layout().tables.count(t) > 1 and not table.stop_gradient}
     read = [widen(table) if t in shared else table for t, table in enumerate(tables)]
-    outs = [lookup.reduce(lookup.gather_wide(read[t])) for t, lookup in _prepare_features(tables, bags)]
-    return as_dtype(concat(outs, -1), dtype_of(tables[0]))
+    batch, lookups = _prepare(tables, bags)
+    out = batch.output([lookup.reduce(lookup.gather_wide(read[t])) for t, lookup in lookups])
+    return as_dtype(out, dtype_of(tables[0]))
 
 
-def _float32_from_bytes(parts: Tensor) -> Tensor:
-    """[n, 4] little-endian bytes as [n, 1] floats, by arithmetic, since a graph cannot reinterpret memory."""
-    low, middle, high, top = (parts[:, place : place + 1] for place in range(4))
-    exponent = top % 128 * 2 + high // 128
-    digits = low + 256 * middle + 65536 * (high % 128 + 128 * (exponent > 0).astype("int32"))
-    power = scalar(2.0, "float64") ** (exponent.clip(min=1) - 150).astype("float64")
-    return (((1 - top // 128 * 2) * digits).astype("float64") * power).astype("float32")
+def _float32_from_bytes(octets: Tensor) -> list[Tensor]:
+    """[n, 8] little-endian bytes as two columns of floats, in float64. A graph cannot reinterpret memory.
+
+    Among words with the same sign and exponent, which are the top 9 bits, the value is linear in the word.
+    """
+    tops = np.arange(512)
+    slopes = np.where(tops < 256, 1, -1) * 2.0 ** (np.maximum(tops % 256, 1) - 150)
+    lines = paddle.to_tensor(slopes), paddle.to_tensor(slopes * ((tops % 256 > 0) - tops) * 2**23)
+    words = paddle.matmul(octets.astype("float64").reshape([-1, 4]), column(256.0 ** np.arange(4), "float64")).flatten()
+    top = (words * scalar(2.0**-23, "float64")).astype("int64")
+    slope, shift = (paddle.gather(each, top) for each in lines)
+    floats = (words * slope + shift).reshape([-1, 2])
+    return [floats[:, :1], floats[:, 1:]]
 
 
-def _dequantized(packed: Tensor, bits: int, dim: int) -> Tensor:
-    packed = packed.astype("int32")
-    codes = packed[:, :-8]
+def _dequantized(packed: Tensor, scales: Tensor, offsets: Tensor, bits: int, dim: int) -> Tensor:
+    codes = packed[:, :-8].astype("float32")
     if bits == 4:
-        codes = paddle.stack([codes % 16, codes // 16], 2).flatten(1)[:, :dim]
-    return codes.astype("float32") * _float32_from_bytes(packed[:, -8:-4]) + _float32_from_bytes(packed[:, -4:])
+        high = (codes / 16).floor()
+        codes = paddle.stack([codes - 16 * high, high], 2).flatten(1)[:, :dim]
+    return codes * scales.astype("float32") + offsets.astype("float32")
 
 
 def quantized_collection(tables: list[Tensor], bags: Bags, bits: int, dims: list[int]) -> Tensor:
-    lookups = _prepare_features(tables, bags)
-    return concat([lookup.reduce(_dequantized(lookup.gather(tables[t]), bits, dims[t])) for t, lookup in lookups], -1)
+    batch, lookups = _prepare(tables, bags)
+    packed = [each.gather(tables[t]) for t, each in lookups]
+    rows = zip(lookups, packed, *together(_float32_from_bytes, [each[:, -8:] for each in packed]))
+    return batch.output([each.reduce(_dequantized(*parts, bits, dims[t])) for (t, each), *parts in rows])
 
 
 @dataclass
@@ -126,7 +137,7 @@ class _TableLookup:
 
 def _merged(leaves: list[tuple[Tensor, Tensor]], scale: float) -> RowGradient | None:
     """The sum of their gradients, without the sentinels'."""
-    parts = [(ids[:-1], rows.grad.detach()[:-1]) for ids, rows in leaves if len(ids) > 1 and rows.shape[1]]
+    parts = [(ids[1:], rows.grad.detach()[1:]) for ids, rows in leaves if len(ids) > 1 and rows.shape[1]]
     if not parts:
         return None
     ids, grads = map(concat, zip(*parts))
@@ -158,10 +169,11 @@ def look_up_tables(tables: list[Tensor], bags: Bags) -> tuple[Tensor, _TableLook
             weights.stop_gradient = False
         gathered: list[list[tuple[Tensor, Tensor]]] = [[] for _ in tables]
         outs = []
-        for table, lookup in _prepare_features(tables, bags._replace(weights=weights)):
+        batch, lookups = _prepare(tables, bags._replace(weights=weights))
+        for table, lookup in lookups:
             rows = widen(lookup.gather(tables[table].detach()))
             rows.stop_gradient = False
             gathered[table].append((lookup.ids, rows))
             outs.append(lookup.reduce(rows))
-        out = paddle.concat(outs, -1)
+        out = batch.output(outs)
     return as_dtype(out.detach().clone(), dtype_of(tables[0])), _TableLookup(tables, out, gathered, weights)

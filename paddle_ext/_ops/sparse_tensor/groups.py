@@ -10,7 +10,18 @@ import paddle
 from paddle import Tensor
 
 from ..._errors import ArgumentIndexError
-from ..._paddle.stock import append, count_of, count_up_to, distinct, keep, positions, scalar, size, stable_order
+from ..._paddle.stock import (
+    append,
+    checked,
+    count_of,
+    count_up_to,
+    distinct,
+    keep,
+    positions,
+    scalar,
+    size,
+    stable_order,
+)
 from ..._paddle.tensors import is_eager
 from .. import kernels
 from ..grid import keys_of, with_sentinel
@@ -58,7 +69,10 @@ def _group_sites_twin(indices: Tensor, grid: Sequence[int], order: Order, drop_o
             row, axis = np.argwhere(outside)[0]
             raise ArgumentIndexError(f"indices[{axis}, {row}] = {given[axis, row]} is outside the grid {list(grid)}")
     sites = with_sentinel(indices)
-    given = keys = keys_of(sites, grid)
+    keys = keys_of(sites, grid)
+    if not (is_eager(indices) or drop_outside):
+        keys = checked(keys, (keys == keys[-1]).astype("int64").sum() == 1)  # Only the sentinel is outside.
+    given = keys
     if order == "intersection":
         _, places = distinct(keys)
         keys = paddle.where(paddle.gather(count_of(places, size(keys)), places) > 1, keys, keys[-1])

@@ -9,7 +9,7 @@ from paddle import Tensor
 
 from ... import _checks
 from ..._paddle import stock
-from ..._paddle.stock import append, size, sum_by, widen, without_last
+from ..._paddle.stock import append, placed, size, widen, without_last
 from ..._paddle.tensors import as_dtype, dtype_of
 from .. import kernels
 from .groups import Groups
@@ -39,7 +39,7 @@ def _in_groups(values: Tensor, places: Tensor, groups: Groups) -> Tensor:
     if dtype_of(values).startswith("complex"):
         return paddle.complex(_in_groups(values.real(), places, groups), _in_groups(values.imag(), places, groups))
     count = size(groups.offsets)
-    return without_last(sum_by(append(places, -1) % count, append(values, 0), count))
+    return without_last(placed(append(places, -1) % count, append(values, 0), count))
 
 
 def _join_twin(x: Tensor, y: Tensor, groups: Groups | None, how: How) -> Tensor:

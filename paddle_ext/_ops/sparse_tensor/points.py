@@ -12,6 +12,7 @@ from paddle import Tensor
 from ..._errors import ArgumentIndexError
 from ..._paddle.stock import (
     append,
+    checked,
     count_of,
     count_up_to,
     keep,
@@ -25,7 +26,7 @@ from ..._paddle.stock import (
 )
 from ..._paddle.tensors import as_dtype, dtype_of, is_eager
 from .. import kernels
-from ..grid import cell_count, column, keys_of, with_sentinel
+from ..grid import column, keys_of, outside_key, with_sentinel
 
 
 def find_rows(indices: Tensor, grid: Sequence[int], cells: Tensor) -> Tensor:
@@ -70,7 +71,7 @@ def _rows_of(indices: Tensor, grid: Sequence[int], cells: Tensor) -> Tensor:
     keys, wanted = keys_of(with_sentinel(indices), grid), keys_of(cells, grid)
     order = paddle.argsort(keys)
     rows = paddle.gather(order, search(paddle.gather(keys, order), wanted))
-    return keep((paddle.gather(keys, rows) == wanted) & (wanted != column([cell_count(grid)])[0]), rows, -1)
+    return keep((paddle.gather(keys, rows) == wanted) & (wanted != outside_key(grid)), rows, -1)
 
 
 def _corners_twin(indices: Tensor, grid: Sequence[int], places: Tensor) -> tuple[Tensor, Tensor]:
@@ -89,9 +90,11 @@ def _corners_twin(indices: Tensor, grid: Sequence[int], places: Tensor) -> tuple
 
 
 def _group_points_twin(rows: Tensor, indices: Tensor) -> tuple[Tensor, Tensor]:
+    count, given = scalar(size(indices, 1)), append(rows.astype("int64"), -1)
     if is_eager(rows):
         check_rows(rows, indices.shape[1])
-    count, given = scalar(size(indices, 1)), append(rows.astype("int64"), -1)
+    else:
+        given = checked(given, (given.min() >= -1) & (given.max() < count))
     sites = paddle.where(given < 0, count, given)
     offsets = count_up_to(sites + 1, count + 1)
     return stable_order(sites)[: offsets[-1]], offsets

@@ -12,7 +12,7 @@ from paddle import Tensor
 from ..._paddle.autograd import add_hook
 from ..._paddle.custom_ops import CUSTOM_OPS_TAKE_SPARSE
 from ..._paddle.py_layer import refuse_second_backward, refuse_second_derivative
-from ..._paddle.stock import append, keep, sum_by, widen, without_last
+from ..._paddle.stock import append, keep, placed, widen, without_last
 from ..._paddle.tensors import as_dtype, blank, dtype_of, is_initialized, replace_contents
 from .. import kernels
 from ..grid import cell_count, keys_of, with_sentinel
@@ -94,7 +94,7 @@ def _prune_twin(values: Tensor, indices: Tensor, kept: Tensor) -> tuple[Tensor, 
 
 
 def _to_dense_twin(values: Tensor, indices: Tensor, grid: Sequence[int], channels_first: bool) -> Tensor:
-    rows = sum_by(keys_of(with_sentinel(indices), grid), append(widen(values), 0), cell_count(grid) + 1)
+    rows = placed(keys_of(with_sentinel(indices), grid), append(widen(values), 0), cell_count(grid) + 1)
     dense = rows[: math.prod(grid)].reshape([*grid, values.shape[1]])
     if channels_first:
         dense = dense.transpose([0, len(grid), *range(1, len(grid))])
