@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import reduce
 from typing import Any, NamedTuple
 
@@ -218,13 +218,6 @@ def shared_table(contender: str, features: int, bags: Bags) -> Step:
         return [weight]
 
     return train
-
-
-def _predict(predictor: Any, arrays: Sequence[np.ndarray]) -> np.ndarray:
-    for name, array in zip(predictor.get_input_names(), arrays):
-        predictor.get_input_handle(name).copy_from_cpu(array)
-    predictor.run()
-    return np.asarray(predictor.get_output_handle(predictor.get_output_names()[0]).copy_to_cpu())
 
 
 SINGLE = {

@@ -143,7 +143,8 @@ def portable() -> Iterator[str]:
     def row(served: Served, stock: np.ndarray | None = None) -> str:
         loads, runs = _in_both_runtimes(served)
         ratios = "" if stock is None else ", {:.1f}× and {:.1f}× stock's".format(*runs / stock)
-        times = "Loads in {:.1f} and {:.1f} s; runs in {:.3g} and {:.3g} ms".format(*loads, *runs * 1e3)
+        times = "Loads in {:.1f} and {:.1f} s; runs in {:,g} and {:,g} ms"
+        times = times.format(*loads, *(float(f"{run * 1e3:.3g}") for run in runs))
         return f"{served.title}, in the predictor and in ONNX Runtime | {times}{ratios}"
 
     yield row(backbone())

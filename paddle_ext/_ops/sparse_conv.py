@@ -1,4 +1,4 @@
-"""Sparse convolution. Its twin gathers each output's window into a row, and takes one matrix product.
+"""Sparse convolution. Its twin gathers each output's window into a row, and multiplies that by the weight.
 
 A site is a grid cell that holds a point, and a tap is one position of the kernel. A convolution goes from a fine grid
 to a coarse one, and a transposed one goes back. Grids are 2-D or 3-D; the kernels see both as 3-D.
@@ -23,6 +23,7 @@ from .._paddle.stock import (
     scalar,
     search,
     size,
+    sum_by,
     take_rows,
     widen,
     without_last,
@@ -147,22 +148,47 @@ class _TwinMap:
         from_last = (rows - 1 - positions(rows)).unsqueeze(1).expand([-1, taps]).flatten()
         return rows - 1 - placed(slots, from_last, (self.fine_rows + 1) * taps).reshape([-1, taps])
 
+    @functools.cached_property
+    def _pairs_by_tap(self) -> list[tuple[Tensor, Tensor]]:
+        """Fine rows and coarse rows. The two sentinels are every tap's last pair."""
+        by_tap = self.sources.transpose([1, 0]).contiguous()
+        is_pair = (by_tap < self.fine_rows) | (positions(size(self.sources)) == size(self.sources) - 1)
+        targets = [paddle.nonzero(each).flatten() for each in paddle.unbind(is_pair.astype("int32"))]
+        return [(paddle.gather(fine, coarse), coarse) for fine, coarse in zip(paddle.unbind(by_tap), targets)]
+
+    def _tap_by_tap(self, padded: Tensor, weight: Tensor, transposed: bool, groups: int) -> Tensor:
+        """Skipping the empty cells halves the time and the memory, but a graph would grow with the taps."""
+        count = self.fine_rows + 1 if transposed else size(self.sources)
+        out = None
+        for pair, matrix in zip(self._pairs_by_tap, paddle.unbind(weight.reshape([-1, *weight.shape[-2:]]))):
+            sources, targets = pair[::-1] if transposed else pair
+            out = sum_by(targets, _products(take_rows(padded, sources.unsqueeze(1)), matrix, groups), count, onto=out)
+        assert out is not None
+        return out
+
     def convolve(self, x: Tensor, weight: Tensor, bias: Tensor | None, kind: Kind, groups: int) -> Tensor:
-        depth, channels = weight.shape[-2:]
-        taps = self.sources.shape[1]
-        windows = take_rows(append(widen(x), 0), self._reversed if kind == "transposed" else self.sources)
-        if groups == 1:
-            out = paddle.matmul(windows.flatten(1), widen(weight).reshape([-1, channels]))
+        padded, transposed = append(widen(x), 0), kind == "transposed"
+        if is_eager(x):
+            out = self._tap_by_tap(padded, widen(weight), transposed, groups)
         else:
-            by_group = windows.reshape([-1, taps, groups, depth]).transpose([2, 0, 1, 3]).flatten(2)
-            matrices = widen(weight).reshape([-1, groups, channels // groups]).transpose([1, 0, 2])
-            out = paddle.matmul(by_group, matrices).transpose([1, 0, 2]).flatten(1)
+            out = _products(take_rows(padded, self._reversed if transposed else self.sources), widen(weight), groups)
         return as_dtype(without_last(out if bias is None else out + widen(bias)), dtype_of(x))
 
     def windows(self) -> tuple[Tensor, Tensor]:
         taps = self.sources.shape[1]
         rows = keep(self.sources < self.fine_rows, self.sources, -1).flatten()[:-taps]
         return rows, positions(size(self.sources)) * taps
+
+
+def _products(windows: Tensor, weight: Tensor, groups: int) -> Tensor:
+    """`windows` is [sites, taps, input channels], and `weight` has those taps."""
+    depth, channels = weight.shape[-2:]
+    if groups == 1:  # The predictor would take a weight of two axes for a constant, and keep its first value.
+        rows = windows.reshape([1, -1, windows.shape[1] * depth])
+        return paddle.matmul(rows, weight.reshape([1, -1, channels])).reshape([-1, channels])
+    by_group = windows.reshape([-1, windows.shape[1], groups, depth]).transpose([2, 0, 1, 3]).flatten(2)
+    matrices = weight.reshape([-1, groups, channels // groups]).transpose([1, 0, 2])
+    return paddle.matmul(by_group, matrices).transpose([1, 0, 2]).flatten(1)
 
 
 def _keys_by_tap(indices: Tensor, geometry: Geometry, to_fine: bool) -> Tensor:

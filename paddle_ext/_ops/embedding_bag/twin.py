@@ -79,7 +79,7 @@ def _float32_from_bytes(octets: Tensor) -> list[Tensor]:
     return [floats[:, :1], floats[:, 1:]]
 
 
-def _dequantized(packed: Tensor, scales: Tensor, offsets: Tensor, bits: int, dim: int) -> Tensor:
+def _dequantized(bits: int, dim: int, packed: Tensor, scales: Tensor, offsets: Tensor) -> Tensor:
     codes = packed[:, :-8].astype("float32")
     if bits == 4:
         high = (codes / 16).floor()
@@ -91,7 +91,7 @@ def quantized_collection(tables: list[Tensor], bags: Bags, bits: int, dims: list
     batch, lookups = _prepare(tables, bags)
     packed = [each.gather(tables[t]) for t, each in lookups]
     rows = zip(lookups, packed, *together(_float32_from_bytes, [each[:, -8:] for each in packed]))
-    return batch.output([each.reduce(_dequantized(*parts, bits, dims[t])) for (t, each), *parts in rows])
+    return batch.output([each.reduce(_dequantized(bits, dims[t], *parts)) for (t, each), *parts in rows])
 
 
 @dataclass

@@ -168,7 +168,7 @@ class Runs:
         self._slot_bounds, self._further_bounds = items_of(first_slots), items_of(first_further)
         self._runs, self._widths, self._numbers = items_of(runs), items_of(widths), positions(runs.max() + 1)
         (self._results,), self._first = items_of((bags + 1).reshape([1])), _zero()
-        self._own_runs = between(self._numbers, *items_of(self._first), self._results)
+        self._own_runs = between(self._numbers, items_of(self._first)[0], self._results)
 
     def sum(self, feature: int, values: Tensor) -> Tensor:
         slots = between(self._value_in_slot, *self._slot_bounds[feature : feature + 2])
