@@ -12,7 +12,7 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from . import info, sparse
+from . import _report, info, sparse
 from ._build.toolchain import BuildError
 from ._ops import devices, kernels
 from .nn import functional as F
@@ -79,6 +79,15 @@ def _check() -> int:
     return int(set(verdicts.values()) != {"ok"})
 
 
+def _full_report() -> int:
+    _report.retest_cards()
+    failed = _check() or any(device["twins"] for device in info()["devices"].values())
+    for name, value in _report.lines():
+        print(f"{name:20}{value}", flush=True)
+        failed = failed or "FAILED" in value
+    return int(failed)
+
+
 def _library(options: argparse.Namespace) -> int | str:
     from ._build.serving import write_library
 
@@ -92,12 +101,15 @@ def _library(options: argparse.Namespace) -> int | str:
 
 def _main() -> int | str:
     parser = argparse.ArgumentParser("python -m paddle_ext", description=__doc__)
+    parser.add_argument("--report", action="store_true", help="also test each GPU afresh, and time each op")
     library = parser.add_subparsers(dest="command").add_parser("library", help="build the ops for a C++ server")
     library.add_argument("folder", type=Path, help="gets libpaddle_ext.so and a CMake package")
     library.add_argument("--paddle-inference", type=Path, metavar="ROOT", help="the package that the server links")
     library.add_argument("--objects", type=Path, help="a folder that keeps the object files for the next build")
     options = parser.parse_args()
-    return _library(options) if options.command else _check()
+    if options.command:
+        return _library(options)
+    return _full_report() if options.report else _check()
 
 
 if __name__ == "__main__":

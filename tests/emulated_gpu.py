@@ -46,9 +46,11 @@ def build():
     extension.link_library(described, OPS, standalone.OBJECTS)
 
 
-def start():
+def start(cache=DIRECTORY / "cache"):
     """Call it before anything imports Paddle."""
     os.environ["CUSTOM_DEVICE_ROOT"] = str(PLUGIN.parent)
+    if cache:  # For the self-test's verdict.
+        os.environ["XDG_CACHE_HOME"] = str(cache)
     # A plug-in has no kernels for views. Without Paddle's pool, the emulator knows where each tensor begins and ends.
     os.environ.update(FLAGS_use_stride_kernel="0", FLAGS_use_system_allocator="1")
     # A graph takes our outputs to be on its device, but here the stock ops before ours leave their results on the CPU.
@@ -87,6 +89,15 @@ def take_counts():
     """Launches, and times that the host waited for the device, since the last call."""
     counts = _emulator().emulator_take_counts()
     return Counts(counts.launches, counts.waits)
+
+
+@contextlib.contextmanager
+def capturing_a_graph():
+    _emulator().emulator_set_capturing(True)
+    try:
+        yield
+    finally:
+        _emulator().emulator_set_capturing(False)
 
 
 @contextlib.contextmanager

@@ -14,6 +14,17 @@ const char* paddle_ext_gpu_type() { return paddle_ext::gpu_type(); }
 const char* paddle_ext_isa() { return paddle_ext::active_isa_name(); }
 int paddle_ext_select_isa(const char* name) { return paddle_ext::select_isa(name); }
 void paddle_ext_set_float32_by_fma(int enabled) { paddle_ext::cuda::float32_by_fma = enabled; }
+const char* paddle_ext_describe_card([[maybe_unused]] int device) {
+  static thread_local std::string text;
+#ifdef PADDLE_EXT_CUDA
+  try {
+    text = paddle_ext::cuda::describe_card(device);
+  } catch (const std::exception& error) {
+    text = error.what();
+  }
+#endif
+  return text.c_str();
+}
 // Returns "", or the kind of an Error as a digit and then its message.
 const char* paddle_ext_defer_errors([[maybe_unused]] int enabled) {
   static thread_local std::string text;

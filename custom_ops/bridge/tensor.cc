@@ -91,6 +91,7 @@ bool Device::holds(const Tensor& tensor) const {
 Tensor Device::fetch(const Tensor& tensor) const {
   if (tensor.numel() == 0 || holds(tensor)) return tensor;
 #ifdef PADDLE_EXT_CUDA
+  if (!is_cpu()) cuda::refuse_capture(stream_, "copies an input from another device");
   if (!is_cpu() && !is_on_gpu(tensor)) {
     // Paddle's copy would wait. Ours need not, as long as it is from pageable memory.
     const size_t bytes = tensor.numel() * phi::SizeOf(tensor.dtype());

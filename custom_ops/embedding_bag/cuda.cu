@@ -63,37 +63,44 @@ constexpr bool kSums = false;
 template <class T, int kCount>
 constexpr bool kSums<Sum<T, kCount>> = true;
 
-template <class Reduction, int kCount, int kInFlight, class S>
-__device__ Reduction reduce_run(const View<S>& view, const Feature<S>& feature, Range run, int64_t column,
-                                cuda::Reporter reporter) {
-  const Bags& bags = view.bags;
+// Also returns how many ids it read.
+template <class Reduction, int kCount, int kInFlight, bool kWeighted, class S>
+__device__ Reduction read_run(const View<S>& view, const Feature<S>& feature, Range run, int64_t column,
+                              uint32_t& read) {
   Reduction reduction;
-  const uint32_t end = run.end;
-  uint32_t read = 0;
+  const uint32_t end = run.end, rows = feature.rows,
+                 padding = within(feature.padding, rows) ? feature.padding : rows;
   for (uint32_t first = run.begin; first < end; first += kInFlight) {
-    int64_t ids[kInFlight];
+    uint32_t ids[kInFlight];  // `rows` stands for one that is not to be read.
     Wide<S> weights[kInFlight];
-    Fetched<S, kCount> rows[kInFlight] = {};
-    bool reads[kInFlight];
+    Fetched<S, kCount> fetched[kInFlight] = {};
     PADDLE_EXT_DEVICE_UNROLL
     for (int j = 0; j < kInFlight; ++j) {
       const uint32_t position = first + j < end ? first + j : first;
-      ids[j] = bags.ids[position];
-      weights[j] = kSums<Reduction> && view.weights ? view.weights[position] : 1;
+      const int64_t id = view.bags.ids[position];
+      ids[j] = (first + j < end) & within(id, rows) & (uint32_t(id) != padding) ? id : rows;
+      weights[j] = kWeighted && view.weights ? view.weights[position] : 1;
     }
     PADDLE_EXT_DEVICE_UNROLL
     for (int j = 0; j < kInFlight; ++j) {
-      reads[j] = (first + j < end) & within(ids[j], feature.rows) & (ids[j] != feature.padding);
-      if (reads[j]) rows[j] = Fetched<S, kCount>::from(feature, ids[j], column);
+      if (ids[j] != rows) fetched[j] = Fetched<S, kCount>::from(feature, ids[j], column);
     }
     PADDLE_EXT_DEVICE_UNROLL
     for (int j = 0; j < kInFlight; ++j) {
-      if (reads[j]) reduction.add(rows[j].values(), weights[j], first + j, feature.mode);
-      read += reads[j];
+      if (ids[j] != rows) reduction.add(fetched[j].values(), weights[j], first + j, feature.mode);
+      read += ids[j] != rows;
     }
   }
+  return reduction;
+}
+
+// Gives a run its mass, and reports its first bad id.
+template <bool kWeighted, class Reduction, class S>
+__device__ void finish_run(Reduction& reduction, const View<S>& view, const Feature<S>& feature, Range run,
+                           int64_t column, uint32_t read, cuda::Reporter reporter) {
+  const Bags& bags = view.bags;
   if constexpr (kSums<Reduction>) {
-    reduction.mass = feature.divides() && view.weights
+    reduction.mass = kWeighted && feature.divides() && view.weights
                          ? mass_of(feature, bags.ids, view.weights, run.begin, run.end)
                          : read;
   }
@@ -103,7 +110,6 @@ __device__ Reduction reduce_run(const View<S>& view, const Feature<S>& feature, 
     cuda::report(reporter, kBadId, i, bags.ids[i], feature.rows, bags.features > 1 ? feature.table : -1);
     break;
   }
-  return reduction;
 }
 
 // Checks the offsets, and reduces the later runs of long bags into `runs`, which is [windows, packets].
@@ -118,29 +124,63 @@ prepare(View<S> view, Reduction* runs, cuda::Reporter reporter) {
   const int64_t column = item % packets * kCount;
   const Feature<S> feature = view.features[view.feature_of(bag)];
   const bool takes = column < feature.dim && feature.sums() == kSums<Reduction>;
-  runs[item] = reduce_run<Reduction, kCount, 8>(view, feature, takes ? run : Range{}, column, reporter);
+  const Range own = takes ? run : Range{};
+  uint32_t read = 0;
+  Reduction reduction = read_run<Reduction, kCount, 8, kSums<Reduction>>(view, feature, own, column, read);
+  finish_run<kSums<Reduction>>(reduction, view, feature, own, column, read, reporter);
+  runs[item] = reduction;
+}
+
+// What one thread of `look_up` works on.
+template <class S>
+struct Share {
+  Feature<S> feature;
+  int64_t sample, packet;
+  Range whole, first_run;
+};
+
+template <int kCount, class S>
+__device__ Share<S> share_of(const View<S>& view, int64_t index) {
+  const Feature<S> feature = view.features[index];
+  const int64_t batch = view.bags.batch,
+                own = int64_t{cuda::afresh(blockIdx.x)} * kFewThreads + threadIdx.x -
+                      feature.column / kCount * batch,
+                sample = cuda::quotient(own, feature.dim / kCount);
+  const Range whole = view.range(index * batch + sample);
+  return {feature,
+          sample,
+          own - sample * (feature.dim / kCount),
+          whole,
+          {whole.begin, lesser(whole.end, whole.begin + kRun)}};
+}
+
+// Plain sums are the common case, and get the fewest registers so that the most loads are in flight. Other
+// architectures would spill.
+template <class S>
+constexpr int blocks_of_look_up(bool is_plain, int count, int in_flight) {
+  if (!is_plain || cuda::kArchitecture != 90) return count * in_flight <= 16 && sizeof(S) == 4 ? 8 : 4;
+  return sizeof(S) == 4 || in_flight == 4 ? 10 : 8;
 }
 
 // Items go feature after feature, so that a warp's bags are of like lengths. It skips the features of the
 // other kind of reduction.
-template <class Reduction, int kCount, int kInFlight, class S>
-PADDLE_EXT_KERNEL_OF(kFewThreads, kCount* kInFlight <= 16 && sizeof(S) == 4 ? 8 : 4)
+template <class Reduction, int kCount, int kInFlight, bool kWeighted, class S>
+PADDLE_EXT_KERNEL_OF(kFewThreads, blocks_of_look_up<S>(kSums<Reduction> && !kWeighted, kCount, kInFlight))
 look_up(View<S> view, const Reduction* runs, Value<S>* out, int32_t* winners, cuda::Reporter reporter) {
   const int64_t item = cuda::item<kFewThreads>(), batch = view.bags.batch;
   if (item >= batch * (view.width / kCount)) return;
-  const int64_t index = cuda::last_where(
+  const uint32_t index = cuda::last_where(
       view.bags.features, [&](int64_t f) { return view.features[f].column / kCount * batch <= item; });
-  const Feature<S> feature = view.features[index];
-  if (feature.sums() != kSums<Reduction>) return;
-  const int64_t own = item - feature.column / kCount * batch,
-                sample = cuda::quotient(own, feature.dim / kCount);
-  const int64_t packet = own - sample * (feature.dim / kCount);
-  const Range whole = view.range(index * batch + sample);
+  if (view.features[index].sums() != kSums<Reduction>) return;
+  uint32_t read = 0;
+  const Share<S> before = share_of<kCount>(view, index);
+  Reduction first = read_run<Reduction, kCount, kInFlight, kWeighted>(view, before.feature, before.first_run,
+                                                                      before.packet * kCount, read);
 
+  const auto [feature, sample, packet, whole, first_run] = share_of<kCount>(view, cuda::afresh(index));
+  finish_run<kWeighted>(first, view, feature, first_run, packet * kCount, read, reporter);
   Reduction total;
-  const Range first_run{whole.begin, lesser(whole.end, whole.begin + kRun)};
-  total.append(reduce_run<Reduction, kCount, kInFlight>(view, feature, first_run, packet * kCount, reporter),
-               feature.mode);
+  total.append(first, feature.mode);
   for (int64_t begin = first_run.end; begin < whole.end; begin += kRun)
     total.append(runs[begin / kRun * (view.widest / kCount) + packet], feature.mode);
 
@@ -168,9 +208,18 @@ void reduce(const Forward<S>& args, const View<S>& view, cuda::Reporter reporter
                                   greater(later_runs, view.bags.offsets ? view.bags.count() + 1 : 0), stream,
                                   view, runs.data, reporter);
   constexpr int kMostInFlight = kSums<Reduction> && kCount > 1 ? 8 : 4;
-  cuda::launch_items<kFewThreads>(
-      items < kSmallCall ? look_up<Reduction, kCount, kMostInFlight, S> : look_up<Reduction, kCount, 4, S>,
-      items, stream, view, runs.data, args.out, args.winners, reporter);
+  // Only the types and widths that most tables have get a kernel of their own for plain sums.
+  constexpr bool kMayWeigh = kSums<Reduction>,
+                 kHasPlain = kCount > 1 && std::is_same_v<S, Value<S>> && sizeof(S) <= 4;
+  const auto launch = [&](auto weighted) {
+    constexpr bool kWeighted = decltype(weighted)::value;
+    cuda::launch_items<kFewThreads>(items < kSmallCall
+                                        ? look_up<Reduction, kCount, kMostInFlight, kWeighted, S>
+                                        : look_up<Reduction, kCount, 4, kWeighted, S>,
+                                    items, stream, view, runs.data, args.out, args.winners, reporter);
+  };
+  if (view.weights) return launch(std::bool_constant<kMayWeigh>{});
+  launch(std::bool_constant < kMayWeigh && !kHasPlain > {});
 }
 
 }  // namespace

@@ -206,7 +206,7 @@ PADDLE_EXT_KERNEL share_among_kept_rows(const T* total, const bool* mask, int64_
 
 // One packet a thread, with nothing else to do, is what streams fastest. `factor` multiplies the loss's
 // gradient.
-template <bool kMixes, int kCount, class X, class Y>
+template <bool kMixes, bool kForLabel, int kCount, class X, class Y>
 PADDLE_EXT_KERNEL gradients(LogitsBackward<X, Y> args, Wide<X> scale, Wide<X> factor,
                             [[maybe_unused]] Shares<Wide<X>> shares) {
   using T = Wide<X>;
@@ -225,16 +225,17 @@ PADDLE_EXT_KERNEL gradients(LogitsBackward<X, Y> args, Wide<X> scale, Wide<X> fa
         const auto mixture =
             Mixture<FastMath, T>::of(x.at[c] - row.input_max, y.at[c] - row.label_max, scale, row, shares);
         input_grad.at[c] = mixture.input_grad(args.mixtures[index], upstream);
-        if (args.label_grad) label_grad.at[c] = mixture.label_grad(args.mixtures[index], upstream);
+        if (kForLabel && args.label_grad)
+          label_grad.at[c] = mixture.label_grad(args.mixtures[index], upstream);
       } else {
         const LogitSlopes<FastMath, T> slopes(x.at[c], y.at[c], scale, row);
         input_grad.at[c] = slopes.input_grad(upstream);
-        if (args.label_grad) label_grad.at[c] = slopes.label_grad(upstream);
+        if (kForLabel && args.label_grad) label_grad.at[c] = slopes.label_grad(upstream);
       }
     }
   }
   if (args.input_grad) cuda::store(args.input_grad + at, input_grad);
-  if (args.label_grad) cuda::store(args.label_grad + at, label_grad);
+  if (kForLabel && args.label_grad) cuda::store(args.label_grad + at, label_grad);
 }
 
 template <class M>
@@ -312,8 +313,10 @@ void launch_kernels(const LogitsBackward<X, Y>& given, const cuda::Stream& strea
                factor = args.loss_grad.each ? scale : scale / args.loss_grad.divisor;
   const auto body = [&](auto n) {
     constexpr int kCount = decltype(n)::value;
-    cuda::launch_items(args.mixtures ? gradients<true, kCount, X, Y> : gradients<false, kCount, X, Y>,
-                       p.rows * p.classes / n, stream, args, scale, factor, Shares<Wide<X>>(p.beta));
+    const auto plain =
+        args.label_grad ? gradients<false, true, kCount, X, Y> : gradients<false, false, kCount, X, Y>;
+    cuda::launch_items(args.mixtures ? gradients<true, true, kCount, X, Y> : plain, p.rows * p.classes / n,
+                       stream, args, scale, factor, Shares<Wide<X>>(p.beta));
   };
   cuda::with_packets<X>(p.classes, body, p.input, p.label, args.input_grad, args.label_grad);
 }

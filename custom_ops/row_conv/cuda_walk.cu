@@ -44,15 +44,17 @@ template <int kRows, int kCount, class S>
 __device__ void load_rows(const S* sequence, int64_t first, int64_t length, int channels,
                           Packet<float, kCount>* rows) {
   Packet<S, kCount> stored[kRows];
+  channels = cuda::afresh(channels);  // Or else each row's offset would be held through the whole walk.
   const int64_t origin = first * channels;
   if (first >= 0 && first + kRows <= length) {
     PADDLE_EXT_DEVICE_UNROLL
     for (int r = 0; r < kRows; ++r) stored[r] = cuda::load_stored<kCount>(sequence + origin + r * channels);
   } else {
+    const int begin = lesser(kRows, greater(0, -first)), end = lesser(kRows, greater(0, length - first));
     PADDLE_EXT_DEVICE_UNROLL
     for (int r = 0; r < kRows; ++r)
-      stored[r] = within(first + r, length) ? cuda::load_stored<kCount>(sequence + (origin + r * channels))
-                                            : Packet<S, kCount>{};
+      stored[r] = r >= begin && r < end ? cuda::load_stored<kCount>(sequence + (origin + r * channels))
+                                        : Packet<S, kCount>{};
   }
   PADDLE_EXT_DEVICE_UNROLL
   for (int r = 0; r < kRows; ++r) rows[r] = cuda::widened(stored[r]);
@@ -134,10 +136,11 @@ forward(Problem<S> p, Pieces pieces, const S* out_grad, S* to) {
         doubtful |= i / kCount < frames && !(std::fabs(sums[i / kCount].at[i % kCount]) > 0);
     }
     if (p.activation == Activation::kNone) {
+      const int step = cuda::afresh(channels);
       PADDLE_EXT_DEVICE_UNROLL
       for (int r = 0; r < kRun; ++r) {
         if (r < frames)
-          cuda::store(to + origin + t * channels + r * channels, with_bias(sums[r], p.bias, own.channel));
+          cuda::store(to + origin + t * channels + r * step, with_bias(sums[r], p.bias, own.channel));
       }
     } else {
       // One copy of the activation's code: the sums move up to meet it.

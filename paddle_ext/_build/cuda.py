@@ -6,6 +6,7 @@ import os
 import re
 import shutil
 import sys
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -53,7 +54,9 @@ def find_nvcc() -> str | None:
 
 def _nvcc() -> str:
     if not (nvcc := find_nvcc()):
-        raise BuildError("nvcc was not found: put it on the path, or set CUDA_HOME")
+        stub = any(Path(entry, "nvidia", "cuda_nvcc").is_dir() for entry in sys.path)
+        note = ". pip's nvidia-cuda-nvcc-cu11 and -cu12 hold only ptxas: use conda's cuda-nvcc or NVIDIA's toolkit"
+        raise BuildError(f"nvcc was not found: put it on the path, or set CUDA_HOME{note if stub else ''}")
     return nvcc
 
 
@@ -62,6 +65,13 @@ def home() -> Path:
     plan = execute([_nvcc(), "--dryrun", "-E", "-x", "cu", os.devnull])
     found = re.search(r"^#\$ TOP=(.+)", plan, re.MULTILINE)
     return Path(found[1]).resolve() if found else Path(_nvcc()).resolve().parents[1]
+
+
+def include_flags() -> list[str]:
+    """CUDA 13 moved Thrust, which Paddle includes, into cccl. Debian's headers are in /usr/include, which is searched
+    anyway, and would hide the C++ library's own headers if it came first."""
+    folders = home() / "include", home() / "include" / "cccl"
+    return [f"-isystem{folder}" for folder in folders if folder.resolve() != Path("/usr/include")]
 
 
 def library_flags() -> list[str]:
@@ -84,15 +94,63 @@ def _cards() -> list[int]:
         return []
 
 
+def _version_in(command: list[str], pattern: str) -> tuple[int, ...]:
+    """Empty if it cannot be told."""
+    try:
+        found = re.search(pattern + r"(\d+)\.(\d+)", execute(command))
+    except BuildError:
+        return ()
+    return tuple(map(int, found.groups())) if found else ()
+
+
+def _check_fit(known: list[int], cards: list[int]) -> None:
+    """A driver runs machine code from any nvcc of its major version, but PTX only from one no newer than itself."""
+    nvcc, driver = _version_in([_nvcc(), "--version"], "release "), _version_in(["nvidia-smi"], "CUDA Version: ")
+    named, allowed = ".".join(map(str, nvcc)), ".".join(map(str, driver))
+    if nvcc and nvcc < (11, 8):
+        raise BuildError(f"nvcc {named} is too old: install 11.8 or later")
+    if nvcc and driver and nvcc[0] > driver[0]:
+        raise BuildError(
+            f"nvcc {named} is too new for the driver, which runs CUDA {allowed}: "
+            f"update the driver, or set NVCC to one of version {driver[0]}"
+        )
+    if cards and max(cards) < known[0]:
+        raise BuildError(f"the card is sm_{max(cards)}, and nvcc {named} starts at sm_{known[0]}: use an older nvcc")
+
+
 def architectures(paddles: Sequence[int] = ()) -> list[int]:
     """Those of PADDLE_CUDA_ARCH_LIST; or else of the cards present; or else all that nvcc and Paddle both have."""
-    if listed := _parse(os.environ.get("PADDLE_CUDA_ARCH_LIST", "")):
-        return listed
+    listed = _parse(os.environ.get("PADDLE_CUDA_ARCH_LIST", ""))
     known = sorted({int(number) for number in re.findall(r"sm_(\d+)", execute([_nvcc(), "--list-gpu-code"]))})
     known = [architecture for architecture in known if architecture >= _OLDEST]
-    # A card that is newer than nvcc compiles the PTX of an older one. One that is too old gets the twins.
-    for_cards = {max(each for each in known if each <= card) for card in _cards() if card >= known[0]}
+    if not known:
+        raise BuildError(f"{_nvcc()} lists no architecture from sm_{_OLDEST} on: install nvcc 11.8 or later")
+    if unknown := [each for each in listed if each not in known]:
+        raise BuildError(
+            f"PADDLE_CUDA_ARCH_LIST has sm_{unknown[0]}, and this nvcc knows sm_{known[0]} to sm_{known[-1]}: "
+            f"use {'an older' if unknown[0] < known[0] else 'a newer'} nvcc, or leave it out"
+        )
+    if listed:  # The library may be for another machine.
+        return listed
+    _check_fit(known, cards := _cards())
+    if cards and max(cards) > known[-1]:
+        warnings.warn(
+            f"paddle_ext: nvcc is too old for the card, sm_{max(cards)}, whose driver will first have to compile the "
+            f"kernels from those for sm_{known[-1]}. A newer nvcc avoids that.",
+            stacklevel=2,
+        )
+    # One that is too old, beside others, gets the twins.
+    for_cards = {max(each for each in known if each <= card) for card in cards if card >= known[0]}
     return sorted(for_cards) or [each for each in known if each in paddles] or known
+
+
+def remedy_for(failure: str) -> str:
+    """For a CUDA error that means that the library does not fit this card or driver."""
+    if "no kernel image" in failure:
+        return " (it was built for other cards: install paddle_ext again here, with an nvcc that knows this one)"
+    if "driver version is insufficient" in failure or "unsupported toolchain" in failure:
+        return " (its nvcc was too new for this driver: update the driver, or install again with an older nvcc)"
+    return ""
 
 
 def nvcc_command(paddles: Sequence[int] = ()) -> list[str]:

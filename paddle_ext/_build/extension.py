@@ -38,10 +38,8 @@ class Gpu:
 
 
 def cuda_gpu() -> Gpu:
-    home = cuda.home()
-    # CUDA 13 moved Thrust, which Paddle includes, into cccl.
-    includes = [f"-isystem{home / 'include'}", f"-isystem{home / 'include' / 'cccl'}"]
-    return Gpu(cuda.units(paddle_architectures()), includes, [*cuda.library_flags(), "-lcudart_static", "-ldl", "-lrt"])
+    link_flags = [*cuda.library_flags(), "-lcudart_static", "-ldl", "-lrt"]
+    return Gpu(cuda.units(paddle_architectures()), cuda.include_flags(), link_flags)
 
 
 @contextlib.contextmanager

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
+import functools
 import hashlib
 import json
 import os
@@ -10,7 +12,7 @@ import platform
 import sys
 import tempfile
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import paddle
@@ -21,6 +23,7 @@ from . import cuda as cuda_toolkit
 from . import seal, toolchain
 
 _HERE = Path(__file__).resolve().parent
+_CUDA_FAILURE = "cuda-failure.txt"
 
 
 def reason_against_cuda() -> str | None:
@@ -30,18 +33,39 @@ def reason_against_cuda() -> str | None:
         return "PADDLE_EXT_CUDA is 0" if asked == "0" else None
     if not paddle.is_compiled_with_cuda() or paddle.is_compiled_with_rocm():
         return "this Paddle has no CUDA"
-    return None if cuda_toolkit.find_nvcc() else "nvcc is not on the path, under CUDA_HOME, or from pip or conda"
+    try:
+        cuda_toolkit.architectures(version.paddle_architectures())
+    except toolchain.BuildError as error:
+        return str(error)
+    return None
+
+
+@functools.cache
+def reason_for_no_cuda() -> str | None:
+    """Why the installed library has no CUDA kernels, if that is known."""
+    failure = _HERE / _CUDA_FAILURE
+    return failure.read_text() if failure.is_file() else reason_against_cuda()
 
 
 def build_into(directory: Path, objects: Path) -> None:
     """For setup.py."""
     from . import extension
 
-    reason = reason_against_cuda()
-    print(
-        f"paddle_ext: building {f'without CUDA kernels: {reason}' if reason else 'with CUDA kernels'}", file=sys.stderr
-    )
-    extension.build_library(directory / file_name(not reason), objects, None if reason else extension.cuda_gpu())
+    (directory / _CUDA_FAILURE).unlink(missing_ok=True)
+    if not (reason := reason_against_cuda()):
+        print("paddle_ext: building with CUDA kernels", file=sys.stderr)
+        try:
+            return extension.build_library(directory / file_name(True), objects, extension.cuda_gpu())
+        except toolchain.BuildError as error:
+            if os.environ.get("PADDLE_EXT_CUDA") == "1":
+                raise
+            reason = f"they did not build, which PADDLE_EXT_CUDA=1 would make an error: {str(error)[-1500:]}"
+            # pip hides a build's output, so the first GPU tensor's warning repeats this.
+            directory.mkdir(parents=True, exist_ok=True)
+            (directory / _CUDA_FAILURE).write_text(reason)
+            warnings.warn("paddle_ext: the CUDA kernels did not build, so GPUs will get the slower twins", stacklevel=2)
+    print(f"paddle_ext: building without CUDA kernels: {reason}", file=sys.stderr)
+    extension.build_library(directory / file_name(False), objects, None)
 
 
 def file_name(cuda: bool) -> str:
@@ -51,8 +75,8 @@ def file_name(cuda: bool) -> str:
 
 class Library:
     def __init__(self, path: Path) -> None:
-        self.functions = ctypes.CDLL(str(path))
-        for name in ("isa", "gpu_type", "schemas", "defer_errors"):
+        self.path, self.checksum, self.functions = path, seal.read(path), ctypes.CDLL(str(path))
+        for name in ("isa", "gpu_type", "schemas", "defer_errors", "describe_card"):
             getattr(self.functions, f"paddle_ext_{name}").restype = ctypes.c_char_p
         self.functions.paddle_ext_cached_bytes.restype = ctypes.c_size_t
         self.functions.paddle_ext_prefer_huge_pages.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
@@ -81,28 +105,37 @@ def _try_loading(*paths: Path) -> Library | None:
     return None
 
 
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "paddle_ext")
+
+
+@contextlib.contextmanager
+def one_process_at_a_time(target: Path) -> Iterator[None]:
+    """Of several processes that start together, one makes a file and the others wait for it here."""
+    import fcntl
+
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with target.with_suffix(".lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
 def _cached_path(cuda: bool) -> Path:
     digest = hashlib.sha256(repr((platform.machine(), platform.libc_ver())).encode())
     if cuda:  # Machines that share a home folder may have other cards.
         digest.update(repr(cuda_toolkit.architectures(version.paddle_architectures())).encode())
     for source in (*toolchain.source_files(), *sorted(_HERE.glob("*.py"))):
         digest.update(source.read_bytes())
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
-    return cache / "paddle_ext" / digest.hexdigest()[:16] / file_name(cuda)
+    return cache_folder() / digest.hexdigest()[:16] / file_name(cuda)
 
 
 def _rebuild(target: Path, cuda: bool) -> Library:
-    import fcntl
-
     from . import extension
 
     toolchain.execute([*toolchain.default_compiler(), "--version"])
-    target.parent.mkdir(parents=True, exist_ok=True)
     message = f"paddle_ext: building the kernels for Paddle {paddle.__version__}, once, in {target.parent}"
     print(f"{message} (about {'ten' if cuda else 'two'} minutes)", file=sys.stderr, flush=True)
-    # Of several processes that start together, one builds and the others wait for it here.
-    with target.with_suffix(".lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+    with one_process_at_a_time(target):
         if library := _try_loading(target):
             return library
         with tempfile.TemporaryDirectory() as directory:

@@ -17,6 +17,12 @@ def append(path: Path) -> None:
     path.write_bytes(content + _checksum(content))
 
 
+def read(path: Path) -> bytes:
+    with path.open("rb") as library:
+        library.seek(-_BYTES, 2)
+        return library.read()
+
+
 def is_intact(path: Path) -> bool:
     content = path.read_bytes()
     return content[-_BYTES:] == _checksum(content[:-_BYTES])

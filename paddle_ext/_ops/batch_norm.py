@@ -25,7 +25,7 @@ class Normalised(NamedTuple):
 
 def moments(x: Tensor) -> Tensor:
     """[2, channels] in float64: the means and biased variances, or zeros if there are no rows."""
-    if not kernels.can_run(x):
+    if not kernels.can_run("batch_norm", x):
         return paddle.stack(_moments_twin(x.detach()))
     return kernels.call("batch_norm_moments", x.detach())[0]
 
@@ -41,7 +41,7 @@ def batch_norm(
     batch_statistics: bool = False,
 ) -> Normalised:
     """`mean` and `variance` are the running statistics, which this leaves as they are. Only x may be of a half type."""
-    if not kernels.can_run(mean):
+    if not kernels.can_run("batch_norm", mean):
         arguments = x, weight, bias, mean, variance, epsilon, momentum, batch_statistics
         return _try_stock_kernel(*arguments) or _batch_norm_twin(*arguments)
     out, *statistics = kernels.call(

@@ -2,40 +2,58 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import threading
 import warnings
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import paddle
 
-from .._build.library import Library, reason_against_cuda
+from .._build.cuda import remedy_for
+from .._build.library import Library, reason_for_no_cuda
+from . import self_test
 
 
 class Verdict(NamedTuple):
     backend: str  # "native" or "composed"
     reason: str
+    twins: tuple[str, ...] = ()  # The ops that failed on a native device.
 
 
-_PASSED = Verdict("native", "the CUDA kernels gave the CPU's results on it")
 _verdicts: dict[str, Verdict] = {}
-_being_tested: set[str] = set()
+_on_trial: set[str] = set()
 _lock = threading.RLock()
 
 
-def _try(device: str) -> Verdict:
-    from . import _self_test  # It calls every op, and each op imports this module.
+@contextlib.contextmanager
+def on_trial(device: str) -> Iterator[None]:
+    """The device's kernels run untested, for the thread that is testing them."""
+    with _lock:
+        _on_trial.add(device)
+        try:
+            yield
+        finally:
+            _on_trial.remove(device)
 
-    _being_tested.add(device)
-    try:
-        _self_test.run(device)
-    except Exception as error:
-        verdict = Verdict("composed", f"the CUDA kernels failed on it: {str(error).strip():.300}")
-        warnings.warn(f"paddle_ext: {device} gets the slower twins, because {verdict.reason}", stacklevel=2)
-        return verdict
-    finally:
-        _being_tested.remove(device)
-    return _PASSED
+
+def try_kernels(library: Library, device: str, afresh: bool = False) -> None:
+    with on_trial(device):
+        _verdicts.pop(device, None)
+        failures = self_test.failures(library, device, afresh)
+        if not failures:
+            _verdicts[device] = Verdict("native", "the CUDA kernels gave the CPU's results on it")
+            return
+        causes = {cause: [op for op in failures if failures[op] == cause] for cause in failures.values()}
+        reason = "; ".join(f"{', '.join(ops)} failed: {cause}{remedy_for(cause)}" for cause, ops in causes.items())
+        backend = "composed" if len(failures) == len(self_test.OPS) else "native"
+        _verdicts[device] = Verdict(backend, reason, tuple(failures))
+    warnings.warn(
+        f"paddle_ext: on {device}, an op that fails its self-test runs as its slower twin. {reason}. "
+        "Please report it, with the output of `python -m paddle_ext --report`.",
+        stacklevel=2,
+    )
 
 
 def verdict_for(library: Library | None, device: str, tries: bool = True) -> Verdict:
@@ -52,18 +70,18 @@ def verdict_for(library: Library | None, device: str, tries: bool = True) -> Ver
     if os.environ.get("PADDLE_EXT_CUDA") == "0":
         return Verdict("composed", "PADDLE_EXT_CUDA is 0")
     if not library.gpu_type:
-        cause = reason_against_cuda()
+        cause = reason_for_no_cuda()
         return Verdict("composed", f"paddle_ext was built without CUDA kernels{f': {cause}' if cause else ''}")
     with _lock:
-        if device in _being_tested or not tries:
+        if device in _on_trial or not tries:
             return Verdict("native", "the CUDA kernels will be tried when it is first used")
         if device not in _verdicts:
-            _verdicts[device] = _try(device)
+            try_kernels(library, device)
         return _verdicts[device]
 
 
-def describe(library: Library | None, try_all: bool) -> dict[str, dict[str, Any]]:
+def describe(library: Library | None, try_all: bool, try_current: bool = True) -> dict[str, dict[str, Any]]:
     """Trying a card takes memory on it, so by default only the current one is tried."""
     names = ["cpu", *paddle.device.get_available_device(), *paddle.device.get_available_custom_device()]
-    tried = names if try_all else [paddle.get_device()]
+    tried = names if try_all else [paddle.get_device()] * try_current
     return {name: verdict_for(library, name, name in tried)._asdict() for name in dict.fromkeys(names)}

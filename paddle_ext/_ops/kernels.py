@@ -38,8 +38,8 @@ _REFUSALS = {
 }
 
 
-def can_run(tensor: Tensor, *, quiet: bool = False) -> bool:
-    """Whether the ops have kernels for this tensor's device. Unless `quiet`, warns if a GPU could have had one."""
+def can_run(op: str, tensor: Tensor, *, quiet: bool = False) -> bool:
+    """Whether an op has kernels for this tensor's device. Unless `quiet`, warns if a GPU could have had one."""
     if library is None or stock_only.get():
         return False
     device = device_of(tensor)
@@ -48,7 +48,7 @@ def can_run(tensor: Tensor, *, quiet: bool = False) -> bool:
     verdict = devices.verdict_for(library, device)
     if not (quiet or library.gpu_type) and device.startswith("gpu") and os.environ.get("PADDLE_EXT_CUDA") != "0":
         warn_of_twins_on_gpus()
-    return verdict.backend == "native"
+    return verdict.backend == "native" and op not in verdict.twins
 
 
 def warn_of_twins_on_gpus() -> None:

@@ -23,7 +23,7 @@ from . import kernels, kl_div_moderate
 
 def kl_div(input: Tensor, label: Tensor, reduction: str, log_target: bool) -> Tensor:
     # This replaces a stock function, so it must not tie a captured model to our library.
-    if is_eager(input) and kernels.can_run(input, quiet=True):
+    if is_eager(input) and kernels.can_run("kl_div", input, quiet=True):
         options = {"reduction": reduction, "log_target": log_target, "needs_grad": kernels.needs_grad(input, label)}
         return kernels.call("kl_div", input, label, **options)[0]
     old = in_old_static_mode()
@@ -38,7 +38,7 @@ def from_logits(
     input: Tensor, label: Tensor, mask: Tensor | None, reduction: str, temperature: float, beta: float = 0.0
 ) -> Tensor:
     """The generalised Jensen-Shannon divergence, which at beta = 0 is the KL divergence."""
-    has_kernel = kernels.can_run(input)
+    has_kernel = kernels.can_run("kl_div", input)
     # A GPU's kernel checks a mask of numbers itself, which saves a wait.
     if mask is not None and not (
         has_kernel and is_eager(mask) and device_type(input) != "cpu" and dtype_of(mask) not in ("int8", "int16")
@@ -81,6 +81,8 @@ def _constant_label_twin(input: Tensor, label: Tensor, reduction: str, log_targe
         p = p + target.isfinite().astype(p.dtype) * float(np.finfo("float32").tiny)  # An underflow is not a 0.
     if reduction == "none":
         return as_dtype(stock.kldiv_loss(log_q, p, "none"), dtype_of(input))
+    if reduction == "batchmean" and input.ndim and not is_eager(input):  # CINN fails on the kernel's own division.
+        return stock.kldiv_loss(log_q, p, "sum") / scalar(size(input), log_q.dtype)
     return stock.kldiv_loss(log_q, p, reduction if input.ndim else "sum")
 
 

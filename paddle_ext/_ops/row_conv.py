@@ -40,7 +40,7 @@ class Filter(NamedTuple):
 def row_conv(x: Tensor, filter: Filter, lengths: Tensor | None = None, past: int = 0, held: int = 0) -> Tensor:
     """Each sequence's last `held` frames go unanswered."""
     weight, bias, act = filter
-    if not kernels.can_run(weight):
+    if not kernels.can_run("row_conv", weight):
         return _row_conv_twin(x, filter, lengths, past, held)
     attributes = {"act": act or "none", "past": past, "held": held}
     needs_grad = kernels.needs_grad(x, weight, lengths, bias)
@@ -51,7 +51,7 @@ def row_conv(x: Tensor, filter: Filter, lengths: Tensor | None = None, past: int
 def push(chunk: Tensor, history: Tensor | None, filter: Filter, lengths: Tensor | None) -> tuple[Tensor, Tensor]:
     """The outputs whose last frame is in the chunk, and the next history. None stands for a history of zeros."""
     weight, bias, act = filter
-    if not kernels.can_run(weight):
+    if not kernels.can_run("row_conv", weight):
         return _push_twin(chunk, history, filter, lengths)
     inputs = chunk, kernels.optional(history, chunk), weight, kernels.optional(bias, chunk), lengths
     needs_grad = kernels.needs_grad(chunk, history, weight, bias, lengths)
@@ -67,7 +67,7 @@ def try_push(chunk: Any, history: Any, weight: Any, bias: Any, act: str | None) 
 
 def recent_frames(state: Tensor | None, chunk: Tensor, most: int | None) -> Tensor:
     """A copy of the last `most` frames, or of all, of the state followed by the chunk."""
-    if not kernels.can_run(chunk):
+    if not kernels.can_run("row_conv", chunk):
         return _recent_frames_twin(state, chunk, most)
     state = kernels.optional(state, chunk)
     return kernels.call("row_conv_recent_frames", state, chunk, most=_ALL_FRAMES if most is None else most)[0]

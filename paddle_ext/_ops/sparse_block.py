@@ -24,7 +24,7 @@ class Epilogue(NamedTuple):
 def block(
     neighbours: NeighbourMap, x: Tensor, weight: Tensor, bias: Tensor | None, kind: Kind, groups: int, then: Epilogue
 ) -> Tensor:
-    if not isinstance(neighbours, KernelMap):
+    if not (isinstance(neighbours, KernelMap) and kernels.can_run("batch_norm", x)):
         out = neighbours.convolve(x, weight, bias, kind, groups)
         out = batch_norm.batch_norm(out, then.scale, then.shift, then.mean, then.variance, then.epsilon).out
         return sparse_tensor.relu(out) if then.relu else out

@@ -59,7 +59,7 @@ class NeighbourMap(Protocol):
 
 def output_sites(indices: Tensor, geometry: Geometry, transposed: bool) -> Tensor:
     """The sorted sites of the other grid that these sites reach."""
-    if not kernels.can_run(indices):
+    if not kernels.can_run("sparse_conv", indices):
         return _output_sites_twin(indices, geometry, transposed)
     attributes = _attributes(geometry)
     (reached,) = kernels.constants(
@@ -69,7 +69,7 @@ def output_sites(indices: Tensor, geometry: Geometry, transposed: bool) -> Tenso
 
 
 def neighbour_map(fine: Tensor, coarse: Tensor, geometry: Geometry) -> NeighbourMap:
-    if not kernels.can_run(fine):
+    if not kernels.can_run("sparse_conv", fine):
         return _neighbour_map_twin(fine, coarse, geometry)
     attributes, sources = _attributes(geometry), _lifted(fine, geometry)
     targets = sources if coarse is fine else _lifted(coarse, geometry)
@@ -102,7 +102,7 @@ class KernelMap:
     has_reversed: bool = False
 
     def can_run(self) -> bool:
-        return kernels.can_run(self.tensors[0])
+        return kernels.can_run("sparse_conv", self.tensors[0])
 
     def convolve(self, x: Tensor, weight: Tensor, bias: Tensor | None, kind: Kind, groups: int) -> Tensor:
         inputs = (x, self.prepare(x, weight, kind), kernels.optional(bias, x), *self.tensors)
@@ -138,7 +138,7 @@ class _TwinMap:
     fine_rows: Any
 
     def can_run(self) -> bool:
-        return not kernels.can_run(self.sources)
+        return not kernels.can_run("sparse_conv", self.sources)
 
     @functools.cached_property
     def _reversed(self) -> Tensor:

@@ -14,7 +14,7 @@ from paddle import Tensor
 from .._errors import ArgumentValueError
 from .replacing import find, wrap
 from .tensors import is_coo, is_eager
-from .tracing import in_old_static_mode
+from .tracing import in_old_static_mode, is_traced_for_cinn
 
 GraphValue: Any = getattr(paddle.pir, "Value", object)
 eager_indices, eager_values, stock_to_dense = Tensor.indices, paddle._C_ops.sparse_values, paddle._C_ops.sparse_to_dense
@@ -29,6 +29,8 @@ holds_half_precision = False
 def construct_in_graph(values: Tensor, indices: Tensor, shape: Sequence[int]) -> Tensor:
     if in_old_static_mode():
         raise ArgumentValueError("sparse tensors cannot be made in the old static programs")
+    if is_traced_for_cinn():
+        raise ArgumentValueError("CINN cannot compile a graph that has sparse tensors: pass backend=None to to_static")
     return construct(values, indices, shape)
 
 

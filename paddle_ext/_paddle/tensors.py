@@ -113,7 +113,15 @@ def on_same_device(a: Tensor, b: Tensor) -> bool:
 def moved_to(value: Tensor, place: Any) -> Tensor:
     """`place` is a Place or its name."""
     target = _get_paddle_place(place)
-    return value if value.place._equals(target) else value._copy_to(target, True)
+    if value.place._equals(target):
+        return value
+    # A GPU reads pinned memory in its own time, and Paddle keeps that alive meanwhile.
+    return value._copy_to(target, not value.place.is_cuda_pinned_place() or "cpu" in str(target))
+
+
+def computing_place(value: Tensor) -> Any:
+    """Its own, or the current one for pinned memory, which a DataLoader gives on a GPU."""
+    return _current_expected_place() if value.place.is_cuda_pinned_place() else value.place
 
 
 def replace_contents(target: Tensor, source: Tensor) -> None:
@@ -157,6 +165,11 @@ def stretch(flat: Tensor, first: int, shape: list[int]) -> Tensor:
     part = sharing(flat.get_tensor()._slice(first, first + math.prod(shape)))
     part.get_tensor()._set_dims(shape)
     return part
+
+
+def rows_of(matrix: Tensor, begin: int, end: int) -> Tensor:
+    """As `stretch`, for some rows of a contiguous matrix."""
+    return sharing(matrix.get_tensor()._slice(begin, end))
 
 
 def declare_write(value: Tensor) -> None:

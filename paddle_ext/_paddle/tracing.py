@@ -6,6 +6,7 @@ import contextlib
 import functools
 import inspect
 import sys
+import traceback
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar, cast
 
@@ -24,6 +25,15 @@ _MARKER = getattr(paddle.jit, "marker", None)
 def in_old_static_mode() -> bool:
     """Whether a program of the kind before PIR is being built."""
     return not paddle.framework.in_dynamic_or_pir_mode()
+
+
+def is_traced_for_cinn() -> bool:
+    """Whether the graph being built is about to be compiled by CINN, and not only saved. Paddle has no flag for it."""
+    for frame, _ in traceback.walk_stack(None):
+        if frame.f_code.co_name == "_perform_call":
+            backend = getattr(frame.f_locals.get("self"), "_kwargs", {}).get("backend")
+            return "CINN" in str(backend)
+    return False
 
 
 @functools.cache

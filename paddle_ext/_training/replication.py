@@ -15,7 +15,7 @@ from .._ops import embedding_bag as op
 from .._ops.embedding_bag import RowGradient
 from .._paddle.autograd import held_gradient, set_gradient
 from .._paddle.stock import widen
-from .._paddle.tensors import as_dtype, dtype_of, is_eager, wide_dtype
+from .._paddle.tensors import as_dtype, dtype_of, is_eager, moved_to, wide_dtype
 from .._parallel import exchange
 from .._tables import gradients
 from .._tables.parameter import adopt
@@ -83,8 +83,7 @@ class Replicas:
     def _average_dense(self, table: Tensor) -> None:
         dense = gradients.make_dense(table, None)
         share = widen(paddle.zeros_like(table) if dense is None else dense.contiguous()) / self._group.nranks
-        paddle.distributed.all_reduce(share, group=self._group)
-        set_gradient(table, as_dtype(share, dtype_of(table)))
+        set_gradient(table, moved_to(as_dtype(exchange.all_reduce(share, self._group), dtype_of(table)), table.place))
 
     def _average_rows(self, table: Tensor, own: RowGradient | None, counts: list[int]) -> RowGradient:
         rows = paddle.zeros([max(counts)], "int64")
@@ -111,7 +110,7 @@ def _replicate(model: Any, tables: Sequence[Tensor]) -> None:
     replicas = Replicas(model, list(shared.values()))
     for table in shared.values():
         if hasattr(table, _TAKEN):
-            paddle.distributed.broadcast(table.detach(), model.group.ranks[0], model.group)
+            exchange.broadcast(table, model.group)
         setattr(table, _TAKEN, True)
         table.no_sync, state_of(table).replicas = True, replicas
     model.register_forward_post_hook(lambda *call: replicas.after_forward(*call))
@@ -124,11 +123,27 @@ class _NoReducer:
         pass
 
 
+def _tables_of(model: paddle.nn.Layer) -> list[Tensor] | None:
+    """None if it has none of our layers."""
+    ours = [layer for layer in model.sublayers(include_self=True) if hasattr(layer, "_self_synchronised_tables")]
+    return [table for layer in ours for table in layer._self_synchronised_tables()] if ours else None
+
+
+def init(stock: Callable[..., None], self: Any, layers: Any, *args: Any, **kwargs: Any) -> None:
+    """Keeps tables in host memory out of the first broadcast, where NCCL would refuse them."""
+    if paddle.get_device() != "cpu" and exchange.world_size() > 1 and isinstance(layers, paddle.nn.Layer):
+        for table in _tables_of(layers) or ():
+            if table.place.is_cpu_place() and not getattr(table, "no_sync", False):
+                setattr(table, _TAKEN, True)
+                table.no_sync = True
+    stock(self, layers, *args, **kwargs)
+
+
 def init_reducer(stock: Callable[..., None], self: Any) -> None:
     """It runs after the first broadcast, which `no_sync` would have skipped if set earlier."""
-    ours = [layer for layer in self.sublayers() if hasattr(layer, "_self_synchronised_tables")]
-    _replicate(self, [table for layer in ours for table in layer._self_synchronised_tables()])
-    if ours and all(getattr(weight, "no_sync", False) or not weight.trainable for weight in self.parameters()):
+    _replicate(self, (tables := _tables_of(self)) or [])
+    is_all_ours = all(getattr(weight, "no_sync", False) or not weight.trainable for weight in self.parameters())
+    if tables is not None and is_all_ours:
         self._reducer = _NoReducer()
     else:
         stock(self)

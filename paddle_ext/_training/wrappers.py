@@ -33,6 +33,7 @@ _WRAPPERS: dict[str, Callable[..., Any]] = {
     "amp.AmpScaler._unscale": scaling.unscale,
     "amp.AmpScaler.minimize": scaling.step,
     "amp.GradScaler.step": scaling.step,
+    "DataParallel.__init__": replication.init,
     "DataParallel.init_reducer": replication.init_reducer,
 }
 _CLIP_GRAD_NORM = "nn.utils.clip_grad_norm_"

@@ -14,7 +14,7 @@ from .._errors import ArgumentTypeError, ArgumentValueError
 from .._ops import sparse_tensor as op
 from .._paddle import coo, stock
 from .._paddle.stock import size
-from .._paddle.tensors import dtype_of, is_eager, is_tensor, moved_to
+from .._paddle.tensors import computing_place, dtype_of, is_eager, is_tensor, moved_to
 from . import _object, _sites
 from ._object import DTYPES
 
@@ -87,7 +87,7 @@ def sparse_coo_tensor(
     _checks.shape("values", values, [indices.shape[1], *values.shape[1:]], "indices")
     grid, indices, values = _fit_to_shape(shape, indices, values)
     if is_eager(values):
-        target = values.place if place is None else place
+        target = computing_place(values) if place is None else place
         indices, values = moved_to(indices, target), moved_to(values, target)
     sites, merge = _sites.find_sites(indices, grid)
     out = _object.pack(sites, merge(stock.detach(values) if detached else values))

@@ -1,18 +1,22 @@
-"""What a GPU adds: places, mixed precision, waits and launches, deferred errors, and the self-test."""
+"""What a GPU adds: places, mixed precision, waits and launches, deferred errors, and CUDA graphs."""
 
+import contextlib
 import sys
+import types
 import warnings
 from functools import partial
+from unittest import mock
 
 import numpy as np
 import paddle
 import pytest
-from emulated_gpu import DEVICE, Counts, take_counts
-from helpers import array, bits, close, on_cpu, recording, tensor, twins
+from emulated_gpu import DEVICE, Counts, capturing_a_graph, take_counts
+from helpers import array, bits, close, on_cpu, tensor, twins
 
 import paddle_ext
 from paddle_ext import nn
-from paddle_ext._ops import devices, kernels, kl_div
+from paddle_ext._paddle import tensors
+from paddle_ext._parallel import exchange
 from paddle_ext.nn import functional as F
 
 pytestmark = pytest.mark.gpu_only
@@ -329,37 +333,50 @@ def test_auto_cast_reaches_no_stock_op_in_a_twin_and_heeds_the_black_list():
     assert list(map(bits, actual)) == list(map(bits, expected))
 
 
-@pytest.mark.parametrize("fault", ["cannot launch", "wrong"])
-def test_a_device_that_fails_its_self_test_gets_the_twins_and_one_warning(fault, monkeypatch):
-    right = kl_div.kl_div
-
-    def broken(x, *others):
-        if fault == "cannot launch":
-            raise OSError("no kernel image is available")
-        return right(x, *others) * (1 if x.place.is_cpu_place() else 2)
-
-    monkeypatch.setattr(kl_div, "kl_div", broken)
-    monkeypatch.setattr(devices, "_verdicts", {})
-    with pytest.warns(UserWarning, match="emulated:0 gets the slower twins") as caught:
-        F.row_conv(put([[1.0]]), put([[1.0]]))
-        with recording(kernels, "call") as calls:
-            assert F.row_conv(put([[2.0]]), put([[3.0]])).tolist() == [[6]] and calls == []
-    found = paddle_ext.info()["devices"]
-    assert len(caught) == 1 and [found[name]["backend"] for name in ("cpu", DEVICE)] == ["native", "composed"]
-    assert ("no kernel image" if fault == "cannot launch" else "losses gave other") in found[DEVICE]["reason"]
-    assert "will be tried" in found[OTHER]["reason"]
+@pytest.mark.parametrize("name", CALLS)
+@pytest.mark.parametrize("others", [DEVICE, "cpu"])
+def test_a_cuda_graph_captures_only_calls_that_need_no_host(name, others):
+    expected = train(name, DEVICE, others)[1]
+    refusal = pytest.raises(ValueError, match="a CUDA graph cannot capture")
+    with capturing_a_graph(), contextlib.nullcontext() if (name, others) == ("kl_div", DEVICE) else refusal:
+        assert bits(train(name, DEVICE, others)[1]) == bits(expected)
 
 
-def test_the_self_test_may_come_while_a_graph_is_built_and_draws_no_random_number(monkeypatch):
-    monkeypatch.setattr(devices, "_verdicts", {})
-    expected = paddle.rand([1]).item()
-    paddle.seed(0)
+def test_a_cpu_table_trains_under_a_backend_that_takes_no_host_tensors(monkeypatch):
+    """As NCCL, for two ranks that have the same batch. The first rank's table holds ones."""
 
-    def squared(x):
-        return F.row_conv(x, x)
+    def collective(act):
+        def call(*arguments, **_):
+            (value,) = [each for each in arguments if isinstance(each, paddle.Tensor)]
+            assert where(value) == DEVICE
+            act(value, *arguments)
 
-    assert paddle.jit.to_static(squared, full_graph=True)(put([[3.0]])).tolist() == [[9]]
-    assert devices._verdicts[DEVICE].backend == "native" and paddle.rand([1]).item() == expected
+        return call
+
+    dist, group = paddle.distributed, paddle.distributed.collective.Group(0, 0, [0, 1])
+    monkeypatch.setattr(
+        dist, "broadcast", collective(lambda value, *_: value.set_value(np.ones(value.shape, "float32")))
+    )
+    monkeypatch.setattr(dist, "all_reduce", collective(lambda value, *_: value.set_value(2 * value.numpy())))
+    monkeypatch.setattr(dist, "all_gather", collective(lambda value, gathered, *_: gathered.extend([value] * 2)))
+    monkeypatch.setattr(dist.parallel_helper, "__parallel_ctx__clz__", object())
+    monkeypatch.setattr(exchange, "world_size", lambda: 2)
+    for tied in (False, True):
+        with on_cpu():
+            layer = nn.EmbeddingBag(3, 2, "sum", sparse=True)
+        model = paddle.DataParallel(layer, types.SimpleNamespace(nranks=2), group=group)
+        (model(put([[2]])).sum() + (layer.weight[0].sum() if tied else 0)).backward()
+        paddle.optimizer.SGD(1.0, layer.parameters()).step()
+        assert where(layer.weight) == "cpu" or tied
+        assert layer.weight.numpy()[:, 0].tolist() == [1 - tied, 1, 0]
+
+
+def test_a_pinned_batch_moves_to_the_card_without_a_wait():
+    """The emulator has no pinned memory, so this is a stand-in."""
+    pinned = mock.Mock(**{"place._equals.return_value": False, "place.is_cuda_pinned_place.return_value": True})
+    tensors.moved_to(pinned, tensors.computing_place(pinned))
+    place, blocking = pinned._copy_to.call_args.args
+    assert DEVICE in str(place) and not blocking
 
 
 @pytest.mark.parametrize("log_target", [False, True])

@@ -180,13 +180,13 @@ def test_it_nests_ends_on_an_error_and_holds_for_one_thread(device):
     x, elsewhere = paddle.ones([1]), []
     with pytest.raises(ZeroDivisionError), paddle_ext.stock_ops():
         with paddle_ext.stock_ops():
-            assert not kernels.can_run(x)
-        assert not kernels.can_run(x)
-        thread = threading.Thread(target=lambda: elsewhere.append(kernels.can_run(x)))
+            assert not kernels.can_run("row_conv", x)
+        assert not kernels.can_run("row_conv", x)
+        thread = threading.Thread(target=lambda: elsewhere.append(kernels.can_run("row_conv", x)))
         thread.start()
         thread.join()
         raise ZeroDivisionError
-    assert elsewhere == [True] and kernels.can_run(x)
+    assert elsewhere == [True] and kernels.can_run("row_conv", x)
 
 
 @pytest.mark.parametrize("name", models.MODELS)

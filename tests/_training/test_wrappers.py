@@ -4,6 +4,7 @@ import pytest
 from helpers import ROOT, run_python
 
 WRAPPED = [
+    "DataParallel.__init__",
     "DataParallel.init_reducer",
     *(f"amp.AmpScaler.{name}" for name in ("scale", "_unscale", "minimize")),
     "amp.GradScaler.step",

@@ -31,6 +31,10 @@ void count_wait();
 // The counts since the last call. What follows is taken to come after other work, as it would in a model.
 Counts take_counts();
 
+// Logs a kernel's address within its library to the file EMULATOR_LAUNCH_LOG. The kernel at the address in
+// EMULATOR_IDLE_KERNEL does nothing, and the one in EMULATOR_FATAL_KERNEL ends the process.
+bool may_launch(const void* kernel);
+
 // ---- memory.cc ----
 
 // The calling thread's. Memory is allocated on it, and kernels run on it.

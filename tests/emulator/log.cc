@@ -1,3 +1,8 @@
+#include <dlfcn.h>
+
+#include <cstdlib>
+#include <fstream>
+#include <map>
 #include <utility>
 
 #include "emulator.h"
@@ -17,6 +22,22 @@ std::string take_faults() {
   const Lock lock(device_mutex);
   if (take_host_touch()) report("host code touched device memory");
   return std::exchange(faults, "");
+}
+
+bool may_launch(const void* kernel) {
+  const Lock lock(device_mutex);
+  static std::map<const void*, bool> known;
+  if (const auto found = known.find(kernel); found != known.end()) return found->second;
+  Dl_info library;
+  dladdr(kernel, &library);
+  const std::string address = std::to_string(uintptr_t(kernel) - uintptr_t(library.dli_fbase));
+  const auto is_named_by = [&](const char* name) {
+    return std::getenv(name) && std::getenv(name) == address;
+  };
+  if (const char* log = std::getenv("EMULATOR_LAUNCH_LOG"))
+    std::ofstream(log, std::ios::app) << address << '\n';
+  if (is_named_by("EMULATOR_FATAL_KERNEL")) std::abort();
+  return known[kernel] = !is_named_by("EMULATOR_IDLE_KERNEL");
 }
 
 void count_launch(int launches) {

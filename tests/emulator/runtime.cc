@@ -2,12 +2,15 @@
 #include "core/cuda/runtime.h"
 
 #include <algorithm>
+#include <cstdlib>
 #include <new>
 #include <numeric>
 
 #include "emulator.h"
 
-static bool tensor_cores = true;
+static bool tensor_cores = !std::getenv("EMULATOR_BEFORE_SM_80"), capturing = false;
+
+extern "C" void emulator_set_capturing(bool now) { capturing = now; }
 
 void emulator::emulator_set_tensor_cores(bool present) { tensor_cores = present; }
 
@@ -43,6 +46,13 @@ void synchronize(const Stream&) { emulator::count_wait(); }
 void synchronize_device() { emulator::count_wait(); }
 
 bool has_tensor_cores() { return tensor_cores; }
+
+std::string describe_card(int) {
+  const char* driver = std::getenv("EMULATOR_DRIVER");
+  return std::string("An emulated card, driver ") + (driver ? driver : "1");
+}
+
+bool is_capturing(const Stream&) { return capturing; }
 
 void copy(void* to, const void* from, size_t bytes, const Stream&) { emulator::copy(to, from, bytes); }
 

@@ -1,5 +1,7 @@
 // The calls that a whole warp makes together.
 #include <array>
+#include <cmath>
+#include <cstdlib>
 #include <cstring>
 
 #include "core/types.h"
@@ -29,6 +31,9 @@ void mma(float (&c)[4], const uint32_t (&a)[4], const uint32_t (&b)[2]) {
   for (int word = 0; word < 6; ++word) {
     const auto elements = bit_cast<std::array<S, kPerWord>>((word < 4 ? a[word] : b[word - 4]) & kUsedBits);
     for (int k = 0; k < kPerWord; ++k) own[word][k] = widen(elements[k]);
+    // A planted fault: what a float32 has beyond TF32 is lost.
+    static const bool loses_low_parts = std::getenv("EMULATOR_LOSES_LOW_PARTS");
+    if (std::is_same_v<S, float> && loses_low_parts && std::abs(own[word][0]) < 0x1p-10) own[word][0] = 0;
   }
   const Words* lanes = static_cast<const Words*>(exchange(own, sizeof own));
   const int lane = thread_index().x % kWarp;

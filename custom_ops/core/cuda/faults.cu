@@ -65,6 +65,7 @@ void raise_late(Record& record, const Stream& stream) {
 
 Checked::Checked(void (*raise)(const Fault&), const Stream& stream) : stream_(stream) {
   if (!raise) return;
+  refuse_capture(stream, "reports bad input to the host");
   const std::lock_guard<std::mutex> lock(deferred_mutex);
   const bool defers = deferring;
   Record* const record = record_in(defers ? deferred : awaited, stream);

@@ -48,6 +48,13 @@ __device__ inline uint32_t or_lanes(uint32_t bits) {
 #endif
 }
 
+// The same number. The compiler works out again whatever follows from it, and so need not hold that in
+// registers meanwhile.
+__device__ inline uint32_t afresh(uint32_t number) {
+  asm volatile("" : "+r"(number));
+  return number;
+}
+
 __device__ inline int count_ones(uint32_t bits) { return __popc(bits); }
 __device__ inline int lowest_one(uint32_t bits) { return __ffs(bits) - 1; }
 
@@ -99,7 +106,7 @@ __device__ inline float fast_exp2(float x) {
 // One instruction each, where widen and narrow take several.
 __device__ inline float from_half(Float16 x) { return __half2float(__ushort_as_half(x.bits)); }
 __device__ inline Float16 to_half(float x) { return {__half_as_ushort(__float2half_rn(x))}; }
-__device__ inline BFloat16 to_bfloat16(float x) { return {__bfloat16_as_ushort(__float2bfloat16_rn(x))}; }
+__device__ inline BFloat16 to_bfloat16(float x) { return {__nv_bfloat16_raw(__float2bfloat16_rn(x)).x}; }
 
 void check_launch();
 

@@ -67,6 +67,21 @@ bool has_tensor_cores() {
   return architecture >= 80;
 }
 
+std::string describe_card(int device) {
+  cudaDeviceProp card;
+  int driver = 0;
+  check(cudaGetDeviceProperties(&card, device));
+  check(cudaDriverGetVersion(&driver));
+  return std::string(card.name) + ", sm_" + std::to_string(10 * card.major + card.minor) +
+         ", driver for CUDA " + std::to_string(driver / 1000) + "." + std::to_string(driver % 1000 / 10);
+}
+
+bool is_capturing(const Stream& stream) {
+  cudaStreamCaptureStatus status;
+  check(cudaStreamIsCapturing(handle(stream), &status));
+  return status != cudaStreamCaptureStatusNone;
+}
+
 void copy(void* to, const void* from, size_t bytes, const Stream& stream) {
   if (bytes) check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, handle(stream)));
 }

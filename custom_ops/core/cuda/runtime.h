@@ -4,8 +4,10 @@
 #include <atomic>
 #include <functional>
 #include <memory>
+#include <string>
 #include <vector>
 
+#include "core/error.h"
 #include "core/types.h"
 
 namespace paddle_ext {
@@ -28,6 +30,14 @@ void synchronize(const Stream& stream);
 void synchronize_device();
 // Whether `mma` works on the current device, with the code that was built for it.
 bool has_tensor_cores();
+// A card's model and its driver's version. It makes no context.
+std::string describe_card(int device);
+bool is_capturing(const Stream& stream);
+
+// For a step that needs the host, which a CUDA graph would leave out of its replays.
+inline void refuse_capture(const Stream& stream, const char* step) {
+  require(!is_capturing(stream), "a CUDA graph cannot capture this call, which ", step);
+}
 
 // Keeps float32 products off the tensor cores, so that they have the CPU's bits.
 inline std::atomic<bool> float32_by_fma{false};
@@ -70,6 +80,7 @@ class Array {
   Array(int64_t size, const Stream& stream)
       : block_(size ? stream.allocate(size * sizeof(T)) : nullptr), data(static_cast<T*>(block_.get())) {}
   Array(const std::vector<T>& items, const Stream& stream) : Array(items.size(), stream) {
+    if (!items.empty()) refuse_capture(stream, "copies a list from the host");
     copy(data, items.data(), items.size() * sizeof(T), stream);
   }
 
@@ -79,6 +90,7 @@ class Array {
 // Waits for the stream.
 template <class T>
 std::vector<T> download(const T* from, int64_t size, const Stream& stream) {
+  refuse_capture(stream, "waits for a result");
   std::vector<T> items(size);
   copy(items.data(), from, size * sizeof(T), stream);
   synchronize(stream);

@@ -53,33 +53,33 @@ def embedding_bag(table: Tensor, bags: Bags) -> Tensor:
 
 
 def _embedding_bag(table: Tensor, bags: Bags) -> Tensor:
-    if kernels.can_run(table):
+    if kernels.can_run("embedding_bag", table):
         return kernel.embedding_bag(table, bags)
     return twin.collection([table], bags)
 
 
 def collection(tables: list[Tensor], bags: Bags) -> Tensor:
     """Each feature's columns in turn. The tables' gradients are dense."""
-    if kernels.can_run(tables[0]):
+    if kernels.can_run("embedding_bag", tables[0]):
         return kernel.collection(tables, bags)
     return twin.collection(tables, bags)
 
 
 def quantized_embedding_bag(table: Tensor, bags: Bags, bits: int, dim: int) -> Tensor:
-    if kernels.can_run(table):
+    if kernels.can_run("embedding_bag", table):
         return kernel.quantized_embedding_bag(table, bags, bits, dim)
     return twin.quantized_collection([table], bags, bits, [dim])
 
 
 def quantized_collection(tables: list[Tensor], bags: Bags, bits: int, dims: list[int]) -> Tensor:
-    if kernels.can_run(tables[0]):
+    if kernels.can_run("embedding_bag", tables[0]):
         return kernel.quantized_collection(tables, bags, bits, dims)
     return twin.quantized_collection(tables, bags, bits, dims)
 
 
 def look_up_tables(tables: list[Tensor], bags: Bags, for_training: bool) -> tuple[Tensor, TableLookup]:
     """Eager and outside autograd. Returns the output, and what gives its gradients later."""
-    if kernels.can_run(tables[0]):
+    if kernels.can_run("embedding_bag", tables[0]):
         return kernel.look_up_tables(tables, bags, for_training)
     return twin.look_up_tables(tables, bags)
 
@@ -92,7 +92,7 @@ def join_uses(uses: list[Use]) -> list[Use]:
 def as_use(table: Tensor, parts: list[RowGradient], scale: float = 1.0) -> Use:
     """A use whose gradient is the sum of the parts: each listed row is a bag."""
     rows, values = parts[0] if len(parts) == 1 else (paddle.concat(list(side)) for side in zip(*parts))
-    if kernels.can_run(table):
+    if kernels.can_run("embedding_bag", table):
         return Use(kernel.single_rows(table, rows), values, scale)
     return Use(twin.look_up_tables([table], Bags(rows.unsqueeze(1)))[1], values, scale)
 
@@ -111,7 +111,7 @@ def sum_rows(table: Tensor, parts: list[RowGradient], scale: float = 1.0) -> Row
 
 def update_rows(tables: list[Tensor], gradients: list[RowGradient], step: FusedStep) -> None:
     """A fused update from the tables' gradients. All of the tables change, or none does."""
-    if tables[0].place.is_cpu_place() and kernels.can_run(tables[0]):
+    if tables[0].place.is_cpu_place() and kernels.can_run("embedding_bag", tables[0]):
         return kernel.update_rows(tables, gradients, step)
     writers = []  # The kernel for a lookup's gradient updates copies of the rows, each of which is a bag.
     for table, (rows, values), own in zip(tables, gradients, step.tables):

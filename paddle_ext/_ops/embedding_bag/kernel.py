@@ -220,7 +220,7 @@ def look_up_tables(tables: list[Tensor], bags: Bags, for_training: bool) -> tupl
 
 def can_descend(table: Tensor) -> bool:
     is_wide = dtype_of(table) == wide_dtype(table)
-    return is_wide and table.place.is_cpu_place() and table.is_contiguous() and kernels.can_run(table)
+    return is_wide and table.place.is_cpu_place() and table.is_contiguous() and kernels.can_run("embedding_bag", table)
 
 
 def descend(table: Tensor, gradient: RowGradient, learning_rate: float) -> None:

@@ -41,7 +41,7 @@ class Groups(NamedTuple):
 
 
 def group_sites(indices: Tensor, grid: Sequence[int], order: Order = "first", drop_outside: bool = False) -> Groups:
-    if not kernels.can_run(indices):
+    if not kernels.can_run("sparse_tensor", indices):
         return _group_sites_twin(indices, grid, order, drop_outside)
     parts = kernels.call("sparse_group", indices, shape=list(grid), order=order, drop_outside=drop_outside)
     return Groups(*kernels.constants(parts))
@@ -55,7 +55,7 @@ def try_copies_if_ascending(indices: Tensor, grid: Sequence[int]) -> list[Tensor
 
 def group_samples(indices: Tensor, batch: int) -> tuple[Tensor, Tensor]:
     """Members and offsets: sample b holds the rows members[offsets[b]:offsets[b + 1]]."""
-    if not kernels.can_run(indices):
+    if not kernels.can_run("sparse_tensor", indices):
         return _group_samples_twin(indices, batch)
     members, offsets = kernels.constants(kernels.call("sparse_samples", indices, batch=batch))
     return members, offsets

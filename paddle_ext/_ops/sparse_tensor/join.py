@@ -27,7 +27,7 @@ def join(x: Tensor, y: Tensor, groups: Groups | None, how: How) -> Tensor:
         return _join_twin(x, y, groups, how)
     if dtype not in _checks.ALL_FLOATS:
         return as_dtype(_join_twin(as_dtype(x, "int64"), as_dtype(y, "int64"), groups, how), dtype)
-    if not kernels.can_run(x):
+    if not kernels.can_run("sparse_tensor", x):
         return as_dtype(_join_twin(widen(x), widen(y), groups, how), dtype)
     op = "sparse_join" if how in ("add", "concat") else f"sparse_{how}"
     members, offsets = (groups.members, groups.offsets) if groups else (None, None)

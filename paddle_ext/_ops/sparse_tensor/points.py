@@ -31,14 +31,14 @@ from ..grid import column, keys_of, outside_key, with_sentinel
 
 def find_rows(indices: Tensor, grid: Sequence[int], cells: Tensor) -> Tensor:
     """The row of each of `cells`, `[points, axes]`, among distinct sites, or −1."""
-    if not kernels.can_run(indices):
+    if not kernels.can_run("sparse_tensor", indices):
         return _rows_of(indices, grid, with_sentinel(cells.transpose([1, 0])))[:-1]
     return kernels.constants(kernels.call("sparse_find_rows", indices, cells, shape=list(grid)))[0]
 
 
 def corners(indices: Tensor, grid: Sequence[int], places: Tensor) -> tuple[Tensor, Tensor]:
     """`[points, 2^rank]` each: the rows of the cells round each place, or −1, and their multilinear weights."""
-    if not kernels.can_run(indices):
+    if not kernels.can_run("sparse_tensor", indices):
         return _corners_twin(indices, grid, places)
     rows, weights = kernels.constants(kernels.call("sparse_corners", indices, places, shape=list(grid)))
     return rows, weights
@@ -46,7 +46,7 @@ def corners(indices: Tensor, grid: Sequence[int], places: Tensor) -> tuple[Tenso
 
 def group_points(rows: Tensor, indices: Tensor) -> tuple[Tensor, Tensor]:
     """Members and offsets: site s holds the points members[offsets[s]:offsets[s + 1]], other than −1."""
-    if not kernels.can_run(indices):
+    if not kernels.can_run("sparse_tensor", indices):
         return _group_points_twin(rows, indices)
     members, offsets = kernels.constants(kernels.call("sparse_group_points", rows, indices))
     return members, offsets
@@ -54,7 +54,7 @@ def group_points(rows: Tensor, indices: Tensor) -> tuple[Tensor, Tensor]:
 
 def pool(features: Tensor, members: Tensor, offsets: Tensor, mean: bool) -> Tensor:
     """Each group's sum or mean, taken in float64: a float32 sum of far coordinates would lose a voxel's digits."""
-    if not kernels.can_run(features):
+    if not kernels.can_run("sparse_tensor", features):
         return _pool_twin(features, members, offsets, mean)
     return kernels.call("sparse_pool_points", features, members, offsets, mean=mean)[0]
 

@@ -39,8 +39,10 @@ def link_to_values(sparse: Tensor, values: Tensor, align: Callable[[Tensor], Any
 
     Our kernels take a sparse gradient as it is, so values that are `from_kernel` need no op in between.
     """
-    if not (CUSTOM_OPS_TAKE_SPARSE and kernels.can_run(values)):
+    if not (CUSTOM_OPS_TAKE_SPARSE and kernels.can_run("sparse_tensor", values)):
         return _link_twin(sparse, values, align)
+    # Another op that failed its self-test is a twin, and takes no sparse gradient.
+    from_kernel = from_kernel and kernels.can_run("batch_norm", values) and kernels.can_run("sparse_conv", values)
     out = as_subclass(type(sparse), values if from_kernel else kernels.call("sparse_pack", values)[0])
     replace_contents(out, sparse)
     add_hook(out, align)
@@ -48,7 +50,7 @@ def link_to_values(sparse: Tensor, values: Tensor, align: Callable[[Tensor], Any
 
 
 def relu(x: Tensor) -> Tensor:
-    if not kernels.can_run(x):
+    if not kernels.can_run("sparse_tensor", x):
         wide = widen(x)
         return as_dtype(keep(~(wide <= 0), wide), dtype_of(x))
     return kernels.call("sparse_relu", x)[0]
@@ -56,7 +58,7 @@ def relu(x: Tensor) -> Tensor:
 
 def prune(values: Tensor, indices: Tensor, kept: Tensor) -> tuple[Tensor, Tensor]:
     """The rows of a matrix where `kept` holds, and their sites."""
-    if not kernels.can_run(values):
+    if not kernels.can_run("sparse_tensor", values):
         return _prune_twin(values, indices, kept)
     out, *lists = kernels.call("sparse_prune", values, indices, kept)
     return out, kernels.constants(lists)[0]
@@ -64,7 +66,7 @@ def prune(values: Tensor, indices: Tensor, kept: Tensor) -> tuple[Tensor, Tensor
 
 def to_dense(values: Tensor, indices: Tensor, grid: Sequence[int], channels_first: bool) -> Tensor:
     """`values` is a matrix, on distinct sites. Its columns become the last axis, or the second."""
-    if not kernels.can_run(values):
+    if not kernels.can_run("sparse_tensor", values):
         return _to_dense_twin(values, indices, grid, channels_first)
     return kernels.call("sparse_to_dense", values, indices, shape=list(grid), channels_first=channels_first)[0]
 

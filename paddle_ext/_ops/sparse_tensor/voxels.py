@@ -23,7 +23,7 @@ def _attributes(sample: int, voxel_size: Sequence[float], point_range: Sequence[
 
 def cells(points: Tensor, sample: int, voxel_size: Sequence[float], point_range: Sequence[float]) -> Tensor:
     """[4, points]: the sample, then z, y, x. A point that is out of range has a negative coordinate."""
-    if not kernels.can_run(points):
+    if not kernels.can_run("sparse_tensor", points):
         return _cells_twin(points, sample, voxel_size, point_range)
     attributes = _attributes(sample, voxel_size, point_range)
     return kernels.constants(kernels.call("sparse_cells", points.detach(), **attributes))[0]
@@ -31,7 +31,7 @@ def cells(points: Tensor, sample: int, voxel_size: Sequence[float], point_range:
 
 def hard_cells(points: Tensor, voxel_size: Sequence[float], point_range: Sequence[float]) -> Tensor:
     """As `cells`, but with every step rounded to the points' dtype, and with no upper bound."""
-    if not kernels.can_run(points):
+    if not kernels.can_run("sparse_tensor", points):
         return _hard_cells_twin(points, voxel_size, point_range)
     attributes = _attributes(0, voxel_size, point_range)
     return kernels.constants(kernels.call("sparse_hard_cells", points.detach(), **attributes))[0]
@@ -39,7 +39,7 @@ def hard_cells(points: Tensor, voxel_size: Sequence[float], point_range: Sequenc
 
 def fill_voxels(points: Tensor, groups: Groups, max_points: int, max_voxels: int) -> tuple[Tensor, Tensor, Tensor]:
     """The first groups' first points, padded with zeros; the groups' z, y, x; and how many points each keeps."""
-    if not kernels.can_run(points):
+    if not kernels.can_run("sparse_tensor", points):
         return _fill_voxels_twin(points, groups, max_points, max_voxels)
     inputs = (points, groups.sites, groups.members, groups.offsets)
     voxels, *lists = kernels.call("sparse_fill_voxels", *inputs, max_points=max_points, max_voxels=max_voxels)

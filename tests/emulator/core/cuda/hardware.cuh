@@ -7,7 +7,7 @@
 #include "core/cuda/runtime.h"
 #include "emulator.h"
 
-#define __global__
+#define __global__ __attribute__((abi_tag("kernel")))  // So that the kernels can be listed.
 #define __device__
 #define __launch_bounds__(...)
 #define threadIdx (emulator::thread_index())
@@ -55,6 +55,8 @@ inline uint64_t compare_and_swap(uint64_t* target, uint64_t expected, uint64_t v
   return held;
 }
 
+inline uint32_t afresh(uint32_t number) { return number; }
+
 inline float fast_exp2(float x) { return x < -126 ? 0 : std::exp2(x); }
 
 inline float from_half(Float16 x) { return widen(x); }
@@ -72,6 +74,7 @@ void start(void (*kernel)(Parameters...), unsigned blocks, unsigned threads, voi
     const Call& given = *static_cast<const Call*>(erased);
     std::apply(given.kernel, given.arguments);
   };
+  if (!emulator::may_launch(reinterpret_cast<const void*>(kernel))) return;
   emulator::run({blocks, threads, make, &call, sizeof call});
 }
 
