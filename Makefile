@@ -58,6 +58,7 @@ example-data: .venv/library
 	$(call apt_install,wordnet-base asterisk-core-sounds-en asterisk-core-sounds-en-wav)
 
 package-check: .venv/dev
+	$(call apt_install,g++-11 debian-archive-keyring)
 	$(BIN)/python tests/package_check.py
 
 portability:

@@ -1,5 +1,5 @@
 """`make package-check`: installs the package in every way, beside every supported Paddle, trains a step of each op, and
-runs a loop of varying shapes.
+runs a loop of varying shapes. It also compiles the CUDA kernels with old and new toolkits.
 
 Arguments choose checks by name. Environments go in a temporary folder, or in PACKAGE_CHECK_DIR to keep them.
 """
@@ -11,8 +11,11 @@ import tempfile
 import zipfile
 from pathlib import Path
 
+import old_toolkits
+
 ROOT = Path(__file__).resolve().parent.parent
 OLDER = ("2.6.2", "3.0.0", "3.2.2")
+TOOLKITS = ("11.8", "12.0", "newest")
 
 
 def run(*command, cwd, **environment):
@@ -126,9 +129,12 @@ class Checks:
 def main():
     with tempfile.TemporaryDirectory() as temporary:
         checks = Checks(Path(os.environ.get("PACKAGE_CHECK_DIR", temporary)))
-        for name in sys.argv[1:] or ("wheel", *OLDER, "git", "editable", "gpu"):
+        for name in sys.argv[1:] or ("wheel", *OLDER, "git", "editable", "gpu", *(f"nvcc-{each}" for each in TOOLKITS)):
             print(f"{name}: ", end="", flush=True)
-            checks.older(name) if name in OLDER else getattr(checks, name)()
+            if name.startswith("nvcc-"):
+                old_toolkits.compile_with(name.removeprefix("nvcc-"), checks.directory)
+            else:
+                checks.older(name) if name in OLDER else getattr(checks, name)()
             print("ok", flush=True)
 
 

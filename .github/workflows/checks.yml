@@ -38,6 +38,9 @@ jobs:
         run: |
           make .venv/paddle
           .venv/bin/pip install "$(grep -o 'torch==[0-9.]*' pyproject.toml)" --index-url https://download.pytorch.org/whl/cpu
+      - name: Install micromamba, which fetches an older nvcc
+        if: matrix.target == 'package-check'
+        uses: mamba-org/setup-micromamba@v2
       - name: Leave the thread sanitizer the address space that it needs
         if: matrix.target == 'sanitize'
         run: sudo sysctl vm.mmap_rnd_bits=28

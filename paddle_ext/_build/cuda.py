@@ -118,13 +118,18 @@ def _check_fit(known: list[int], cards: list[int]) -> None:
         raise BuildError(f"the card is sm_{max(cards)}, and nvcc {named} starts at sm_{known[0]}: use an older nvcc")
 
 
+def known_architectures() -> list[int]:
+    """Those that both nvcc and the kernels have."""
+    listed = {int(number) for number in re.findall(r"sm_(\d+)", execute([_nvcc(), "--list-gpu-code"]))}
+    if not (known := sorted(each for each in listed if each >= _OLDEST)):
+        raise BuildError(f"{_nvcc()} lists no architecture from sm_{_OLDEST} on: install nvcc 11.8 or later")
+    return known
+
+
 def architectures(paddles: Sequence[int] = ()) -> list[int]:
     """Those of PADDLE_CUDA_ARCH_LIST; or else of the cards present; or else all that nvcc and Paddle both have."""
     listed = _parse(os.environ.get("PADDLE_CUDA_ARCH_LIST", ""))
-    known = sorted({int(number) for number in re.findall(r"sm_(\d+)", execute([_nvcc(), "--list-gpu-code"]))})
-    known = [architecture for architecture in known if architecture >= _OLDEST]
-    if not known:
-        raise BuildError(f"{_nvcc()} lists no architecture from sm_{_OLDEST} on: install nvcc 11.8 or later")
+    known = known_architectures()
     if unknown := [each for each in listed if each not in known]:
         raise BuildError(
             f"PADDLE_CUDA_ARCH_LIST has sm_{unknown[0]}, and this nvcc knows sm_{known[0]} to sm_{known[-1]}: "
