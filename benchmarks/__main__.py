@@ -2,7 +2,8 @@
 
     python benchmarks [NAME_PREFIX ...] [--docs]
 
-The prefix `scaling` chooses the checks of growth, memory and the machine's ceiling, and `serving` the exports.
+The prefix `scaling` chooses the checks of growth, memory and the machine's ceiling, `serving` the exports, and
+`sharding` the tables on several ranks.
 """
 
 from __future__ import annotations
@@ -25,6 +26,7 @@ import numpy as np
 import row_conv
 import scaling
 import serving
+import sharding
 import sparse_conv
 from case import Case, Step, median_seconds
 
@@ -156,7 +158,7 @@ def main() -> None:
     if options.docs and len(results) == len(CASES):
         publish("cases", lines)
         chart(results)
-    for section, checks in (("scaling", scaling.CHECKS), ("serving", serving.CHECKS)):
+    for section, checks in (("scaling", scaling.CHECKS), ("serving", serving.CHECKS), ("sharding", sharding.CHECKS)):
         if section.startswith(tuple(options.prefixes)):
             lines = scaling.report(checks)
             if options.docs:

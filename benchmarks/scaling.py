@@ -20,9 +20,9 @@ import sparse_conv
 from case import Framework, Step, median_seconds, noise
 
 
-def _status(field: str) -> float:
+def status(field: str) -> float:
     """In MB."""
-    return int(Path("/proc/self/status").read_text().split(f"{field}:")[1].split()[0]) / 1e3
+    return int(Path("/proc/self/status").read_text().split(f"{field}:")[1].split()[0]) * 1024 / 1e6
 
 
 def time_and_memory(step: Step) -> tuple[float, float]:
@@ -33,9 +33,9 @@ def time_and_memory(step: Step) -> tuple[float, float]:
     seconds = median_seconds(step, 1)
     paddle_ext.empty_cache()
     Path("/proc/self/clear_refs").write_text("5")
-    before = _status("VmRSS")
+    before = status("VmRSS")
     step()
-    return seconds, _status("VmHWM") - before
+    return seconds, status("VmHWM") - before
 
 
 def growth(title: str, build: Callable[[int], Step]) -> Iterator[str]:
@@ -68,9 +68,9 @@ def _points(spec: sparse_conv.Spec, factor: int) -> Step:
 def linear_loss(fused: bool) -> Iterator[str]:
     step = kl_div.linear_step(fused)
     Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
-    before, seconds = _status("VmRSS"), median_seconds(step, 0.1)
+    before, seconds = status("VmRSS"), median_seconds(step, 0.1)
     title = "`linear_distillation_loss` of 4,096 × 256 by 128,000 classes" if fused else "The same, unfused"
-    yield f"{title} | {seconds:.3g} s; {_status('VmHWM') - before:.0f} MB, of which 131 are the weight's gradient"
+    yield f"{title} | {seconds:.3g} s; {status('VmHWM') - before:.0f} MB, of which 131 are the weight's gradient"
 
 
 def grid_volume() -> Iterator[str]:
@@ -184,7 +184,7 @@ def flat_memory() -> Iterator[str]:
         optimizer.step()
         optimizer.clear_grad()
         if step in (1000, 5000, 10_000):
-            resident.append(f"{_status('VmRSS'):.0f}")
+            resident.append(f"{status('VmRSS'):.0f}")
     yield f"Resident memory after 1,000, 5,000 and 10,000 steps of changing shapes | {', '.join(resident)} MB"
 
 

@@ -1,7 +1,6 @@
 """Run by test_distributed.py on several gloo ranks. Each check compares with one process on the joined batch."""
 
 import copy
-import itertools
 import sys
 
 import numpy as np
@@ -9,9 +8,8 @@ import paddle
 import paddle.distributed as dist
 import programs
 import pytest
-from helpers import array, close, cloud, coo, scaler_on_any_device, tensor
+from helpers import array, close, cloud, coo, tensor
 from paddle.distributed.fleet.utils.hybrid_parallel_util import fused_allreduce_gradients
-from paddle.nn.utils import clip_grad_norm_
 
 from paddle_ext import nn, sparse
 from paddle_ext._parallel import exchange
@@ -98,53 +96,6 @@ def sync_batch_norm():
             close(*((ours, theirs) if ours.stop_gradient else (ours.grad, theirs.grad)), 1e-4)
 
 
-def sharding():
-    rank = dist.get_rank()
-    shared = {
-        "features": [2, 1, 0, 1, 2],
-        "mode": ["sum", "mean", "sqrtn", "sum", "mean"],
-        "padding_idx": [1, 2, None, 0],
-    }
-    for shapes, options in (
-        (SHAPES, {"optimizer": "rowwise_adagrad", "mode": "mean"}),
-        (SHAPES, {"optimizer": "adam", "weight_decay": 0.1, **shared}),
-        (SHAPES, shared),
-        (SHAPES[:2], {"optimizer": "sgd", "features": [0, 0]}),
-        (SHAPES[:1], {"optimizer": "adagrad"}),
-    ):
-        paddle.seed(0)
-        single, layer = (nn.EmbeddingBagCollection(shapes, **options, shard=shard) for shard in (False, True))
-        features = len(options.get("features", shapes))
-        assert layer.set_state_dict(single.state_dict())[0] == []
-        held = exchange.all_gather(tensor([weight is not None for weight in layer.weights], "int64"))
-        assert held.sum(0).tolist() == [1] * len(shapes)
-        parallel = paddle.DataParallel(layer)
-        for seed in range(3):
-            batches = bags(seed, features, empty=seed == 1)
-            own = [tensor(a, grad=a.dtype.kind == "f") for a in batches[rank]]
-            out = parallel(*own)
-            out.square().sum().backward()
-            joined, places = join(batches, features)
-            expected = single(*joined)
-            (expected.square().sum() / len(batches)).backward()
-            first = sum(range(3, 3 + rank))
-            close(out, expected[first : first + 3 + rank])
-            close(own[2].grad, array(joined[2].grad)[places == rank] * len(batches))
-            compare(layer, single)
-            for ours, theirs in zip(layer.weights, single.weights):
-                if ours is not None and theirs.grad is not None:
-                    close(ours.grad, theirs.grad)
-        none = tensor(np.zeros(0, "int64")), tensor([0])
-        out = layer(*(map(tensor, bags(0, features)[0][:2]) if rank == 0 else none))
-        (0 * out).sum().backward()
-        layer.set_state_dict(single.state_dict())
-        assert out.shape[0] == (3 if rank == 0 else 0)
-        ids, offsets, _ = bags(0, features)[rank]
-        with pytest.raises(IndexError if rank == 1 else ValueError, match=r"the id 99|rank 1"):
-            layer(tensor(ids * 0 + 99 * (rank == 1)), tensor(offsets))
-        compare(layer, single)
-
-
 class Either(paddle.nn.Layer):
     """Calls the tables that it is told to, in that order."""
 
@@ -177,60 +128,6 @@ def tables_used_differently():
 def random_programs():
     for seed in range(len(programs.OPTIMIZERS)):
         programs.check(seed, dist.get_rank(), dist.get_world_size())
-
-
-class Headed(paddle.nn.Layer):
-    def __init__(self, shapes, shard, fused=None):
-        super().__init__()
-        self.tables = nn.EmbeddingBagCollection(shapes, shard=shard, optimizer=fused, learning_rate=0.5)
-        self.head = paddle.nn.Linear(sum(dim for _, dim in shapes), 2)
-
-    def forward(self, ids, offsets, weights):
-        return self.head(self.tables(ids, offsets, weights))
-
-
-def sharded_clipping():
-    for shapes, by_function, fused in itertools.product((SHAPES, SHAPES[:1]), (False, True), (None, "sgd")):
-        paddle.seed(0)
-        single, model = Headed(shapes, False), Headed(shapes, True, fused)
-        model.set_state_dict(single.state_dict())
-        parallel = paddle.DataParallel(model)
-        clip = None if by_function else paddle.nn.ClipGradByGlobalNorm(0.3)
-        optimizers = [paddle.optimizer.SGD(0.5, each.parameters(), grad_clip=clip) for each in (model, single)]
-        for seed in range(5):
-            batches = bags(seed, len(shapes), empty=seed == 1)
-            squares(parallel, batches[dist.get_rank()]).backward()
-            (sum(squares(single, batch) for batch in batches) / len(batches)).backward()
-            if by_function:
-                close(*(clip_grad_norm_(each.parameters(), 0.3) for each in (model, single)))
-            for optimizer in optimizers:
-                optimizer.step()
-                optimizer.clear_grad()
-        compare(model, single)
-        assert not np.ptp(array(exchange.all_gather(model.head.weight.detach())), axis=0).any()
-
-
-def sharded_scaling():
-    """One rank's overflow skips the step on all, whoever holds the tables."""
-    for shapes, held in itertools.product((SHAPES, SHAPES[:1]), (False, True)):
-        paddle.seed(0)
-        single, model = Headed(shapes, False), Headed(shapes, True, "sgd")
-        model.set_state_dict(single.state_dict())
-        parallel, scaler = paddle.DataParallel(model), scaler_on_any_device(32.0)
-        ours = paddle.optimizer.SGD(0.5, (model if held else model.head).parameters())
-        theirs = paddle.optimizer.SGD(0.5, single.parameters())
-        for seed, overflows in enumerate([False, True, False]):
-            batches = bags(seed, len(shapes))
-            out = model.tables(*map(tensor, batches[dist.get_rank()]))
-            extra = out.sum() * (np.inf if overflows and dist.get_rank() == 1 else 0)
-            scaler.scale(squares(parallel, batches[dist.get_rank()]) / 50 + extra).backward()
-            scaler.step(ours)
-            ours.clear_grad()
-            if not overflows:
-                (sum(squares(single, batch) for batch in batches) / len(batches) / 50).backward()
-                theirs.step()
-                theirs.clear_grad()
-        compare(model, single)
 
 
 def no_sync():
@@ -266,45 +163,19 @@ def a_plain_parameter_in_a_model_that_is_older_than_the_wrappers():
     close(model.table.grad[:, 0], [(row < ranks) / ranks for row in range(3)])
 
 
-def sharded_seeds_and_order():
-    paddle.seed(0)
-    ranks = dist.get_world_size()
-    layers = [nn.EmbeddingBagCollection([(7, 2)] * ranks, shard=True) for _ in range(2)]
-    (own,) = layers[0].parameters()
-    assert len(np.unique(array(exchange.all_gather(own.detach())))) == 14 * ranks
-    assert not np.ptp(array(exchange.all_gather(paddle.rand([3]))), axis=0).any()
-    with pytest.raises(ValueError, match="in one order"):
-        layers[dist.get_rank() % 2](*map(tensor, bags(0, ranks)[dist.get_rank()]))
+CHECKS = [
+    a_plain_parameter_in_a_model_that_is_older_than_the_wrappers,
+    data_parallel,
+    no_sync,
+    tables_used_differently,
+    random_programs,
+    sync_batch_norm,
+]
 
 
-def join(batches, tables):
-    """The joined batch, and the rank that each id came from."""
-    ids, lengths, weights, ranks = [], [], [], []
-    for table in range(tables):
-        for rank, (own_ids, offsets, own_weights) in enumerate(batches):
-            size = (len(offsets) - 1) // tables
-            own = offsets[table * size : (table + 1) * size + 1]
-            ids += own_ids[own[0] : own[-1]].tolist()
-            weights += own_weights[own[0] : own[-1]].tolist()
-            lengths += np.diff(own).tolist()
-            ranks += [rank] * (own[-1] - own[0])
-    return (tensor(ids), tensor(np.cumsum([0, *lengths])), tensor(weights, grad=True)), np.array(ranks)
-
-
-def main():
+def run(checks):
     dist.init_parallel_env()
-    for check in (
-        a_plain_parameter_in_a_model_that_is_older_than_the_wrappers,
-        data_parallel,
-        no_sync,
-        tables_used_differently,
-        random_programs,
-        sync_batch_norm,
-        sharding,
-        sharded_clipping,
-        sharded_scaling,
-        sharded_seeds_and_order,
-    ):
+    for check in checks:
         paddle.seed(dist.get_rank())
         check()
         sys.stdout.write(f"{check.__name__} passed\n")
@@ -313,4 +184,4 @@ def main():
 
 
 if __name__ == "__main__":
-    dist.spawn(main, nprocs=int(sys.argv[1]), backend="gloo")
+    dist.spawn(run, (CHECKS,), nprocs=int(sys.argv[1]), backend="gloo")

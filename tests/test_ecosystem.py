@@ -12,6 +12,7 @@ from paddle.jit.sot.utils import strict_mode_guard
 from paddle_ext import nn, sparse
 
 CHECKS = 4 * 3  # Of each output: at four sizes, by three routes.
+RELEASES = sorted(path.parent for path in (ROOT / "tests" / "stored").glob("*/schemas.json"))
 OUTPUTS = {"0.1.0": 11, "0.2.0": 21, "today": 24}
 
 
@@ -21,7 +22,7 @@ def test_exports_run_in_a_fresh_process(tmp_path):
     assert int(printed.split()[-1]) == OUTPUTS["today"] * CHECKS
 
 
-@pytest.mark.parametrize("release", sorted((ROOT / "tests" / "stored").iterdir()), ids=lambda path: path.name)
+@pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.name)
 def test_files_stored_by_each_release_still_open(release):
     assert models.verify(release) == OUTPUTS[release.name] * CHECKS
 

@@ -23,7 +23,7 @@ PUBLIC_MODULES = {
 }
 
 
-RELEASES = sorted((ROOT / "tests" / "stored").iterdir())
+RELEASES = sorted(path.parent for path in (ROOT / "tests" / "stored").glob("*/schemas.json"))
 STORED_OPS = {
     name
     for model in (ROOT / "tests" / "stored").rglob("*.json")

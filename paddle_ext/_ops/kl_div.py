@@ -81,7 +81,7 @@ def _constant_label_twin(input: Tensor, label: Tensor, reduction: str, log_targe
         p = p + target.isfinite().astype(p.dtype) * float(np.finfo("float32").tiny)  # An underflow is not a 0.
     if reduction == "none":
         return as_dtype(stock.kldiv_loss(log_q, p, "none"), dtype_of(input))
-    if reduction == "batchmean" and input.ndim and not is_eager(input):  # CINN fails on the kernel's own division.
+    if reduction == "batchmean" and -1 in input.shape:  # CINN fails where the kernel divides by an unknown size.
         return stock.kldiv_loss(log_q, p, "sum") / scalar(size(input), log_q.dtype)
     return stock.kldiv_loss(log_q, p, reduction if input.ndim else "sum")
 

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import copy
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
 import paddle
 from paddle import Tensor
+from paddle.base.initializer import _global_weight_initializer
 from paddle.nn import Layer
 from paddle.nn.layer.norm import _BatchNormBase
 from paddle.sparse.nn.layer.norm import BatchNorm, SyncBatchNorm
@@ -62,6 +65,17 @@ def parameter_dtype(layer: Layer) -> str:
 def to_param_attr(given: Any) -> Any:
     """A ParamAttr or False, from whatever a `weight_attr` may be."""
     return paddle.ParamAttr._to_attr(given)
+
+
+def initializer_for_rows(given: Any, shape: tuple[int, int], rows: range) -> Any:
+    """One that gives some rows of a table what `given`, or else Paddle's default, would give them in the whole."""
+    initializer = copy.copy(given or _global_weight_initializer() or paddle.nn.initializer.XavierUniform())
+    for name, size in zip(("_fan_in", "_fan_out"), shape):
+        if getattr(initializer, name, size) is None:
+            setattr(initializer, name, size)
+    if isinstance(values := getattr(initializer, "_value", None), np.ndarray) and values.size == math.prod(shape):
+        initializer._value = np.ascontiguousarray(values.reshape(shape)[rows.start :: rows.step])
+    return initializer if rows else paddle.nn.initializer.Constant()
 
 
 def step_settings(parameter: Tensor) -> tuple[float, float, float]:

@@ -262,8 +262,9 @@ class GatheredRows:
         self._copies.append((whole, part, by_row))
         return part
 
-    def writers(self) -> list[Callable[[], Any]]:
+    def writers(self, with_rows: bool = True) -> list[Callable[[], Any]]:
         return [
             row_writer(whole, self._rows, part) if by_row else contents_writer(whole, part)
             for whole, part, by_row in self._copies
+            if with_rows or not by_row
         ]

@@ -172,6 +172,13 @@ def rows_of(matrix: Tensor, begin: int, end: int) -> Tensor:
     return sharing(matrix.get_tensor()._slice(begin, end))
 
 
+def viewed_as(value: Tensor, shape: list[int]) -> Tensor:
+    """As `stretch`, for all of a contiguous tensor."""
+    view = sharing(value.get_tensor())
+    view.get_tensor()._set_dims(shape)
+    return view
+
+
 def declare_write(value: Tensor) -> None:
     """Makes autograd refuse a gradient that depends on what the tensor held before."""
     value._bump_inplace_version()

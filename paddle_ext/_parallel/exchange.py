@@ -1,7 +1,8 @@
-"""Moving tensors of differing sizes between ranks, with only what gloo has: it lacks alltoall."""
+"""Moving tensors of differing sizes between ranks."""
 
 from __future__ import annotations
 
+import json
 from collections.abc import Sequence
 from typing import Any
 
@@ -52,6 +53,14 @@ def broadcast(value: Tensor, group: Any) -> None:
             own.copy_(moved_to(part, own.place), True)
 
 
+def all_gather_objects(value: Any) -> list[Any]:
+    """Every rank's value, as JSON holds it."""
+    own = np.frombuffer(json.dumps(value).encode(), np.uint8)
+    sizes = all_gather(paddle.to_tensor([own.size], "int64")).flatten().tolist()
+    padded = all_gather(paddle.to_tensor(np.pad(own, (0, max(sizes) - own.size)).astype(np.int32))).numpy()
+    return [json.loads(row[:size].astype(np.uint8).tobytes()) for row, size in zip(padded, sizes)]
+
+
 def holds_on_every_rank(condition: bool) -> bool:
     return bool(all_gather(paddle.to_tensor([int(condition)], "int64")).min())
 
@@ -61,24 +70,42 @@ def exchange(outgoing: Sequence[Tensor], subject: int) -> list[Tensor]:
 
     Raises on every rank unless all give the same `subject`.
     """
-    me, dtype = rank(), outgoing[0].dtype
+    me = rank()
     told = all_gather(paddle.to_tensor([subject, *(part.shape[0] for part in outgoing)], "int64")).numpy()
     subjects, sizes = told[:, 0], told[:, 1:]
     if (subjects != subject).any():
         raise ArgumentValueError(
-            "with shard=True, every rank must use its collections, and their outputs, in one order"
+            "with sharded tables, every rank must use its collections, and their outputs, in one order"
         )
     np.fill_diagonal(sizes, 0)
+    outgoing = list(map(_sendable, outgoing))
+    received = (_by_scatters if dist.get_backend().lower() == "gloo" else _by_alltoall)(outgoing, sizes)
+    return [outgoing[me] if source == me else part for source, part in enumerate(received)]
+
+
+def _by_alltoall(outgoing: Sequence[Tensor], sizes: np.ndarray) -> list[Tensor]:
+    """sizes[source, target]. Each piece is sent one longer, since not every backend takes an empty one."""
+    me, spare = rank(), paddle.zeros([1], outgoing[0].dtype)
+    sent = paddle.concat([piece for part, size in zip(outgoing, sizes[me]) for piece in (part, spare)[not size :]])
+    ends = (sizes[:, me] + 1).cumsum().tolist()
+    received = paddle.empty([ends[-1]], spare.dtype)
+    dist.alltoall_single(received, sent, (sizes[me] + 1).tolist(), (sizes[:, me] + 1).tolist())
+    return [received[end - 1 - size : end - 1] for end, size in zip(ends, sizes[:, me].tolist())]
+
+
+def _by_scatters(outgoing: Sequence[Tensor], sizes: np.ndarray) -> list[Tensor]:
+    """For gloo, which lacks alltoall. A rank's pieces are padded to its largest."""
+    me, dtype = rank(), outgoing[0].dtype
     incoming = []
     # Paddle's gloo matches calls by their number, so every rank must make the same ones: send and recv will not do.
     for source, row in enumerate(sizes.tolist()):
         received = paddle.zeros([max(row)], dtype)
         if max(row):
             pieces = (
-                [paddle.concat([_sendable(part)[:size], received[size:]]) for part, size in zip(outgoing, row)]
+                [paddle.concat([part[:size], received[size:]]) for part, size in zip(outgoing, row)]
                 if source == me
                 else None
             )
             dist.scatter(received, pieces, source)
-        incoming.append(outgoing[me] if source == me else received[: row[me]])
+        incoming.append(received[: row[me]])
     return incoming

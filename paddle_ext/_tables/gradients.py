@@ -35,7 +35,9 @@ def as_dense(table: Tensor, gradient: RowGradient | None, onto: Tensor | None = 
     dense = moved_to(paddle.zeros_like(table), table.place) if onto is None else onto.contiguous()
     if gradient:
         rows, values = gradient
-        set_rows(dense, rows, values if onto is None else widen(take_rows(dense, rows)) + widen(values))
+        set_rows(
+            dense, rows, values if onto is None or not len(rows) else widen(take_rows(dense, rows)) + widen(values)
+        )
         if state_of(table).fused():
             state_of(table).touched.append(rows)
     return dense
@@ -48,7 +50,9 @@ def as_rows(table: Tensor, dense: Tensor | None) -> RowGradient | None:
     values = widen(dense).numpy()
     rows = np.unique(np.concatenate([np.flatnonzero(values.any(1)), *(r.numpy() for r in state_of(table).touched)]))
     listed = paddle.to_tensor(rows, "int64", paddle.CPUPlace())
-    return RowGradient(listed, as_dtype(take_rows(dense, listed), dtype_of(table))) if rows.size else None
+    if not rows.size:
+        return op.no_rows(table) if state_of(table).touched else None
+    return RowGradient(listed, as_dtype(take_rows(dense, listed), dtype_of(table)))
 
 
 def is_row_sparse(table: Tensor) -> bool:

@@ -28,7 +28,7 @@ class Pass(Protocol):
 
     def forward(self) -> Tensor: ...
 
-    def backward(self, out_grad: Tensor, scale: float, for_weights: bool) -> tuple[Use | None, Tensor | None]:
+    def backward(self, out_grad: Tensor, scale: float, for_weights: bool) -> tuple[list[Use], Tensor | None]:
         """What gives the tables' gradients times `scale`, and the per-sample weights' gradient."""
 
 
@@ -45,10 +45,10 @@ class Lookup:
         self.check_unchanged = versions.guard(self.tables, self.bags)
         return out
 
-    def backward(self, out_grad: Tensor, scale: float, for_weights: bool) -> tuple[Use | None, Tensor | None]:
+    def backward(self, out_grad: Tensor, scale: float, for_weights: bool) -> tuple[list[Use], Tensor | None]:
         self.check_unchanged()
-        use = Use(self.saved, out_grad, scale) if self.trains else None
-        return use, self.saved.weights_gradient(out_grad) if for_weights else None
+        uses = [Use(self.saved, out_grad, scale)] if self.trains else []
+        return uses, self.saved.weights_gradient(out_grad) if for_weights else None
 
 
 @functools.cache
@@ -94,8 +94,8 @@ class _Link:
         if not current.keeps_graph:
             self.lookup = None
         with paddle.no_grad():
-            use, self.handed_on[None] = lookup.backward(out_grad, 1.0, self.for_weights)
-            self._record(current, [use] if use else [])
+            uses, self.handed_on[None] = lookup.backward(out_grad, 1.0, self.for_weights)
+            self._record(current, uses)
         return _zero(dtype_of(out_grad))
 
     def _record(self, current: BackwardPass, uses: list[Use]) -> None:

@@ -12,11 +12,13 @@ from paddle import Tensor
 
 from .._ops.embedding_bag import RowGradient, can_descend, descend
 from .._paddle.amp import without_auto_cast
-from .._paddle.optimizers import break_cycle, parameters_of, step_gathered_rows
+from .._paddle.optimizers import break_cycle, lamb_direction, parameters_of, step_gathered_rows, stepped_weight
+from .._paddle.stock import widen
+from .._paddle.tensors import as_dtype, copy_of, dtype_of, overwrite
 from .._tables import fused, gradients
 from .._tables.parameter import Table, reader
 from .._tables.state import lock, state_of
-from . import clipping
+from . import clipping, naming
 
 _Stock = Callable[..., Any]
 _Update = Callable[[], Any]
@@ -110,11 +112,16 @@ def _prepare(optimizer: Any, group: dict[str, Any], clip: Any, pairs: _Pairs) ->
         rows = rows and rows._replace(values=g)
         if isinstance(p, Table) and (own := state_of(p).fused()):
             clipped.setdefault(own, []).append((p, rows or gradients.as_rows(p, g)))
+        elif clipping.is_split(p) and not p.shape[0]:  # The table has fewer rows than there are ranks.
+            continue
         elif rows and not moves_every_row:
             theirs.append((p, None))  # Paddle then makes the table's state, and does not step it.
             updates.append(functools.partial(_step_rows, optimizer, group, p, rows))
         else:
             theirs.append((p, gradients.as_dense(p, rows) if rows else g))
+    if isinstance(optimizer, paddle.optimizer.Lamb):
+        split = [p for p, _ in pairs if clipping.is_split(p) and not state_of(p).fused()]
+        updates += [functools.partial(_redo_lamb, optimizer, p, copy_of(stepped_weight(optimizer, p))) for p in split]
     return theirs, updates + [functools.partial(own.use_up, *zip(*given)) for own, given in clipped.items()]
 
 
@@ -141,8 +148,25 @@ def apply_optimize(
     return result
 
 
+@paddle.no_grad()
+def _redo_lamb(optimizer: Any, table: Tensor, before: Tensor) -> None:
+    """Lamb scales its step by two norms, and Paddle took those of this rank's rows."""
+    direction = lamb_direction(optimizer, table, before)
+    if direction is not None:
+        weight_norm, step_norm = clipping.whole_norms([before, direction])
+        rate = optimizer._create_param_lr((table, None)).item() * (
+            weight_norm / step_norm if weight_norm and step_norm else 1
+        )
+        for target in (stepped_weight(optimizer, table), table) if table.shape[0] else ():
+            overwrite(target, as_dtype(widen(before) - rate * direction, dtype_of(target)))
+
+
+def set_state_dict(stock: _Stock, self: Any, state_dict: dict[str, Any]) -> Any:
+    return stock(self, naming.with_present_names(state_dict, parameters_of(self)))
+
+
 def _step_rows(optimizer: Any, group: dict[str, Any], table: Tensor, gradient: RowGradient) -> None:
-    if isinstance(optimizer, paddle.optimizer.SGD) and can_descend(table):
+    if isinstance(optimizer, paddle.optimizer.SGD) and can_descend(table) and len(gradient.rows):
         descend(table, gradient, optimizer._create_param_lr((table, None)).item())
     else:
         step_gathered_rows(optimizer, group, table, *gradient)

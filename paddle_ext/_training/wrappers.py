@@ -28,6 +28,7 @@ _WRAPPERS: dict[str, Callable[..., Any]] = {
     "optimizer.AdamW.step": optimizers.step,
     "optimizer.Optimizer.minimize": optimizers.minimize,
     "optimizer.Optimizer._apply_optimize": optimizers.apply_optimize,
+    "optimizer.Optimizer.set_state_dict": optimizers.set_state_dict,
     "nn.clip.ClipGradBase.__call__": clipping.call,
     "amp.AmpScaler.scale": scaling.scale,
     "amp.AmpScaler._unscale": scaling.unscale,

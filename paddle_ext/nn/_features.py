@@ -10,6 +10,8 @@ from paddle import Tensor
 from .. import _checks
 from .._errors import ArgumentTypeError, ArgumentValueError
 from .._ops.embedding_bag import MODES, Bags, Layout
+from .._paddle.serving import rearranged
+from .._paddle.stock import positions, size
 from ._embedding_bag import MAX_ROWS, checked_bags, checked_padding
 
 
@@ -58,9 +60,32 @@ def checked_layout(shapes: list[tuple[int, int]], features: Any, mode: Any, padd
     )
 
 
-def checked_batch(layout: Layout, ids: Tensor, offsets: Tensor, weights: Tensor | None, dtype: str) -> Bags:
+def _by_feature(ids: Tensor, weights: Tensor | None, features: int) -> tuple[Tensor, Tensor, Tensor | None]:
+    """From `[batch, features]` or `[batch, features, bag]`, to ids, offsets and weights."""
+    _checks.tensor("ids", ids, _checks.INDICES)
+    sizes: list[int | str] = ["batch", features] if ids.ndim == 2 else ["batch", features, "bag"]
+    _checks.shape("ids", ids, sizes, "the features, without offsets")
+    if weights is not None:
+        _checks.tensor("per_sample_weights", weights, _checks.ALL_FLOATS)
+        _checks.shape("per_sample_weights", weights, ids.shape, "ids")
+
+    def flat(by_sample: Tensor) -> Tensor:
+        return rearranged(lambda each: each.transpose([1, 0, *range(2, ids.ndim)]).flatten(), by_sample)
+
+    offsets = positions(features * size(ids) + 1)
+    return flat(ids), offsets if ids.ndim == 2 else offsets * size(ids, 2), None if weights is None else flat(weights)
+
+
+def checked_plan(shard: Any, tables: int) -> list[str] | None:
+    """Each table's kind of sharding, or None."""
+    if not isinstance(shard := _checks.plain(shard), (str, list, tuple)):
+        return ["table"] * tables if _checks.flag("shard", shard) else None
+    return [_checks.choice(*item, ("table", "rows")) for item in one_each("shard", shard, tables, "table")]
+
+
+def checked_batch(layout: Layout, ids: Tensor, offsets: Tensor | None, weights: Tensor | None, dtype: str) -> Bags:
     if offsets is None:
-        raise ArgumentTypeError("offsets must be a Tensor, got None")
+        ids, offsets, weights = _by_feature(ids, weights, len(layout.tables))
     bags = checked_bags(ids, offsets, weights, dtype, {"features": layout, "include_last_offset": True}, "ids")
     assert bags.offsets is not None
     entries, features = bags.offsets.shape[0], len(layout.tables)

@@ -72,7 +72,7 @@ class QuantizedEmbeddingBagCollection(LayerWithTypedBuffers):
         if not isinstance(collection, EmbeddingBagCollection):
             raise ArgumentTypeError(f"collection must be an EmbeddingBagCollection, got {type(collection).__name__}")
         if collection._sharded:
-            raise ArgumentValueError("collection has shard=True: load the merged state into an unsharded one first")
+            raise ArgumentValueError("collection is sharded: save_shards, and load them into an unsharded one first")
         tables, modes, paddings = collection._layout
         quantized = cls(collection._shapes, modes, bits=bits, features=tables, padding_idx=paddings)
         for place, (table, target) in enumerate(zip(collection.weights, quantized.weights)):
@@ -80,7 +80,7 @@ class QuantizedEmbeddingBagCollection(LayerWithTypedBuffers):
         return quantized
 
     @graph_breaking("QuantizedEmbeddingBagCollection")
-    def forward(self, ids: Tensor, offsets: Tensor, per_sample_weights: Tensor | None = None) -> Tensor:
+    def forward(self, ids: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None) -> Tensor:
         """See `EmbeddingBagCollection`."""
         bags = _features.checked_batch(self._layout, ids, offsets, per_sample_weights, "float32")
         tables = list(self.weights) if is_eager(bags.ids) else in_graph(list(self.weights))

@@ -1,5 +1,6 @@
 """Collections whose features share tables: fused Adam and weight decay, options by table, and exports."""
 
+import contextlib
 import copy
 import json
 
@@ -12,6 +13,7 @@ import torch
 from helpers import array, bits, close, tensor
 from paddle.static import InputSpec
 
+import paddle_ext
 from paddle_ext import nn
 
 SHAPES = [(40, 5), (9, 20), (6, 3), (4, 2)]  # No feature reads the last.
@@ -181,3 +183,40 @@ def test_an_exported_collection_fine_tunes(tmp_path):
     for table in layer.weights[:2]:
         (twin,) = (other for other in loaded.parameters() if other.shape == table.shape)
         close(twin.grad, table.grad)
+
+
+@pytest.mark.parametrize("bag", [(), (3,), (0,)], ids=str)
+def test_ids_by_sample(backend, bag, rng):
+    layout = {**LAYOUT, "mode": ["sum", "mean", "sum", "sqrtn", "sum"]}
+    layer = nn.EmbeddingBagCollection(SHAPES, **layout)
+    for size in (4, 0):
+        ids, weights = rng.integers(0, 6, (size, 5, *bag)), rng.random((size, 5, *bag), np.float32) + 1
+        offsets = tensor(np.arange(5 * size + 1) * int(np.prod(bag)))
+        by_sample, flat = tensor(weights, grad=True), tensor(weights.swapaxes(0, 1).ravel(), grad=True)
+        for each in (nn.QuantizedEmbeddingBagCollection.from_float(layer), layer):
+            outs = each(tensor(ids, "int32"), None, by_sample), each(tensor(ids.swapaxes(0, 1).ravel()), offsets, flat)
+            assert bits(outs[0]) == bits(outs[1]) and outs[0].shape == [size, 53]
+        if ids.size:
+            sum(out.sin().sum() for out in outs).backward()
+            close(array(by_sample.grad).swapaxes(0, 1).ravel(), flat.grad)
+
+
+@pytest.mark.parametrize("shape", [[None, 5], [None, 5, None]], ids=str)
+@pytest.mark.parametrize("context", [contextlib.nullcontext, paddle_ext.stock_ops])
+def test_ids_by_sample_export(shape, context, rng, tmp_path):
+    layer = nn.EmbeddingBagCollection(SHAPES, **LAYOUT)
+    with context():
+        paddle.jit.save(layer, str(tmp_path / "model"), [InputSpec(shape, "int64")])
+    predict = models.predictor(tmp_path / "model")
+    for size, bag in ((4, 3), (1, 1), (2, 7)):
+        ids = rng.integers(0, 6, (size, 5, bag)[: len(shape)])
+        close(predict([ids])[0], layer(tensor(ids)))
+
+
+def test_ids_by_sample_must_have_every_feature():
+    layer = nn.EmbeddingBagCollection(SHAPES, **LAYOUT)
+    for shape in ([5], [2, 4], [2, 5, 1, 1]):
+        with pytest.raises(ValueError, match=r"ids must have shape \[batch, 5"):
+            layer(paddle.zeros(shape, "int64"))
+    with pytest.raises(ValueError, match="per_sample_weights must have shape"):
+        layer(paddle.zeros([2, 5], "int64"), None, paddle.ones([5, 2]))

@@ -5,6 +5,7 @@ from helpers import ROOT, run_python
 
 WRAPPED = [
     "DataParallel.__init__",
+    "optimizer.Optimizer.set_state_dict",
     "DataParallel.init_reducer",
     *(f"amp.AmpScaler.{name}" for name in ("scale", "_unscale", "minimize")),
     "amp.GradScaler.step",

@@ -256,12 +256,18 @@ def test_only_the_point_branch_tells_points_in_one_voxel_apart(tmp_path):
     assert with_points > 85 and voxels_only < 65
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
 @pytest.mark.slow
-def test_recommend(ranks, tmp_path):
-    launch = ("-m", "paddle.distributed.launch", "--nproc_per_node", ranks) if ranks > 1 else ()
-    done = run_python(*launch, ROOT / "examples" / "recommend.py", cwd=tmp_path, timeout=200, **LOOPBACK)
-    log = (tmp_path / "log" / "workerlog.0").read_text() if launch else done.stdout
-    alone, *served = scores(log)
-    assert ("tables [1]" if launch else "tables [0, 1, 2, 3]") in log
+def test_recommend_stops_and_goes_on_with_other_ranks(tmp_path):
+    def launched(ranks, *options):
+        launch = ("-m", "paddle.distributed.launch", "--nproc_per_node", ranks, "--log_dir", ranks)
+        run_python(*launch, script, *options, cwd=tmp_path, timeout=200, **LOOPBACK)
+        return (tmp_path / str(ranks) / "workerlog.0").read_text()
+
+    script = ROOT / "examples" / "recommend.py"
+    alone, *served = scores(run_python(script, cwd=tmp_path).stdout)
     assert len(served) == 3 and min(served) > alone + 1 and np.ptp(served) < 0.5
+    stopped = launched(2, "--stop-at", 130)
+    assert "holds [336, " in stopped and not scores(stopped)
+    resumed = launched(3, "--resume", "output/recommend_step_130")
+    assert "holds [224, " in resumed and "step 25/" in resumed and abs(scores(resumed)[1] - served[0]) < 0.5
+    assert "shards.json is missing" in run_python(script, "--resume", "log", cwd=tmp_path, succeeds=False).stderr

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
+from dataclasses import dataclass
 
 import paddle
 from paddle import Tensor
 
-from ..._paddle.stock import GatheredRows, write_together
+from ..._paddle.stock import GatheredRows, contents_writer, write_together
 from ..._paddle.tensors import is_eager
 from ..._paddle.tracing import writing_in_graph
 from .. import kernels
@@ -35,6 +36,7 @@ __all__ = [
     "join_uses",
     "look_up_tables",
     "merge_rows",
+    "no_rows",
     "quantized_collection",
     "quantized_embedding_bag",
     "sum_rows",
@@ -89,8 +91,32 @@ def join_uses(uses: list[Use]) -> list[Use]:
     return kernel.join_uses(uses) if len(uses) > 1 else uses
 
 
+def no_rows(table: Tensor) -> RowGradient:
+    """The gradient of a shard whose table was touched, but only on other ranks. It still counts as a step."""
+    return RowGradient(paddle.empty([0], "int64"), paddle.empty([0, table.shape[1]], table.dtype))
+
+
+@dataclass
+class _NoRows:
+    tables: list[Tensor]
+
+    def with_own_inputs(self) -> _NoRows:
+        return self
+
+    def weights_gradient(self, out_grad: Tensor) -> Tensor:
+        return out_grad.flatten()  # There are no ids.
+
+    def row_gradients(self, out_grad: Tensor, scale: float) -> list[RowGradient | None]:
+        return [no_rows(self.tables[0])]
+
+    def update(self, out_grad: Tensor, scale: float, step: FusedStep) -> None:
+        update_rows(self.tables, [no_rows(self.tables[0])], step)
+
+
 def as_use(table: Tensor, parts: list[RowGradient], scale: float = 1.0) -> Use:
     """A use whose gradient is the sum of the parts: each listed row is a bag."""
+    if not (parts := [part for part in parts if part.rows.shape[0]]):
+        return Use(_NoRows([table]), no_rows(table).values, scale)
     rows, values = parts[0] if len(parts) == 1 else (paddle.concat(list(side)) for side in zip(*parts))
     if kernels.can_run("embedding_bag", table):
         return Use(kernel.single_rows(table, rows), values, scale)
@@ -111,10 +137,15 @@ def sum_rows(table: Tensor, parts: list[RowGradient], scale: float = 1.0) -> Row
 
 def update_rows(tables: list[Tensor], gradients: list[RowGradient], step: FusedStep) -> None:
     """A fused update from the tables' gradients. All of the tables change, or none does."""
-    if tables[0].place.is_cpu_place() and kernels.can_run("embedding_bag", tables[0]):
-        return kernel.update_rows(tables, gradients, step)
-    writers = []  # The kernel for a lookup's gradient updates copies of the rows, each of which is a bag.
-    for table, (rows, values), own in zip(tables, gradients, step.tables):
+    updates = [update for update in zip(tables, gradients, step.tables) if update[1].rows.shape[0]]
+    idle = [own.steps for gradient, own in zip(gradients, step.tables) if not gradient.rows.shape[0]]
+    writers = [contents_writer(steps, steps + 1) for steps in idle]
+    if updates and tables[0].place.is_cpu_place() and kernels.can_run("embedding_bag", tables[0]):
+        tables, gradients, steps = map(list, zip(*updates))
+        kernel.update_rows(tables, gradients, step._replace(tables=steps))
+        return write_together(writers)
+    # The kernel for a lookup's gradient updates copies of the rows, each of which is a bag.
+    for table, (rows, values), own in updates:
         gathered = GatheredRows(rows)
         own = own._replace(states=list(map(gathered.of, own.states)), steps=gathered.of(own.steps, by_row=False))
         part = gathered.of(table)
