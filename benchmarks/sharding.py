@@ -37,7 +37,8 @@ def _one_rank(shard: str, total: int, folder: str) -> None:
 
     if dist.ParallelEnv().world_size > 1:
         dist.init_parallel_env()
-    rank, sent, distinct = dist.get_rank(), [], []
+    sent: list[int] = []
+    rank, distinct = dist.get_rank(), []
     rng, scatter, all_gather = np.random.default_rng(rank), dist.scatter, dist.all_gather
 
     def counted_scatter(received: Any, pieces: Any, source: int) -> None:
@@ -79,8 +80,9 @@ def _measure(shard: str, ranks: int, total: int) -> Iterator[str]:
     *peaks, sent, distinct = np.max(by_rank, 0)
     share = sum(_heights(total)) * (DIM + 1) * 4 / ranks / 1e6
     yield (
-        f'`shard="{shard}"`, {total / 1e6:.0f} M rows, {ranks} rank{"s" * (ranks > 1)} | An even share is {share:,.0f} MB. '
-        f"Peaks of {', '.join(f'{peak:,.0f}' for peak in peaks)} MB. {sent:.1f} MB sent for {distinct:,.0f} distinct rows"
+        f'`shard="{shard}"`, {total / 1e6:.0f} M rows, {ranks} rank{"s" * (ranks > 1)} | '
+        f"An even share is {share:,.0f} MB. Peaks of {', '.join(f'{peak:,.0f}' for peak in peaks)} MB. "
+        f"{sent:.1f} MB sent for {distinct:,.0f} distinct rows"
     )
 
 

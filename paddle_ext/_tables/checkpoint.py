@@ -22,7 +22,7 @@ from paddle import Tensor
 
 from .._errors import ArgumentValueError, Refusal
 from .._paddle.stock import set_rows
-from .._paddle.tensors import as_dtype, declare_write, dtype_of, rows_of, viewed_as
+from .._paddle.tensors import as_dtype, copy_of, declare_write, dtype_of, rows_of, viewed_as
 from .._parallel import exchange
 from .sharding.plan import Plan
 
@@ -103,7 +103,9 @@ def _write_files(folder: Path, save: str, plan: Plan, tables: dict[int, Tensors]
             part = rows[begin : begin + count]
             name = f"{save}/{_file_name(table, part)}"
             values = {key: rows_of(value, begin, begin + len(part)) for key, value in own.by_row.items()} | own.whole
-            save_file({key: value.numpy() for key, value in values.items()}, folder / name, {"paddle_ext": name})
+            # On a view, `numpy()` would copy all of the memory behind it.
+            arrays = {key: copy_of(value).numpy() for key, value in values.items()}
+            save_file(arrays, folder / name, {"paddle_ext": name})
             _flush(folder / name)
             entries.append({"file": name, "table": table, "rows": [part.start, part.stop, part.step]})
     _flush(folder / save)
