@@ -65,12 +65,16 @@ def _points(spec: sparse_conv.Spec, factor: int) -> Step:
     return sparse_conv.network("ours", partial(_tiled_rooms, factor), [spec], True)
 
 
-def linear_loss(fused: bool) -> Iterator[str]:
-    step = kl_div.linear_step(fused)
+def linear_loss(fused: bool, rows: int, hidden: int, classes: int) -> Iterator[str]:
+    step = kl_div.linear_step("ours" if fused else "unfused", rows, hidden, classes)
     Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
     before, seconds = status("VmRSS"), median_seconds(step, 0.1)
-    title = "`linear_distillation_loss` of 4,096 × 256 by 128,000 classes" if fused else "The same, unfused"
-    yield f"{title} | {seconds:.3g} s; {status('VmHWM') - before:.0f} MB, of which 131 are the weight's gradient"
+    figures = f"{seconds:.3g} s; {status('VmHWM') - before:,.0f} MB"
+    if fused:
+        title = f"`linear_distillation_loss` of {rows:,} × {hidden} by {classes:,} classes"
+        yield f"{title} | {figures}, of which {hidden * classes * 4 / 1e6:.0f} are the weight's gradient"
+    else:
+        yield f"The same, unfused | {figures}"
 
 
 def grid_volume() -> Iterator[str]:
@@ -196,8 +200,11 @@ CHECKS: list[Callable[[], Iterator[str]]] = [
     partial(growth, "A sparse SGD step of 131,000 ids", _bags),
     partial(growth, "Training RowConv on 20 MB of frames", _frames),
     partial(growth, "The KL loss and its gradient on 66 MB of logits", _logits),
-    partial(linear_loss, True),
-    partial(linear_loss, False),
+    *(
+        partial(linear_loss, fused, *shape)
+        for shape in ((64, 768, 50_257), (512, 768, 50_257), (4096, 256, 128_000))
+        for fused in (True, False)
+    ),
     huge_table,
     flat_memory,
 ]

@@ -1,4 +1,4 @@
-"""A small DeepSpeech2-style recogniser (a one-way GRU, RowConv, CTC) that then serves several WAV files at once.
+"""A small DeepSpeech2-style recogniser (a one-way GRU, two RowConvs, CTC) that then serves several WAVs at once.
 
 It trains on Asterisk's English prompts (Allison Smith, CC BY-SA 3.0), which `make example-data` installs. They are
 25 minutes of one voice, so expect it to spell by ear, and to do worse on yours.
@@ -28,8 +28,8 @@ SOUNDS = Path("/usr/share/asterisk/sounds/en_US_f_Allison")
 TRANSCRIPTS = Path("/usr/share/doc/asterisk-core-sounds-en/core-sounds-en.txt.gz")
 ALPHABET = "_ 'abcdefghijklmnopqrstuvwxyz"  # The first is CTC's blank.
 DIGITS = ["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine"]
-WIDTH, LOOKAHEAD, BATCH = 160, 6, 8
-CHUNK = 7  # Frames.
+WIDTH, STAGES, BATCH = 160, 2, 8
+CHUNK, FUTURE = 7, 3  # Frames. Each stage looks that far ahead.
 
 
 class Clip(NamedTuple):
@@ -60,61 +60,74 @@ def spell(best: list[int]) -> str:
     return "".join(ALPHABET[letter] for letter, _ in itertools.groupby(best) if letter)
 
 
+class Stage(nn.Layer):
+    def __init__(self, future: int) -> None:
+        super().__init__()
+        self.conv = paddle_ext.nn.RowConv(WIDTH, future, bias_attr=True)
+        self.then = nn.Sequential(nn.LayerNorm(WIDTH), nn.Dropout(0.1), nn.Linear(WIDTH, WIDTH), nn.ReLU())
+
+
 class Recogniser(nn.Layer):
-    def __init__(self, lookahead: int) -> None:
+    def __init__(self, future: int) -> None:
         super().__init__()
         self.front = nn.Sequential(nn.Linear(audio.FRAME_WIDTH, WIDTH), nn.LayerNorm(WIDTH), nn.ReLU(), nn.Dropout(0.1))
-        self.rnn = nn.GRU(WIDTH, WIDTH)
-        self.lookahead = paddle_ext.nn.RowConv(WIDTH, lookahead, "relu")
-        self.head = nn.Sequential(
-            nn.LayerNorm(WIDTH), nn.Dropout(0.1), nn.Linear(WIDTH, WIDTH), nn.ReLU(), nn.Linear(WIDTH, len(ALPHABET))
-        )
+        self.rnn, self.future = nn.GRU(WIDTH, WIDTH), future
+        self.stages = nn.LayerList([Stage(future) for _ in range(STAGES)])
+        self.head = nn.Linear(WIDTH, len(ALPHABET))
 
     def forward(self, frames: Tensor, lengths: Tensor | None = None) -> Tensor:
-        return self.head(self.lookahead(self.rnn(self.front(frames))[0], lengths))
+        hidden = self.rnn(self.front(frames))[0]
+        for stage in self.stages:
+            hidden = stage.then(stage.conv(hidden, lengths))
+        return self.head(hidden)
 
     def decode(self, frames: np.ndarray) -> str:
         return spell(self(paddle.to_tensor(frames[None]))[0].argmax(-1).tolist())
 
 
 class Step(nn.Layer):
-    """One chunk of each of any number of streams. A new stream's memory and history are zeros."""
+    """One chunk of each of any number of streams. A new stream's memory and histories are zeros."""
 
     def __init__(self, model: Recogniser) -> None:
         super().__init__()
         self.model = model
 
-    def forward(self, frames: Tensor, heard: Tensor, memory: Tensor, history: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """`heard` is 0 for the frames after a stream's end, which push its last outputs through."""
+    def forward(
+        self, frames: Tensor, start: Tensor, end: Tensor, memory: Tensor, histories: list[Tensor]
+    ) -> list[Tensor]:
+        """`start` is the chunk's place in its stream. `end` is the stream's length, or more while that is unknown."""
         hidden, memory = self.model.rnn(self.model.front(frames), memory.unsqueeze(0))
-        ready, history = self.model.lookahead.push(hidden * heard.unsqueeze(2), history)
-        return self.model.head(ready).argmax(-1), memory.squeeze(0), history
+        times, state = start + paddle.arange(CHUNK), [memory.squeeze(0)]
+        for stage, history in zip(self.model.stages, histories):
+            is_real = ((times >= 0) & (times < end)).unsqueeze(2)
+            hidden, history = stage.conv.push(paddle.where(is_real, hidden, paddle.zeros_like(hidden)), history)
+            hidden, times = stage.then(hidden), times - self.model.future
+            state.append(history)
+        return [self.model.head(hidden).argmax(-1), *state]
 
 
 class Stream:
-    def __init__(self, samples: np.ndarray, lookahead: int) -> None:
-        self.frames, self.lookahead = audio.to_frames(samples), lookahead
-        self.state = [np.zeros(WIDTH, "float32"), np.zeros((lookahead, WIDTH), "float32")]
+    def __init__(self, samples: np.ndarray, future: int) -> None:
+        self.frames, self.delay = audio.to_frames(samples), STAGES * future
+        self.state = [np.zeros(WIDTH, "float32"), *np.zeros((STAGES, future, WIDTH), "float32")]
         self.letters: list[int] = []
 
     def next_inputs(self) -> list[np.ndarray]:
-        chunk = self.frames[len(self.letters) :][:CHUNK]
-        heard = (np.arange(CHUNK) < len(chunk)).astype("float32")
-        return [np.pad(chunk, [(0, CHUNK - len(chunk)), (0, 0)]), heard, *self.state]
+        chunk, bounds = self.frames[len(self.letters) :][:CHUNK], np.array([[len(self.letters)], [len(self.frames)]])
+        return [np.pad(chunk, [(0, CHUNK - len(chunk)), (0, 0)]), *bounds, *self.state]
 
     def is_open(self) -> bool:
-        return len(self.letters) < len(self.frames) + self.lookahead
+        return len(self.letters) < len(self.frames) + self.delay
 
     def text(self) -> str:
-        return spell(self.letters[self.lookahead :][: len(self.frames)])
+        return spell(self.letters[self.delay :][: len(self.frames)])
 
 
 def serve(model: Recogniser, recordings: list[np.ndarray], prefix: Path) -> Iterator[list[str]]:
     """Each stream's text so far, after each call of the exported step. A new stream joins at every second call."""
-    lookahead = model.lookahead.weight.shape[0] - 1
-    shapes = [CHUNK, audio.FRAME_WIDTH], [CHUNK], [WIDTH], [lookahead, WIDTH]
-    paddle.jit.save(Step(model), str(prefix), [InputSpec([None, *shape]) for shape in shapes])
-    predict, streams = common.predictor(prefix), [Stream(samples, lookahead) for samples in recordings]
+    specs = [InputSpec([None, *a.shape], str(a.dtype)) for a in Stream(recordings[0], model.future).next_inputs()]
+    paddle.jit.save(Step(model), str(prefix), [*specs[:-STAGES], specs[-STAGES:]])
+    predict, streams = common.predictor(prefix), [Stream(samples, model.future) for samples in recordings]
     for call in itertools.count():
         if not any(stream.is_open() for stream in streams):
             return
@@ -171,8 +184,8 @@ def main() -> None:
 
     figure = common.new_figure()
     axes = figure.subplots()
-    for lookahead in (0, LOOKAHEAD):
-        title, model = f"{30 * lookahead} ms of lookahead", Recogniser(lookahead)
+    for future in (0, FUTURE):
+        title, model = f"{30 * STAGES * future} ms of lookahead", Recogniser(future)
         losses = fit(title, model, known, options.steps)
         errors = sum(edit_distance(model.decode(clip.frames), clip.text) for clip in held_out) / sum(
             len(clip.text) for clip in held_out

@@ -74,6 +74,24 @@ def js_div_with_logits(input, label, beta=0.5, temperature=1.0, reduction="mean"
     return rows if reduction == "none" else rows.sum() / (max(1, kept.sum()) if reduction == "mean" else 1)
 
 
+def kl_div_with_top_k(input, ids, log_probs, temperature=1.0, reduction="mean", mask=None):
+    kept = np.ones(input.shape[:-1], bool) if mask is None else mask.astype(bool)
+    rows = np.zeros(kept.shape)
+    for row in filter(kept.__getitem__, np.ndindex(kept.shape)):
+        used = (ids[row] != -1) & (log_probs[row] != -np.inf)
+        log_q, log_p = log_softmax(input[row].astype(np.float64) / temperature), log_probs[row][used].astype(np.float64)
+        rest, others = 1 - np.exp(log_p).sum(), np.delete(log_q, ids[row][used])
+        rows[row] = (np.exp(log_p) * (log_p - log_q[ids[row][used]])).sum()
+        rows[row] += rest * (np.log(rest) - np.logaddexp.reduce(others)) if rest > 0 and others.size else 0
+    return rows if reduction == "none" else rows.sum() / (max(1, kept.sum()) if reduction == "mean" else 1)
+
+
+def top_k(logits, k, temperature=1.0):
+    """A teacher's ids and log-probabilities."""
+    ids = np.argsort(-logits, -1)[..., :k]
+    return ids, np.take_along_axis(log_softmax(logits.astype(np.float64) / temperature), ids, -1)
+
+
 def embedding_bag(
     x, weight, offsets=None, per_sample_weights=None, mode="mean", padding_idx=None, include_last_offset=False, **_
 ):

@@ -113,6 +113,7 @@ def valid_calls():
         (F.kl_div, table, table),
         (F.kl_div_with_logits, table, table),
         (F.js_div_with_logits, table, table),
+        (F.kl_div_with_top_k, table, table[:, :1].astype("int64") * 0, table[:, :1] * 0),
         (F.linear_distillation_loss, table, table, table, table),
         *((f, x, weight) for f in (SF.conv3d, SF.subm_conv3d, SF.conv3d_transpose)),
         *((f, flat, weight[:, :, 0]) for f in (SF.conv2d, SF.subm_conv2d)),

@@ -12,13 +12,6 @@ using cuda::Math;
 using cuda::Packet;
 
 constexpr int64_t kSegment = 65536, kMostForAWarp = 2048;
-constexpr double kLog2E = 1.4426950408889634;
-
-// Its `exp` is 2^x, which is one instruction, so the caller scales by log2(e).
-struct Base2 : Math {
-  __device__ static float exp(float x) { return cuda::fast_exp2(x); }
-  __device__ static double exp(double x) { return std::exp2(x); }
-};
 
 struct FastMath : Math {
   __device__ static float exp(float x) { return cuda::fast_exp2(x * float(kLog2E)); }
@@ -195,27 +188,16 @@ PADDLE_EXT_KERNEL finish_rows(LogitsForward<X, Y> args, int64_t per_row, SecondP
   if (args.loss.each) args.loss.each[row] = narrow<X>(loss);
 }
 
-// Runs as one block.
-template <class T>
-PADDLE_EXT_KERNEL share_among_kept_rows(const T* total, const bool* mask, int64_t rows, T* share) {
-  double kept = 0;
-  for (int64_t row = threadIdx.x; row < rows; row += kThreads) kept += mask[row];
-  kept = cuda::reduce_block(kept);
-  if (threadIdx.x == 0) *share = *total / std::fmax(1.0, kept);
-}
-
-// One packet a thread, with nothing else to do, is what streams fastest. `factor` multiplies the loss's
-// gradient.
+// One packet a thread, with nothing else to do, is what streams fastest.
 template <bool kMixes, bool kForLabel, int kCount, class X, class Y>
-PADDLE_EXT_KERNEL gradients(LogitsBackward<X, Y> args, Wide<X> scale, Wide<X> factor,
+PADDLE_EXT_KERNEL gradients(LogitsBackward<X, Y> args, Wide<X> scale, RowUpstream<X> upstream_of,
                             [[maybe_unused]] Shares<Wide<X>> shares) {
   using T = Wide<X>;
   const LogitsProblem<X, Y>& p = args.problem;
   const int64_t at = cuda::item() * kCount, index = cuda::quotient(cuda::item(), p.classes / kCount);
   if (index >= p.rows) return;
   const RowSummary<T> row = args.summaries[index];
-  const T upstream =
-      (args.loss_grad.each ? widen(args.loss_grad.each[index]) : *args.loss_grad.total) * factor;
+  const T upstream = upstream_of(index);
   Packet<T, kCount> input_grad{}, label_grad{};
   if (!p.mask || p.mask[index]) {
     const auto x = cuda::load<kCount>(p.input + at), y = cuda::load<kCount>(p.label + at);
@@ -301,22 +283,15 @@ void launch_kernels(const LogitsForward<X, Y>& args, const cuda::Stream& stream)
 }
 
 template <class X, class Y>
-void launch_kernels(const LogitsBackward<X, Y>& given, const cuda::Stream& stream) {
-  LogitsBackward<X, Y> args = given;
+void launch_kernels(const LogitsBackward<X, Y>& args, const cuda::Stream& stream) {
   const LogitsProblem<X, Y>& p = args.problem;
-  const cuda::Array<Wide<X>> share(args.loss_grad.divisor == kKeptRows, stream);
-  if (share.data) {
-    cuda::launch(share_among_kept_rows<Wide<X>>, 1, stream, args.loss_grad.total, p.mask, p.rows, share.data);
-    args.loss_grad = {nullptr, share.data, 1};
-  }
-  const double scale = 1 / p.temperature,
-               factor = args.loss_grad.each ? scale : scale / args.loss_grad.divisor;
+  const SharedUpstream<X> shared(args.loss_grad, p, stream);
   const auto body = [&](auto n) {
     constexpr int kCount = decltype(n)::value;
     const auto plain =
         args.label_grad ? gradients<false, true, kCount, X, Y> : gradients<false, false, kCount, X, Y>;
     cuda::launch_items(args.mixtures ? gradients<true, true, kCount, X, Y> : plain, p.rows * p.classes / n,
-                       stream, args, scale, factor, Shares<Wide<X>>(p.beta));
+                       stream, args, 1 / p.temperature, shared.by_row, Shares<Wide<X>>(p.beta));
   };
   cuda::with_packets<X>(p.classes, body, p.input, p.label, args.input_grad, args.label_grad);
 }

@@ -1,8 +1,4 @@
-#include "bridge/op.h"
-
-#include <algorithm>
-
-#include "kl_div/kl_div.h"
+#include "kl_div/binding.h"
 
 namespace paddle_ext::kl_div {
 namespace {
@@ -27,19 +23,6 @@ struct Attributes {
   }
 };
 
-struct LogitsAttributes {
-  std::string reduction;
-  double temperature;
-  NeedsGrad needs_grad;
-
-  template <class Visit>
-  void each(Visit visit) {
-    visit("reduction", reduction);
-    visit("temperature", temperature);
-    visit("needs_grad", needs_grad);
-  }
-};
-
 struct MixtureAttributes : LogitsAttributes {
   double beta;
 
@@ -49,12 +32,6 @@ struct MixtureAttributes : LogitsAttributes {
     visit("beta", beta);
   }
 };
-
-enum class Reduction { kNone, kSum, kMean, kBatchMean };
-
-Reduction parse(const std::string& reduction) {
-  return choose<Reduction>("reduction", reduction, {"none", "sum", "mean", "batchmean"});
-}
 
 // Calls body(X{}, Y{}). The label has the input's type, or a half type beside a float32 input.
 template <class Body>
@@ -69,25 +46,6 @@ void dispatch_pair(const Tensor& input, const Tensor& label, const Body& body) {
     }
   });
 }
-
-// The shape of the losses, and how they are reduced.
-struct LossLayout {
-  Shape each;
-  bool reduced;
-  double divisor;
-
-  template <class X>
-  Loss<X> allocate(const Device& device, Tensors& outputs) const {
-    if (reduced) return {nullptr, device.output<Wide<X>>(outputs, {}), divisor};
-    return {device.output<X>(outputs, each), nullptr, divisor};
-  }
-
-  template <class X>
-  Loss<const X> gradient(const Device& device, const Tensor& grad) const {
-    if (reduced) return {nullptr, device.data<Wide<X>>(grad, "the loss's gradient", {}), divisor};
-    return {device.data<X>(grad, "the loss's gradient", each), nullptr, divisor};
-  }
-};
 
 LossLayout layout(const Tensor& input, const std::string& name) {
   const Reduction reduction = parse(name);
@@ -130,54 +88,17 @@ Tensors backward(const Attributes& attributes, const Tensor& input, const Tensor
   return sent_back(grads, {input, label});
 }
 
-struct Rows {
-  Rows(const Device& device, const Tensor& input, const MaybeTensor& kept, const std::string& name,
-       bool checks)
-      : loss{input.shape(), parse(name) != Reduction::kNone, 1} {
-    require(!loss.each.empty(), "input must have an axis of classes, got shape []");
-    classes = loss.each.back();
-    loss.each.pop_back();
-    for (int64_t size : loss.each) count = checked_product(count, size);
-    if (kept) mask = flags_of(device, *kept, checks);
-    if (parse(name) != Reduction::kMean) return;
-    if (mask && !device.is_cpu()) {
-      loss.divisor = kKeptRows;
-    } else {
-      loss.divisor = greater(1, mask ? std::count(mask, mask + count, true) : count);
-    }
-  }
-
-  // On the CPU, Python checks and converts a mask of numbers. On a GPU that would have to wait.
-  const bool* flags_of(const Device& device, const Tensor& kept, [[maybe_unused]] bool checks) {
-    shape_like(kept, "mask", loss.each);
-    if (device.is_cpu() || kept.dtype() == DType::BOOL) return device.data<bool>(kept, "mask");
-    bool* flags = device.output<bool>(converted, loss.each);
-#ifdef PADDLE_EXT_CUDA
-    dispatch<uint8_t, int32_t, int64_t, float, double, Float16, BFloat16>(kept, "mask", [&](auto type) {
-      run_on_cuda(MaskFlags<decltype(type)>{device.data<decltype(type)>(kept, "mask"), count, flags, checks},
-                  device.stream());
-    });
-#endif
-    return flags;
-  }
-
-  template <class X, class Y>
-  LogitsProblem<X, Y> problem(const Device& device, const Tensor& input, const Tensor& label,
-                              const MixtureAttributes& attributes) const {
-    return {device.data<X>(input, "input"),
-            device.data<Y>(label, "label"),
-            mask,
-            count,
-            classes,
-            attributes.temperature,
-            attributes.beta};
-  }
-
-  LossLayout loss;
-  int64_t count = 1, classes;
-  const bool* mask = nullptr;
-  Tensors converted;
-};
+template <class X, class Y>
+LogitsProblem<X, Y> problem(const Device& device, const Rows& rows, const Tensor& input, const Tensor& label,
+                            const MixtureAttributes& attributes) {
+  return {device.data<X>(input, "input"),
+          device.data<Y>(label, "label"),
+          rows.mask,
+          rows.count,
+          rows.classes,
+          attributes.temperature,
+          attributes.beta};
+}
 
 // A beta of 0 leaves the third output empty.
 Tensors mixture_forward(const MixtureAttributes& attributes, const Tensor& input, const Tensor& label,
@@ -192,7 +113,7 @@ Tensors mixture_forward(const MixtureAttributes& attributes, const Tensor& input
     const Loss<X> loss = rows.loss.allocate<X>(device, outputs);
     Wide<X>* summaries = device.output<Wide<X>>(outputs, {rows.count, kSummaryFields});
     Wide<X>* mixtures = device.output<Wide<X>>(outputs, {rows.count, kMixtureFields}, attributes.beta != 0);
-    run(device, LogitsForward<X, Y>{rows.problem<X, Y>(device, input, label, attributes), loss,
+    run(device, LogitsForward<X, Y>{problem<X, Y>(device, rows, input, label, attributes), loss,
                                     reinterpret_cast<RowSummary<Wide<X>>*>(summaries),
                                     reinterpret_cast<MixtureSums<Wide<X>>*>(mixtures)});
   });
@@ -212,7 +133,7 @@ Tensors mixture_backward(const MixtureAttributes& attributes, const Tensor& inpu
     const Wide<X>* mixed = attributes.beta != 0
                                ? device.data<Wide<X>>(mixtures, "mixtures", {rows.count, kMixtureFields})
                                : nullptr;
-    run(device, LogitsBackward<X, Y>{rows.problem<X, Y>(device, input, label, attributes),
+    run(device, LogitsBackward<X, Y>{problem<X, Y>(device, rows, input, label, attributes),
                                      reinterpret_cast<const RowSummary<Wide<X>>*>(saved),
                                      rows.loss.gradient<X>(device, loss_grad),
                                      device.output<X>(grads, input.shape(), attributes.needs_grad[kInput]),
@@ -233,19 +154,8 @@ Tensors logits_backward(const LogitsAttributes& attributes, const Tensor& input,
   return mixture_backward({attributes, 0}, input, label, mask, summaries, {}, loss_grad);
 }
 
-Shapes logits_shapes(const LogitsAttributes& attributes, const Shapes& inputs) {
-  Shape loss = attributes.reduction == "none" ? inputs[kInput] : Shape{};
-  if (!loss.empty()) loss.pop_back();
-  return {loss, {-1, kSummaryFields}};
-}
-
-DTypes logits_dtypes(const LogitsAttributes& attributes, const DTypes& inputs) {
-  const DType wide = inputs[kInput] == DType::FLOAT64 ? DType::FLOAT64 : DType::FLOAT32;
-  return {attributes.reduction == "none" ? inputs[kInput] : wide, wide};
-}
-
 Shapes mixture_shapes(const MixtureAttributes& attributes, const Shapes& inputs) {
-  Shapes outputs = logits_shapes(attributes, inputs);
+  Shapes outputs = logits_shapes<kSummaryFields>(attributes, inputs);
   outputs.push_back({-1, kMixtureFields});
   return outputs;
 }
@@ -266,11 +176,13 @@ const Registration logits_op({kLogitsName,
                               {"Input", "Label", Optional("Mask")},
                               {"Loss", "Summaries"},
                               binding<kLogitsName, logits_forward>(),
-                              infer<logits_shapes, LogitsAttributes>,
+                              infer<logits_shapes<kSummaryFields>, LogitsAttributes>,
                               infer<logits_dtypes, LogitsAttributes>},
                              {{"Input", "Label", Optional("Mask"), "Summaries", Grad("Loss")},
                               {Grad("Input"), Grad("Label")},
                               binding<kLogitsName, logits_backward>()});
+
+const Names kMixtureGradInputs{"Input", "Label", Optional("Mask"), "Summaries", "Mixtures", Grad("Loss")};
 
 const Registration mixture_op({kMixtureName,
                                {"Input", "Label", Optional("Mask")},
@@ -278,9 +190,15 @@ const Registration mixture_op({kMixtureName,
                                binding<kMixtureName, mixture_forward>(),
                                infer<mixture_shapes, MixtureAttributes>,
                                infer<mixture_dtypes, MixtureAttributes>},
-                              {{"Input", "Label", Optional("Mask"), "Summaries", "Mixtures", Grad("Loss")},
+                              {kMixtureGradInputs,
                                {Grad("Input"), Grad("Label")},
                                binding<kMixtureName, mixture_backward>()});
+
+// For linear_distillation_loss, which works outside autograd.
+const Registration slopes_op({"js_div_with_logits_slopes",
+                              kMixtureGradInputs,
+                              {"Slopes", "LabelSlopes"},
+                              binding<kMixtureName, mixture_backward>()});
 
 }  // namespace
 }  // namespace paddle_ext::kl_div

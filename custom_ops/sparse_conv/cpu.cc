@@ -1,65 +1,13 @@
 // Small matrix products fed by row pointers, so that no pair's features are ever gathered into a matrix.
 #include <algorithm>
 
-#include "core/cpu/kernel.h"
+#include "core/cpu/register_tile.h"
 #include "sparse_conv/sparse_conv.h"
 
 namespace paddle_ext::PADDLE_EXT_TARGET {
 namespace {
 
 using namespace sparse_conv;
-
-// The register tile is kRowsFor<vectors> rows by up to kMaxVectors vectors.
-constexpr int kMaxVectors = kRegisters / 8;
-template <int kVectors>
-constexpr int kRowsFor = kVectors == kMaxVectors ? 6 : 8;
-
-// sums(r)[v] += the sum over i of rows(r)[i * step] * matrix[i * kVectors + v].
-template <int kRows, int kVectors, class T, class Rows, class Sums>
-PADDLE_EXT_INLINE void multiply_add(const Rows& rows, int64_t step, const Vec<T>* matrix, int64_t depth,
-                                    const Sums& sums) {
-  Vec<T> sum[kRows][kVectors];
-  decltype(rows(0)) row[kRows];
-  PADDLE_EXT_UNROLL
-  for (int r = 0; r < kRows; ++r) {
-    row[r] = rows(r);
-    PADDLE_EXT_UNROLL
-    for (int v = 0; v < kVectors; ++v) sum[r][v] = sums(r)[v];
-  }
-  for (int64_t at = 0, end = depth * step; at < end; at += step, matrix += kVectors) {
-    Vec<T> column[kVectors];
-    PADDLE_EXT_UNROLL
-    for (int v = 0; v < kVectors; ++v) column[v] = matrix[v];
-    PADDLE_EXT_UNROLL
-    for (int r = 0; r < kRows; ++r) {
-      const Vec<T> factor = splat(row[r][at]);
-      PADDLE_EXT_UNROLL
-      for (int v = 0; v < kVectors; ++v) sum[r][v] = fma(factor, column[v], sum[r][v]);
-    }
-  }
-  PADDLE_EXT_UNROLL
-  for (int r = 0; r < kRows; ++r) {
-    PADDLE_EXT_UNROLL
-    for (int v = 0; v < kVectors; ++v) sums(r)[v] = sum[r][v];
-  }
-}
-
-// Covers `count` rows with calls of body(first, rows), where rows is a constant: whole tiles, then small
-// ones.
-template <int kRows, class Body>
-PADDLE_EXT_INLINE void for_row_tiles(int64_t count, const Body& body) {
-  int64_t first = 0;
-  for (; first + kRows <= count; first += kRows) body(first, std::integral_constant<int, kRows>{});
-  if (first + 4 <= count) {
-    body(first, std::integral_constant<int, 4>{});
-    first += 4;
-  }
-  if (first + 2 <= count) {
-    body(first, std::integral_constant<int, 2>{});
-    first += 2;
-  }
-  if (first < count) body(first, std::integral_constant<int, 1>{});
-}
 
 // The channels as blocks that do not mix. Depthwise channels form one block, multiplied element by element.
 template <class T>

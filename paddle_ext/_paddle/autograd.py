@@ -10,7 +10,7 @@ import paddle
 from paddle import Tensor
 from paddle.base.framework import EagerParamBase
 
-from .tensors import copy_of, replace_contents, sharing
+from .tensors import as_dtype, copy_of, dtype_of, replace_contents, sharing
 
 Parameter: Any = EagerParamBase
 
@@ -76,3 +76,39 @@ def detour(source: Tensor, contents: Tensor, backward: Callable[[Tensor], Tensor
     add_hook(link := view_of(source), hook)
     replace_contents(link, contents)
     return link
+
+
+def with_gradients(
+    op: str, value: Tensor, divisor: int, small: list[tuple[Tensor, Tensor]], large: tuple[Tensor, Tensor] | None
+) -> Tensor:
+    """value / divisor, for a number whose gradients are known. Each pair is a source and its gradient.
+
+    Paddle keeps the small ones as it does any op's inputs. The large one is never copied, and so serves only once.
+    """
+
+    def refuse_second_derivative(gradient: Tensor) -> None:
+        if gradient.grad_fn is not None:  # The division's gradient has a history under `create_graph` alone.
+            raise NotImplementedError(f"{op}: there is no second derivative, so create_graph must be False")
+
+    links = [paddle.dot(as_dtype(source, dtype_of(value)).flatten(), known.flatten()) for source, known in small]
+    links += [_handing_over(op, value, *large)] if large else []
+    if links:
+        value = detour(functools.reduce(paddle.add, links), value, lambda upstream: upstream)
+        add_hook(value, refuse_second_derivative)
+    return value / paddle.full([], divisor, value.dtype)
+
+
+def _handing_over(op: str, value: Tensor, source: Tensor, known: Tensor) -> Tensor:
+    waiting, dtype, upstreams = [known], dtype_of(source), []
+
+    def note(upstream: Tensor) -> Tensor:
+        upstreams.append(upstream)
+        return upstream
+
+    def hand_over(_: Tensor) -> Tensor:
+        if not waiting:
+            raise RuntimeError(f"{op}: backward can reach the weight only once, so add the losses and call it once")
+        return as_dtype(waiting.pop().scale_(upstreams.pop()), dtype)
+
+    # There are two steps because Paddle casts a gradient to its source's type, before any hook sees it.
+    return detour(detour(source, value, hand_over), value, note)

@@ -58,6 +58,21 @@ def has_hooks(layer: Layer) -> bool:
     return bool(layer._forward_pre_hooks or layer._forward_post_hooks or "forward" in vars(layer))
 
 
+def has_pre_hooks(layer: Layer) -> bool:
+    return bool(layer._forward_pre_hooks)
+
+
+def through_pre_hooks(layer: Layer, input: Any) -> Any:
+    """What a call of the layer would pass to `forward`. Hooks such as `weight_norm`'s set the weight meanwhile."""
+    for number, hook in list(layer._forward_pre_hooks.items()):
+        takes_keywords = number in getattr(layer, "_forward_pre_hooks_with_kwargs_flag", ())
+        result = hook(layer, (input,), {}) if takes_keywords else hook(layer, (input,))
+        if result is not None:
+            inputs = result[0] if takes_keywords else result
+            input = inputs[0] if isinstance(inputs, tuple) else inputs
+    return input
+
+
 def parameter_dtype(layer: Layer) -> str:
     return str(layer._dtype)
 

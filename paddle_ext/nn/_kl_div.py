@@ -9,6 +9,7 @@ from .. import _checks
 from .._entry import named, traceable
 from .._errors import ArgumentValueError
 from .._ops import kl_div as op
+from .._paddle.stock import detach
 from .._paddle.tensors import as_dtype
 
 _REDUCTIONS = ("mean", "sum", "none", "batchmean")
@@ -50,13 +51,21 @@ def checked_mask(mask: Tensor | None, name: str, rows: Tensor) -> Tensor | None:
     return mask.detach()
 
 
-def _from_logits(
-    input: Tensor, label: Tensor, mask: Tensor | None, reduction: str | None, temperature: float, beta: float
-) -> Tensor:
+def checked_top_k(ids: Tensor, log_probs: Tensor, name: str, rows: Tensor) -> tuple[Tensor, Tensor]:
+    _checks.tensor("ids", ids, _checks.INDICES)
+    _checks.shape("ids", ids, [*rows.shape[:-1], "k"], f"the rows of {name}")
+    _checks.tensor("log_probs", log_probs, _checks.ALL_FLOATS)
+    _checks.shape("log_probs", log_probs, ids.shape, "ids")
+    return ids, detach(log_probs)
+
+
+def _row_options(
+    input: Tensor, mask: Tensor | None, reduction: str | None, temperature: float
+) -> tuple[Tensor | None, str, float]:
     if input.ndim == 0:
         raise ArgumentValueError("input must have an axis of classes, got shape []")
     mask, reduction = checked_mask(mask, "input", input), _reduction(reduction, ("mean", "sum", "none"))
-    return op.from_logits(input, label, mask, reduction, checked_temperature(temperature), beta)
+    return mask, reduction, checked_temperature(temperature)
 
 
 @traceable("kl_div")
@@ -114,7 +123,8 @@ def kl_div_with_logits(
         >>> round(float(paddle_ext.nn.functional.kl_div_with_logits(student, teacher)), 5)
         0.69315
     """
-    return _from_logits(*_pair(input, label, label_grad), mask, reduction, temperature, 0.0)
+    input, label = _pair(input, label, label_grad)
+    return op.from_logits(input, label, *_row_options(input, mask, reduction, temperature))
 
 
 @traceable("js_div_with_logits")
@@ -142,7 +152,39 @@ def js_div_with_logits(
         >>> round(float(paddle_ext.nn.functional.js_div_with_logits(student, teacher)), 5)
         0.69315
     """
-    return _from_logits(*_pair(input, label, label_grad), mask, reduction, temperature, checked_beta(beta))
+    input, label = _pair(input, label, label_grad)
+    return op.from_logits(input, label, *_row_options(input, mask, reduction, temperature), checked_beta(beta))
+
+
+@traceable("kl_div_with_top_k")
+def kl_div_with_top_k(
+    input: Tensor,
+    ids: Tensor,
+    log_probs: Tensor,
+    temperature: float = 1.0,
+    reduction: str | None = "mean",
+    mask: Tensor | None = None,
+    name: str | None = None,
+) -> Tensor:
+    """The KL divergence from a teacher of which only k classes are known, as when it is stored or remote.
+
+    It is taken over those classes and one more, which holds the rest of each distribution. So it is 0 when
+    softmax(input / T) agrees with the teacher. The other arguments are those of `kl_div_with_logits`.
+
+    Args:
+        ids: `[..., k]`, distinct within a row. −1 marks an unused slot.
+        log_probs: The teacher's for those classes, already at the temperature. −inf also marks an unused slot.
+            They get no gradient.
+
+    Examples:
+        >>> ids, log_probs = paddle.to_tensor([[2, -1]]), paddle.to_tensor([[0.0, 0.0]])
+        >>> round(float(paddle_ext.nn.functional.kl_div_with_top_k(paddle.zeros([1, 4]), ids, log_probs)), 4)
+        1.3863
+    """
+    _checks.tensor("input", input, _checks.ALL_FLOATS)
+    options = _row_options(input, mask, reduction, temperature)
+    ids, log_probs = checked_top_k(ids, log_probs, "input", input)
+    return op.with_top_k(input, ids, log_probs, *options)
 
 
 class KLDivLoss(paddle.nn.Layer):

@@ -13,7 +13,7 @@ from .._entry import named, traceable
 from .._errors import ArgumentTypeError, ArgumentValueError, OutOfMemoryError
 from .._ops import embedding_bag as op
 from .._ops import kernels
-from .._paddle.layers import LayerWithTypedBuffers
+from .._paddle.layers import LayerWithTypedBuffers, own_parameters, through_pre_hooks
 from ._embedding_bag import MAX_ROWS, EmbeddingBag, checked_bags, checked_options
 
 WIDEST = 2**24
@@ -114,6 +114,8 @@ class QuantizedEmbeddingBag(LayerWithTypedBuffers):
         """
         if not isinstance(layer, EmbeddingBag):
             raise ArgumentTypeError(f"layer must be an EmbeddingBag, got {type(layer).__name__}")
+        if "weight" not in own_parameters(layer):  # A hook computes it, as under `weight_norm`.
+            through_pre_hooks(layer, paddle.zeros([0, 1], "int64"))
         table, options = layer.weight, layer._options
         rows, dim = table.shape
         kept = {key: options[key] for key in ("mode", "padding_idx", "include_last_offset")}

@@ -13,7 +13,7 @@ from .._entry import graph_breaking, named, traceable
 from .._errors import ArgumentValueError
 from .._ops import row_conv as op
 from .._paddle.amp import auto_cast, auto_cast_is_on, half_dtype
-from .._paddle.layers import parameter_of
+from .._paddle.layers import has_pre_hooks, parameter_of, through_pre_hooks
 from .._paddle.stock import size
 from .._paddle.tensors import dtype_of, is_eager, is_tensor
 
@@ -44,7 +44,7 @@ def _checked_lengths(lengths: Any, x: Tensor) -> Tensor | None:
 
 
 def _plain_push(self: RowConv, chunk: Any, history: Any = None, lengths: Any = None) -> tuple[Tensor, ...] | None:
-    if lengths is not None or auto_cast_is_on():
+    if lengths is not None or auto_cast_is_on() or has_pre_hooks(self):
         return None
     outputs = op.try_push(chunk, history, parameter_of(self, "weight"), self.bias, self._act)
     return tuple(outputs) if outputs else None
@@ -184,7 +184,7 @@ class RowConv(paddle.nn.Layer):
             >>> paddle.concat([first[:, 2:], last], 1).tolist() == layer(x).tolist()
             True
         """
-        chunk = self._checked_frames("chunk", chunk)
+        chunk = self._checked_frames("chunk", through_pre_hooks(self, chunk))
         if history is not None:
             history = self._checked_frames("history", history, chunk.shape[0], self._context)
         return op.push(chunk, history, self._filter(chunk), _checked_lengths(lengths, chunk))
@@ -200,7 +200,7 @@ class RowConv(paddle.nn.Layer):
             >>> out.shape[1], state.shape[1]
             (3, 2)
         """
-        chunk = self._checked_frames("chunk", chunk)
+        chunk = self._checked_frames("chunk", through_pre_hooks(self, chunk))
         if state is not None:
             state = self._checked_frames("state", state, chunk.shape[0])
         elif self._past:
@@ -219,6 +219,7 @@ class RowConv(paddle.nn.Layer):
             2
         """
         state = self._checked_frames("state", state)
+        through_pre_hooks(self, state)  # They have seen these frames already, and are called for the weight's sake.
         return op.row_conv(state, self._filter(state), held=self._past)
 
     def extra_repr(self) -> str:

@@ -259,5 +259,5 @@ def test_every_public_op_has_samples_and_a_row_in_the_determinism_table():
     public = {name for module in modules for name in module.__all__ if callable(getattr(module, name))}
     table = (ROOT / "docs" / "determinism.md").read_text()
     rows = [set(re.findall(r"`(\w+)`", line.split("|")[1])) for line in table.splitlines() if line.startswith("| `")]
-    assert set().union(*rows) == public - {"load_spconv", "linear_distillation_loss"}
-    assert all(row & {sample.op for sample in SAMPLES} for row in rows)
+    assert set().union(*rows) == public - {"load_spconv"}
+    assert all(row & {"linear_distillation_loss", *(sample.op for sample in SAMPLES)} for row in rows)

@@ -47,6 +47,9 @@ OPS = {
     "kl_div_with_logits": lambda self, x: F.kl_div_with_logits(x, self.before(x), reduction="none"),
     "log_target": lambda self, x: F.kl_div(self.before(x), x, "none", True, label_grad=True),
     "js_div_with_logits": lambda self, x: F.js_div_with_logits(x, self.before(x), 0.3, reduction="none"),
+    "kl_div_with_top_k": lambda self, x: F.kl_div_with_top_k(
+        x, x.argmin(-1, keepdim=True), -x[..., :1].abs(), reduction="none"
+    ),
     "max": lambda self, x: F.embedding_bag(ids(), x[0], mode="max"),
     "table": lambda self, x: F.embedding_bag(ids(), x[0]),
     "sample_weights": lambda self, x: F.embedding_bag(ids(), self.lookahead.weight.tile([3, 1]), None, x, "sum"),

@@ -186,9 +186,11 @@ def test_wav_files_of_any_rate_width_and_channel_count(tmp_path, rate, subtype, 
 def test_served_speech_equals_offline_decoding(tmp_path):
     samples, model = (
         np.random.default_rng(0).standard_normal(9001) * np.sin(np.arange(9001) / 300),
-        stream_speech.Recogniser(6),
+        stream_speech.Recogniser(3),
     )
     stream_speech.fit("", model, [stream_speech.Clip(None, audio.to_frames(samples), "a b")] * 2, 1)
+    for stage in model.stages:
+        stage.conv.bias.set_value(np.linspace(-1, 1, stream_speech.WIDTH, dtype="float32"))
     recordings = [samples, samples[500:1500], samples[3000:]]
     *_, served = stream_speech.serve(model, recordings, tmp_path / "step")
     assert served == [model.decode(audio.to_frames(recording)) for recording in recordings] and all(served)
@@ -214,9 +216,22 @@ def test_demo(tmp_path):
 def test_distil(tmp_path):
     """On the reference manual that comes with Python."""
     text = saved(tmp_path, "".join(pydoc_data.topics.topics.values()))
-    table = example("distil.py", text, "--steps", 100, cwd=tmp_path).splitlines()[-3:]
-    teacher, alone, taught = (float(line.split()[-1]) for line in table)
-    assert teacher < taught < alone
+    table = example("distil.py", text, "--steps", 100, cwd=tmp_path).splitlines()[-4:]
+    teacher, alone, *taught = (float(line.split()[-1]) for line in table)
+    assert teacher < min(taught) <= max(taught) < alone
+    again = example("distil.py", text, "--steps", 100, "--taught-by", "output/distil.npz", cwd=tmp_path)
+    assert again.splitlines()[-1] == table[-1] and "teacher" not in again
+
+
+def test_distil_refuses_a_stored_teacher_that_is_damaged_or_foreign(tmp_path):
+    passages, path = np.arange(99).reshape(3, 33), tmp_path / "teacher"
+    distil.store(distil.LanguageModel(4, 1), passages, 5, path)
+    assert distil.read_stored(path, passages).ids.shape == (3, 32, 5)
+    with pytest.raises(InputError, match="another text"):
+        distil.read_stored(path, passages + 1)
+    for data in (path.read_bytes()[:-30], b"", b"text"):
+        with pytest.raises(InputError, match="damaged"):
+            distil.read_stored(saved(tmp_path, data), passages)
 
 
 def test_distil_reads_the_same_words_however_they_are_encoded():

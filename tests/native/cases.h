@@ -8,7 +8,7 @@
 
 #include "core/cpu/isa.h"
 #include "embedding_bag/optimizers.h"
-#include "kl_div/kl_div.h"
+#include "kl_div/top_k.h"
 #include "row_conv/row_conv.h"
 
 namespace paddle_ext::testing {
@@ -176,6 +176,27 @@ class Cases : public Machine {
     this->launch(mixed);
     this->launch(mixed_backward);
     record_all("js_div_with_logits", mixed, mixed_backward, rows);
+    top_k(q, logits.loss, logits_backward.loss_grad);
+  }
+
+  // Its inputs leave the other cases' numbers alone.
+  template <class X, class Y>
+  void top_k(const kl_div::LogitsProblem<X, Y>& like, kl_div::Loss<X> loss, kl_div::Loss<const X> loss_grad) {
+    using namespace kl_div;
+    const Random before = random;
+    const int64_t rows = like.rows, classes = like.classes, k = lesser(classes, 300), size = rows * classes;
+    std::vector<int64_t> ids(rows * k);
+    for (int64_t i = 0; i < rows * k; ++i) ids[i] = i % 11 == 5 ? -1 : classes - 1 - i % k * (classes / k);
+    const TopKProblem<X> p{
+        draw<X>(size), this->put(ids), draw<Wide<X>>(rows * k, -9, -6), like.mask, rows, classes, k, 1.5};
+    const TopKForward<X> forward{p, loss, this->put(std::vector<TopKSummary<Wide<X>>>(rows))};
+    const TopKBackward<X> backward{p, forward.summaries, loss_grad, blank<X>(size)};
+    this->launch(forward);
+    this->launch(backward);
+    if (loss.total) record("kl_div_with_top_k total", loss.total, 1);
+    if (loss.each) record("kl_div_with_top_k losses", loss.each, rows);
+    record("kl_div_with_top_k input_grad", backward.input_grad, size);
+    random = before;
   }
 
   // Returns the upstream gradient's description.

@@ -46,6 +46,14 @@ void losses(int64_t full_rows, int64_t classes, bool also_plain) {
   RowSummary<float>* summaries = a.blank<RowSummary<float>>(rows);
   time(name_of("kl_div_with_logits", kType<S>, full_rows, classes) + "both", 5 * size * sizeof(S),
        LogitsForward<S, S>{q, loss, summaries}, LogitsBackward<S, S>{q, summaries, upstream, grad, nullptr});
+  constexpr int64_t kListed = 64;
+  std::vector<int64_t> ids(rows * kListed);
+  for (int64_t i = 0; i < rows * kListed; ++i) ids[i] = i % kListed * (classes / kListed);
+  const TopKProblem<S> top{input,   a.put(ids), a.draw<float>(ids.size(), -9, -5), nullptr, rows, classes,
+                           kListed, 2};
+  TopKSummary<float>* saved = a.blank<TopKSummary<float>>(rows);
+  time(name_of("kl_div_with_top_k", kType<S>, full_rows, classes) + "both", 3 * size * sizeof(S),
+       TopKForward<S>{top, loss, saved}, TopKBackward<S>{top, saved, upstream, grad});
 }
 
 // `ids` is "uniform", "zipf" or "one". It times the kernels that `wanted` names.

@@ -3,6 +3,7 @@
 #include <cstdio>
 #include <map>
 
+#include "kl_div/product.h"
 #include "sparse_cases.h"
 #include "table_cases.h"
 
@@ -47,6 +48,22 @@ class CpuOnly {
     c.record("quantized out", forward.out, bags.batch * dim);
   }
 
+  template <class S>
+  void products() {
+    const int64_t shapes[][3] = {{1, 1, 1}, {263, 131, 277}, {7, 4101, 33}};
+    for (int i = 0; i < 12; ++i) {
+      const auto [rows, depth, columns] = shapes[i / 4];
+      const kl_div::Product<S> product{{c.draw<T>(rows * depth), rows, depth, i % 2 == 1},
+                                       {c.draw<S>(depth * columns), depth, columns, i % 4 > 1},
+                                       i % 4 == 2 ? c.draw<T>(columns) : nullptr,
+                                       i % 4 == 2 ? 30.0 : 0,
+                                       i % 2 == 1,
+                                       c.draw<T>(rows * columns)};
+      run(product);
+      c.record("head_product out", product.out, rows * columns);
+    }
+  }
+
   void all() {
     for (int i = 0; i < 3; ++i) {
       const int64_t widths[] = {1, 33, 75};
@@ -74,6 +91,9 @@ int main(int count, char** arguments) {
   testing::CpuOnly<float>(cases).all();
   testing::CpuOnly<double>(cases).all();
   testing::SparseCases<float>(cases).tensors(5000, 5);
+  testing::CpuOnly<float>(cases).products<float>();
+  testing::CpuOnly<float>(cases).products<BFloat16>();
+  testing::CpuOnly<double>(cases).products<double>();
   testing::TableCases<testing::Host> collections;
   collections.collections<float>();
   for (testing::Result& result : collections.results)

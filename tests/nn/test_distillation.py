@@ -1,17 +1,13 @@
-"""js_div_with_logits at its edges, and the loss that includes the last Linear."""
+"""js_div_with_logits and kl_div_with_top_k at their edges."""
 
 import numpy as np
 import oracles
-import paddle
 import pytest
 import torch
-from helpers import array, close, recording, tensor
+from helpers import array, close, tensor
 from test_kl_div import with_gradients
 
-from paddle_ext._ops import kl_div as op
-from paddle_ext.nn import _linear_distillation
-from paddle_ext.nn.functional import js_div_with_logits, kl_div_with_logits, linear_distillation_loss
-from paddle_ext.testing import OpTest
+from paddle_ext.nn.functional import js_div_with_logits, kl_div_with_logits, kl_div_with_top_k
 
 INF = float("inf")
 BETAS = [1e-4, 0.3, 0.5, 0.999, 1.0]
@@ -75,97 +71,78 @@ def test_nearly_equal_distributions_do_not_cancel(backend, rng, beta, classes, s
     assert float(js_div_with_logits(tensor(label), tensor(label), beta)) == 0
 
 
-@pytest.fixture
-def small_chunks(monkeypatch):
-    monkeypatch.setattr(_linear_distillation, "_CHUNK_ROWS", 4)
-    monkeypatch.setattr(_linear_distillation, "_CHUNK_LOGITS", 1)
+def top_k_loss(input, ids, log_probs, dtype="float32", **options):
+    """By row, and the gradient of the sum."""
+    student = tensor(input, "float32", grad=True)
+    out = kl_div_with_top_k(student, tensor(ids, "int64"), tensor(log_probs, dtype), reduction="none", **options)
+    out.sum().backward()
+    return array(out), array(student.grad)
 
 
-def operands(rng, rows=(3, 5)):
-    shapes = {"x": (*rows, 3), "weight": (3, 7), "teacher_x": (*rows, 4), "teacher_weight": (4, 7)}
-    arrays = {name: rng.standard_normal(shape) for name, shape in shapes.items()}
-    return arrays | {"mask": rng.random(rows) < 0.7, "hard_labels": rng.integers(0, 7, rows)}
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-5), ("float16", 3e-3), ("bfloat16", 2e-2)])
+@pytest.mark.parametrize("masked", [None, -INF, -1e9])
+def test_listing_every_class_gives_the_full_divergence(backend, rng, dtype, tolerance, masked):
+    input, label = 2 * rng.standard_normal((2, 20, 300))
+    expected = oracles.kl_div_with_logits(input, label, 2.0, "none")
+    slopes = (np.exp(oracles.log_softmax(input / 2)) - np.exp(oracles.log_softmax(label / 2))) / 2
+    padded = input if masked is None else np.pad(input, [(0, 0), (0, 5)], constant_values=masked)
+    out, grad = top_k_loss(padded, *oracles.top_k(label, 300, 2.0), dtype, temperature=2.0)
+    close(out, expected, tolerance)
+    close(grad[:, :300], slopes, tolerance)
 
 
-def expected_loss(x, weight, teacher_x, teacher_weight, mask, hard_labels, beta, hard_weight):
-    soft = oracles.js_div_with_logits(x @ weight, teacher_x @ teacher_weight, beta, 2.0, "mean", mask)
-    hard = -np.take_along_axis(oracles.log_softmax(x[mask] @ weight), hard_labels[mask][:, None], 1).mean()
-    return (1 - hard_weight) * soft + hard_weight * hard
+@pytest.mark.parametrize(("classes", "k"), [(10, 1), (1000, 20), (70_000, 300)])
+def test_top_k_is_zero_where_the_student_agrees_and_accurate_near_it(backend, rng, classes, k):
+    label = (3 * rng.standard_normal((2, classes))).astype("float32")
+    ids, log_probs = oracles.top_k(label, k)
+    out, grad = top_k_loss(label + 8, ids, log_probs)
+    assert 0 <= out.min() <= out.max() < 1e-8 and np.abs(grad).max() < 1e-5
+    input = (label + 1e-2 * rng.standard_normal(label.shape)).astype("float32")
+    expected = oracles.kl_div_with_top_k(input, ids, log_probs, reduction="none")
+    np.testing.assert_allclose(top_k_loss(input, ids, log_probs)[0], expected, rtol=1e-2)
 
 
-@pytest.mark.usefixtures("backend", "small_chunks")
-@pytest.mark.parametrize(("beta", "hard_weight"), [(0, 0), (0.4, 0.25), (1, 0), (0, 1)])
-def test_the_linear_loss_and_its_gradients(beta, hard_weight, rng):
-    case, settings = OpTest(), {"beta": beta, "hard_weight": hard_weight}
-    case.python_api = lambda **inputs: 3 * linear_distillation_loss(**inputs, temperature=2.0, **settings)
-    case.inputs = operands(rng)
-    case.outputs = {"out": 3 * np.array(expected_loss(**case.inputs, **settings))}
-    case.check_output()
-    case.check_grad(["x", "weight"], "out")
+@pytest.mark.parametrize("lead", [20, 200, 1e4])
+def test_a_confident_students_rest_is_summed(backend, lead):
+    out, grad = top_k_loss([[lead, 0, 0]], [[0]], [[np.log(0.9)]])
+    close(out, [0.9 * np.log(0.9) + 0.1 * (np.log(0.05) + lead)])
+    close(grad, [[0.1, -0.05, -0.05]])
 
 
-@pytest.mark.usefixtures("small_chunks")
-@pytest.mark.parametrize("graph", [None, "default", "full"])
-def test_only_the_student_learns_and_dropped_rows_are_never_read(graph, rng):
-    arrays = operands(rng)
-    expected, dropped = expected_loss(**arrays, beta=0.5, hard_weight=0.5), ~arrays["mask"]
-    arrays["x"][dropped], arrays["teacher_x"][dropped], arrays["hard_labels"][dropped] = np.nan, np.nan, -100
-    inputs = [tensor(a, grad=a.dtype.kind == "f") for a in arrays.values()]
-    with recording(op, "from_logits") as calls:
-        loss = (paddle.jit.to_static(mixed_loss, full_graph=graph == "full") if graph else mixed_loss)(*inputs)
-    loss.backward()
-    close(loss, 2 * expected, 1e-10)
-    assert graph == "full" or max(args[0].shape[0] for args, _ in calls) == 4
-    assert np.isfinite(array(inputs[1].grad)).all() and not array(inputs[0].grad)[dropped].any()
-    assert all(value.grad is None or not array(value.grad).any() for value in inputs[2:4])
+def test_top_k_rows_with_unused_slots_infinities_and_nan(backend):
+    half = np.log(0.5)
+    rows = [  # The logits, ids, log-probabilities and loss.
+        ([0, 0, 0], [1, 1], [0, -INF], np.log(3)),
+        ([0, 0, 0], [-1, 99], [np.nan, -INF], 0),
+        ([0, -INF, 0], [1, 0], [half, half], INF),
+        ([0, -INF, -INF], [0, -1], [half, 0], INF),
+        ([0, 0, np.nan], [0, 1], [half, half], np.nan),
+        ([0, 0, 0], [0, 1], [np.nan, half], np.nan),
+        ([np.nan, INF, 0], [7, 7], [1, 1], 0),
+    ]
+    *inputs, expected = zip(*rows)
+    out, grad = top_k_loss(*inputs, mask=tensor([1] * 6 + [0]))
+    close(out, expected)
+    close(grad[[0, 1, 6]], [[1 / 3, -2 / 3, 1 / 3], [0, 0, 0], [0, 0, 0]])
 
 
-def mixed_loss(x, weight, teacher_x, teacher_weight, mask, labels):
-    return 2 * linear_distillation_loss(
-        x, weight, teacher_x, teacher_weight, 0.5, 2.0, mask, hard_labels=labels, hard_weight=0.5
-    )
-
-
-@pytest.mark.usefixtures("small_chunks")
-@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32"])
-@pytest.mark.parametrize("trained", [(0,), (1,), (0, 1)])
-def test_it_trains_as_the_unfused_loss_does(dtype, trained, rng):
-    arrays = list(operands(rng).values())[:4]
-    ours = [tensor(a, dtype, grad=place in trained) for place, a in enumerate(arrays)]
-    theirs = [tensor(array(value), grad=True) for value in ours]
-    for _ in range(2):
-        linear_distillation_loss(*ours).backward()
-        kl_div_with_logits(theirs[0] @ theirs[1], theirs[2] @ theirs[3]).backward()
-    for place in trained:
-        assert ours[place].grad.dtype == ours[place].dtype
-        close(ours[place].grad, theirs[place].grad, 1e-5 if dtype == "float32" else 1e-2)
-
-
-@pytest.mark.parametrize("rows", [0, 3])
-def test_no_kept_rows_give_zeros(rows, rng):
-    x, weight, *others = (tensor(a, grad=True) for a in list(operands(rng, [rows]).values())[:4])
-    loss = linear_distillation_loss(x, weight, *others, mask=tensor(np.zeros(rows, bool)))
-    loss.backward()
-    assert float(loss) == 0 and not array(weight.grad).any() and not array(x.grad).any()
+@pytest.mark.parametrize(("shape", "k"), [((0, 5), 2), ((2, 5), 0), ((5,), 0)])
+def test_top_k_with_no_rows_or_no_slots(backend, shape, k):
+    out, grad = top_k_loss(np.ones(shape), *np.zeros((2, *shape[:-1], k)))
+    assert out.shape == shape[:-1] and np.abs(out).sum() + np.abs(grad).sum() < 1e-6
 
 
 @pytest.mark.parametrize(
-    ("change", "error", "message"),
+    ("ids", "probabilities", "error", "message"),
     [
-        ({"hard_labels": np.full((3, 5), 7)}, IndexError, r"hard_labels holds 7 in a kept row, outside \[0, 7\)"),
-        ({"hard_labels": None}, ValueError, "hard_weight = 0.5 needs hard_labels"),
-        ({"teacher_weight": np.ones((4, 6))}, ValueError, r"teacher_weight must have shape \[4, 7\]"),
-        ({"mask": np.full((3, 5), 2)}, ValueError, "mask must hold only 0 and 1, got 2"),
+        ([69_999, 3, 69_999], [0.1] * 3, ValueError, "ids holds 69999 twice in one row"),
+        ([0, 70_000, 1], [0.1] * 3, IndexError, r"ids holds 70000, outside \[-1, 70000\)"),
+        ([0, -2, 1], [0.1] * 3, IndexError, "ids holds -2"),
+        ([0, 1, 2], [0.5, 0.5, 0.01], ValueError, "log_probs has a row whose probabilities sum to 1.01"),
+        ([0, 1, 2], [INF, 0.5, 0.5], ValueError, "log_probs has a row whose probabilities sum to inf"),
+        ([0, 1], [0.1] * 3, ValueError, r"log_probs must have shape \[1, 2\]"),
     ],
 )
-def test_bad_arguments(change, error, message, rng):
-    inputs = {name: None if a is None else tensor(a) for name, a in (operands(rng) | change).items()}
-    with pytest.raises(error, match=f"linear_distillation_loss: {message}"):
-        linear_distillation_loss(**inputs, hard_weight=0.5)
-
-
-def test_a_second_backward_pass_raises(rng):
-    loss = linear_distillation_loss(*(tensor(a, grad=True) for a in list(operands(rng).values())[:4]))
-    loss.backward(retain_graph=True)
-    with pytest.raises((RuntimeError, OSError), match="only once"):
-        loss.backward()
+def test_a_bad_teacher(backend, ids, probabilities, error, message):
+    with pytest.raises(error, match=f"kl_div_with_top_k: {message}"):
+        top_k_loss(np.zeros((1, 70_000)), [ids], np.log([probabilities]))

@@ -145,3 +145,9 @@ def test_quantising_keeps_the_options(rng):
     quantized, inputs = nn.QuantizedEmbeddingBag.from_float(layer), (tensor([2, 1, 5, 0]), tensor([0, 3, 4]))
     close(layer.weight, table, 0)
     close(quantized(*inputs), layer(*inputs), 1e-2)
+
+
+def test_quantising_takes_the_weight_that_a_hook_computes():
+    layer = paddle.nn.utils.weight_norm(nn.EmbeddingBag(1, 2, "sum"))
+    layer.set_state_dict({"weight_g": tensor([10.0]), "weight_v": tensor([[3.0, 4.0]])})
+    close(nn.QuantizedEmbeddingBag.from_float(layer)(tensor([[0]])), [[6, 8]])

@@ -173,3 +173,12 @@ def test_a_row_does_not_depend_on_its_batch(rng):
     input, label = (tensor(rng.standard_normal((9, 5003)), "float32") for _ in range(2))
     alone = kl_div_with_logits(input[4], label[4], reduction="none")
     assert bits(kl_div_with_logits(input, label, reduction="none")[4]) == bits(alone)
+
+
+@pytest.mark.parametrize("shape", [(), (2, 3)])
+def test_the_input_may_be_overwritten_before_the_backward_pass(device, shape):
+    x = tensor(np.full(shape, -1.0), grad=True)
+    loss = kl_div(y := x * 1, tensor(np.full(shape, 0.25)), "sum")
+    y.scale_(2)
+    loss.backward()
+    close(x.grad, np.full(shape, -0.25))

@@ -183,3 +183,15 @@ def test_empty_input(shape):
 def test_a_sequence_does_not_depend_on_its_batch(rng, backend):
     x, weight = (tensor(rng.standard_normal(shape), "float32") for shape in ((3, 150, 70), (21, 70)))
     close(row_conv(x, weight, [150, 97, 3])[1, :97], row_conv(x[1, :97], weight), 1e-5 * (backend == "composed"))
+
+
+@pytest.mark.parametrize("way", ["push", "step", "flush"])
+@pytest.mark.parametrize("trains", [False, True])
+def test_streams_use_the_weight_that_a_hook_computes(way, trains):
+    layer = paddle.nn.utils.weight_norm(
+        nn.RowConv(1, int(way == "flush"), past_context_size=int(way != "flush")), dim=1
+    )
+    layer.set_state_dict({"weight_g": tensor([10.0]), "weight_v": tensor([[3.0], [4.0]])})
+    with paddle.set_grad_enabled(trains):
+        out = layer.flush(paddle.ones([1, 1, 1])) if way == "flush" else getattr(layer, way)(paddle.ones([1, 2, 1]))[0]
+    close(out.flatten(), [6] if way == "flush" else [8, 14])

@@ -37,7 +37,21 @@ def _logits(reduction, masked, gap, **beta):
     return Sample(op, variant, draw, *calls, ("input", "label"), captured=True)
 
 
+def _top_k(reduction, masked):
+    def draw(rng, large):
+        shape = (5, 7, 4999) if large else (2, 3, 5)
+        ids, log_probs = oracles.top_k(2 * rng.standard_normal(shape), 37 if large else 3, 1.7)
+        ids[0, 1, 1], log_probs[1, 1, 0] = -1, -np.inf
+        arrays = {"input": 2 * rng.standard_normal(shape), "ids": ids, "log_probs": log_probs}
+        return arrays | ({"mask": np.arange(np.prod(shape[:2])).reshape(shape[:2]) % 3 > 0} if masked else {})
+
+    calls = (partial(f.kl_div_with_top_k, reduction=reduction, temperature=1.7) for f in (F, oracles))
+    return Sample("kl_div_with_top_k", reduction, draw, *calls, ("input",), captured=True)
+
+
 SAMPLES = [
+    _top_k("mean", True),
+    _top_k("none", False),
     *(_kl_div(reduction, log) for reduction in ("none", "sum", "mean", "batchmean") for log in (False, True)),
     _logits("mean", True, 2.0),
     _logits("sum", False, 0.1),

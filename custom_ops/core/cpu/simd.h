@@ -319,6 +319,34 @@ PADDLE_EXT_INLINE V look_up(V table, V places) {
 #endif
 }
 
+// a[kFirst], b[kFirst], a[kFirst + 1], b[kFirst + 1], and so on.
+template <int kFirst, class V, int... kPlaces>
+PADDLE_EXT_INLINE V interleave(V a, V b, std::integer_sequence<int, kPlaces...>) {
+  constexpr int kCount = sizeof...(kPlaces);
+#if defined(__clang__)
+  return __builtin_shufflevector(a, b, (kFirst + kPlaces / 2 + kPlaces % 2 * kCount)...);
+#else
+  return __builtin_shuffle(a, b, Mask<Lane<V>>{(kFirst + kPlaces / 2 + kPlaces % 2 * kCount)...});
+#endif
+}
+
+// Of a square matrix, by as many perfect shuffles as a lane's number has bits.
+template <class V, int kCount>
+PADDLE_EXT_INLINE void transpose(V (&rows)[kCount]) {
+  constexpr std::make_integer_sequence<int, kCount> kPlaces;
+  PADDLE_EXT_UNROLL
+  for (int step = 1; step < kCount; step *= 2) {
+    V shuffled[kCount];
+    PADDLE_EXT_UNROLL
+    for (int i = 0; i < kCount / 2; ++i) {
+      shuffled[2 * i] = interleave<0>(rows[i], rows[i + kCount / 2], kPlaces);
+      shuffled[2 * i + 1] = interleave<kCount / 2>(rows[i], rows[i + kCount / 2], kPlaces);
+    }
+    PADDLE_EXT_UNROLL
+    for (int i = 0; i < kCount; ++i) rows[i] = shuffled[i];
+  }
+}
+
 template <class T>
 PADDLE_EXT_INLINE Vec<T> lane_numbers() {
   static constexpr T kNumbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};

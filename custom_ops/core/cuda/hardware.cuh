@@ -92,7 +92,8 @@ __device__ inline void lower_to(uint64_t* target, uint64_t value) {
 }
 __device__ inline void lower_to(uint32_t* target, uint32_t value) { atomicMin(target, value); }
 
-// Returns what `target` held.
+// These return what `target` held.
+__device__ inline uint32_t set_bits(uint32_t* target, uint32_t bits) { return atomicOr(target, bits); }
 __device__ inline uint64_t compare_and_swap(uint64_t* target, uint64_t expected, uint64_t value) {
   return atomicCAS(reinterpret_cast<unsigned long long*>(target), expected, value);
 }

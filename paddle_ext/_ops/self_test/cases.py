@@ -84,6 +84,12 @@ def _kl_div(dtype: str) -> Cases:
             yield f"the logits of {name}", _with_gradients(loss, x, y)
         fixed = functools.partial(kl_div.from_logits, label=y, mask=None, reduction="sum", temperature=0.5)
         yield f"the logits of {name}", _with_gradients(fixed, x)
+    for classes in (8, 3, 65544):  # The last takes two segments.
+        ids, log_probs = _integers([[classes - 1, -1, 1]] * 3), _numbers(_wide(dtype), 3, 3, low=-3)
+        top_k = functools.partial(
+            kl_div.with_top_k, ids=ids, log_probs=log_probs, mask=mask, reduction="mean", temperature=0.5
+        )
+        yield f"the top of {classes} classes", _with_gradients(top_k, _numbers(dtype, 3, classes))
     for kind in (dtype, "uint8", "int32", "int64"):
         x, y = _numbers(dtype, 3, 8), _numbers(dtype, 3, 8, seed=1)
         yield f"a mask of {kind}", [kl_div.from_logits(x, y, _integers([1, 0, 1], kind), "none", 0.5)]

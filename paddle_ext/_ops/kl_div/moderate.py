@@ -9,8 +9,8 @@ from __future__ import annotations
 import paddle
 from paddle import Tensor
 
-from .._paddle.stock import scalar
-from .._paddle.tensors import is_eager
+from ..._paddle.stock import scalar
+from ..._paddle.tensors import is_eager
 
 _LOWEST_LOG = -60.0  # Of a probability, or of its ratio to its row's largest.
 _LARGEST_LOGIT = 1e30

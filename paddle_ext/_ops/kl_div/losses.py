@@ -12,19 +12,24 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from .._errors import ArgumentValueError
-from .._paddle import stock
-from .._paddle.serving import may_meet_onednn
-from .._paddle.stock import append, expm1, keep, reshape, scalar, size, widen, without_last
-from .._paddle.tensors import as_dtype, device_type, dtype_of, is_eager
-from .._paddle.tracing import in_old_static_mode
-from . import kernels, kl_div_moderate
+from ..._errors import ArgumentValueError
+from ..._paddle import stock
+from ..._paddle.serving import may_meet_onednn
+from ..._paddle.stock import append, expm1, keep, reshape, scalar, size, widen, without_last
+from ..._paddle.tensors import alias, as_dtype, device_type, dtype_of, is_eager, wide_dtype
+from ..._paddle.tracing import in_old_static_mode
+from .. import kernels
+from . import moderate
+
+_FARTHEST = {"float32": 80.0, "float64": 700.0}  # A log of a ratio whose exponential is still finite.
 
 
 def kl_div(input: Tensor, label: Tensor, reduction: str, log_target: bool) -> Tensor:
     # This replaces a stock function, so it must not tie a captured model to our library.
     if is_eager(input) and kernels.can_run("kl_div", input, quiet=True):
         options = {"reduction": reduction, "log_target": log_target, "needs_grad": kernels.needs_grad(input, label)}
+        if options["needs_grad"] == 1:  # The input's own gradient does not read it, so it may be overwritten first.
+            input = alias(input.contiguous())
         return kernels.call("kl_div", input, label, **options)[0]
     old = in_old_static_mode()
     if not label.stop_gradient or 0 in input.shape or (old and not stock.KL_DIV_HAS_LOG_TARGET):
@@ -39,11 +44,7 @@ def from_logits(
 ) -> Tensor:
     """The generalised Jensen-Shannon divergence, which at beta = 0 is the KL divergence."""
     has_kernel = kernels.can_run("kl_div", input)
-    # A GPU's kernel checks a mask of numbers itself, which saves a wait.
-    if mask is not None and not (
-        has_kernel and is_eager(mask) and device_type(input) != "cpu" and dtype_of(mask) not in ("int8", "int16")
-    ):
-        mask = as_flags(mask)
+    mask = mask_for(input, mask, has_kernel)
     if not has_kernel:
         return _logits_twin(input, label, mask, reduction, temperature, beta)
     loss, *saved = kernels.call(
@@ -58,6 +59,29 @@ def from_logits(
     )
     kernels.constants(saved)
     return loss
+
+
+def slopes_from_logits(
+    input: Tensor, label: Tensor, temperature: float, beta: float, factor: float
+) -> tuple[Tensor, Tensor]:
+    """The sum of the rows' losses, and `factor` times its gradient. It does without autograd, which hooks can alter."""
+    upstream = scalar(factor, wide_dtype(input))
+    if kernels.can_run("kl_div", input):
+        options = {"reduction": "sum", "temperature": kernels.real(temperature), "beta": kernels.real(beta)}
+        loss, *saved = kernels.call("js_div_with_logits", input, label, None, **options, needs_grad=1)
+        inputs = input, label, None, *saved, upstream
+        return loss, kernels.call("js_div_with_logits_slopes", *inputs, **options, needs_grad=1)[0]
+    slopes = _slopes_twin(softmax(widen(input), temperature), softmax(widen(label), temperature), beta)
+    slopes = as_dtype(slopes * (upstream / scalar(temperature, upstream.dtype)), dtype_of(input))
+    return _logits_twin(input, label, None, "sum", temperature, beta), slopes
+
+
+def mask_for(input: Tensor, mask: Tensor | None, has_kernel: bool) -> Tensor | None:
+    """A GPU's kernel checks a mask of numbers itself, which saves a wait."""
+    on_gpu = has_kernel and device_type(input) != "cpu"
+    if mask is None or (on_gpu and is_eager(mask) and dtype_of(mask) not in ("int8", "int16")):
+        return mask
+    return as_flags(mask)
 
 
 def as_flags(mask: Tensor) -> Tensor:
@@ -100,13 +124,13 @@ def _kl_div_twin(input: Tensor, label: Tensor, reduction: str, log_target: bool)
     return loss.mean() if reduction == "mean" else loss.sum()
 
 
-class _Distribution(NamedTuple):
+class Distribution(NamedTuple):
     present: Tensor  # Where the probability is not exactly 0.
     probability: Tensor
     log: Tensor  # Finite everywhere.
 
 
-def _softmax(logits: Tensor, temperature: float) -> _Distribution:
+def softmax(logits: Tensor, temperature: float) -> Distribution:
     top = logits.detach().max(-1, keepdim=True)
     present, limits = logits != -math.inf, np.finfo(dtype_of(logits))
     lowest = float(limits.min)
@@ -115,10 +139,10 @@ def _softmax(logits: Tensor, temperature: float) -> _Distribution:
     weights = keep(present & ~(shifted < math.log(limits.tiny)), shifted.exp())  # Paddle's exp stops short of 0.
     total = weights.sum(-1, keepdim=True)
     total = keep(total != 0, total, 1)
-    return _Distribution(present, weights / total, shifted - total.log())
+    return Distribution(present, weights / total, shifted - total.log())
 
 
-def _kl_by_row(first: _Distribution, second: _Distribution) -> Tensor:
+def kl_by_row(first: Distribution, second: Distribution) -> Tensor:
     """Σ p (e^d − 1 − d) equals the divergence and has no negative terms, so nothing cancels."""
     (in_p, p, log_p), (in_q, q, log_q) = first, second
     d = log_q - log_p
@@ -127,14 +151,26 @@ def _kl_by_row(first: _Distribution, second: _Distribution) -> Tensor:
     return _plus_infinity((in_p & ~in_q).any(-1), terms.sum(-1))
 
 
-def _js_by_row(a: _Distribution, b: _Distribution, share: float) -> Tensor:
+def _js_by_row(a: Distribution, b: Distribution, share: float) -> Tensor:
     """b has this share of the mixture, which is at most a half. mixture.h gives the method."""
-    farthest, c = 80.0 if dtype_of(a.log) == "float32" else 700.0, scalar(share, a.log.dtype)
+    farthest, c = _FARTHEST[dtype_of(a.log)], scalar(share, a.log.dtype)
     d = keep(b.present, keep(a.present, b.log - a.log, farthest), -farthest)
     near = keep(~(d > farthest), d, farthest)
     log_m_over_a = (c * expm1(near)).log1p()
     of_a, of_b = a.probability * (near - d - log_m_over_a), b.probability * (near - log_m_over_a)
     return ((1 - c) * of_a + c * of_b).sum(-1)
+
+
+def _slopes_twin(q: Distribution, p: Distribution, beta: float) -> Tensor:
+    """Where beta > 0, the loss's slope in q is a multiple of log(q / m), which then passes through the softmax."""
+    if beta == 0:
+        return keep(p.present.any(-1, keepdim=True), q.probability - p.probability)
+    farthest, c = _FARTHEST[dtype_of(q.log)], scalar(beta, q.log.dtype)
+    d = keep(p.present, p.log - q.log, -farthest)
+    near = keep(~(d > farthest), d, farthest)
+    log_ratio = -d if beta == 1 else (near - d - (c * expm1(near)).log1p()) * (1 - c)
+    slopes = q.probability * (log_ratio - (q.probability * log_ratio).sum(-1, keepdim=True))
+    return keep(p.present.any(-1, keepdim=True), slopes)
 
 
 def _logits_twin(
@@ -149,18 +185,25 @@ def _logits_twin(
         student, teacher = (append(reshape(x, [math.prod(shape[:-1]), shape[-1]]), 0) for x in (student, teacher))
     if input.shape[-1] == 0:
         loss = student.sum(-1) + teacher.sum(-1)
-    elif (moderate := kl_div_moderate.by_row_from_logits(student, teacher, temperature, beta)) is not None:
-        loss = moderate
+    elif (by_short_cut := moderate.by_row_from_logits(student, teacher, temperature, beta)) is not None:
+        loss = by_short_cut
     else:
-        q, p = _softmax(student, temperature), _softmax(teacher, temperature)
+        q, p = softmax(student, temperature), softmax(teacher, temperature)
         if beta in (0, 1):
-            loss = _kl_by_row(q, p) if beta else _kl_by_row(p, q)
+            loss = kl_by_row(q, p) if beta else kl_by_row(p, q)
         else:
             loss = _js_by_row(q, p, beta) if beta < 0.5 else _js_by_row(p, q, 1 - beta)
         loss = keep(p.present.any(-1), loss)
+    if has_sentinel and reduction == "none":
+        loss = reshape(without_last(loss), shape[:-1])
+    return reduced(loss, input, mask, reduction)
+
+
+def reduced(by_row: Tensor, input: Tensor, mask: Tensor | None, reduction: str) -> Tensor:
     if reduction == "none":
-        return as_dtype(reshape(without_last(loss), shape[:-1]) if has_sentinel else loss, dtype_of(input))
+        return as_dtype(by_row, dtype_of(input))
     if reduction == "sum":
-        return loss.sum()
-    kept = scalar(math.prod(shape[:-1])) if mask is None else mask.astype("int64").sum()
-    return loss.sum() / kept.clip(min=1).astype(loss.dtype)
+        return by_row.sum()
+    rows = math.prod(size(input, axis) for axis in range(input.ndim - 1))
+    kept = scalar(rows) if mask is None else mask.astype("int64").sum()
+    return by_row.sum() / kept.clip(min=1).astype(by_row.dtype)
