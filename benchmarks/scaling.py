@@ -66,7 +66,9 @@ def _points(spec: sparse_conv.Spec, factor: int) -> Step:
 
 
 def linear_loss(fused: bool, rows: int, hidden: int, classes: int) -> Iterator[str]:
-    step = kl_div.linear_step("ours" if fused else "unfused", rows, hidden, classes)
+    contender = "ours" if fused else "unfused"
+    kl_div.linear_step(contender, 64, 64, 10_000)()  # It loads the code, which is no part of a step's cost.
+    step = kl_div.linear_step(contender, rows, hidden, classes)
     Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
     before, seconds = status("VmRSS"), median_seconds(step, 0.1)
     figures = f"{seconds:.3g} s; {status('VmHWM') - before:,.0f} MB"

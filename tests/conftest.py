@@ -44,7 +44,8 @@ def pytest_runtest_setup():
 @pytest.fixture(autouse=True, scope="session")
 def _self_tested():
     """Runs the self-test now, so that no test counts its launches, or meets the twins because it failed."""
-    assert paddle_ext.info()["devices"][paddle.get_device()]["backend"] == "native"
+    verdict = paddle_ext.info()["devices"][paddle.get_device()]
+    assert verdict["backend"] == "native" and not verdict["twins"], verdict["reason"]
 
 
 @pytest.fixture(autouse=True)

@@ -151,7 +151,24 @@ class Ranker(paddle.nn.Layer):
         return [rng.integers(0, 9, offsets[-1]), offsets]
 
 
-MODELS = {build.__name__.lower(): build for build in (UNet, Pillars, Stream, Recommender, Server, Ranker, PointVoxel)}
+class Student(paddle.nn.Layer):
+    specs = (InputSpec([None, 7]), InputSpec([None, 3], "int64"), InputSpec([None, 3]))
+
+    def __init__(self):
+        super().__init__()
+        self.bias = self.create_parameter([7])
+
+    def forward(self, logits, ids, log_probs):
+        return (nn.functional.kl_div_with_top_k(logits + self.bias, ids, log_probs, 2.0, "none"),)
+
+    @staticmethod
+    def inputs(rng, size):
+        ids = np.argsort(rng.random((size, 8)))[:, :3] - 1
+        return [rng.standard_normal((size, 7), np.float32), ids, -2 - rng.random((size, 3), np.float32)]
+
+
+BUILDS = (UNet, Pillars, Stream, Recommender, Server, Ranker, PointVoxel, Student)
+MODELS = {build.__name__.lower(): build for build in BUILDS}
 SIZES = (4, 1, 0, 9)
 
 

@@ -19,7 +19,7 @@ from samples import SAMPLES
 
 from paddle_ext import nn
 from paddle_ext._build import extension
-from paddle_ext._ops import kernels
+from paddle_ext._ops import kernels, kl_div
 from paddle_ext._paddle.custom_ops import register_ops, run_custom_op
 
 MARGIN = 64
@@ -53,6 +53,9 @@ def exercise_every_op():
     kernels.call("embedding_bag_descend", table, tensor([0, 2]), table[:2].clone(), learning_rate=kernels.real(0.5))
     twice = nn.EmbeddingBagCollection([(3, 2), (4, 5)], optimizer="adam")
     (twice(tensor([2, 0, 3]), [0, 1, 3]) + twice(tensor([1, 0]), [0, 1, 2])).sum().backward()
+    hard = {"hard_labels": tensor([[0, 1, 1], [1, 0, 0]]), "hard_weight": 0.5, "bias": frames[0, 0], "softcap": 2.0}
+    nn.functional.linear_distillation_loss(frames, frames[0, :2], frames, table[:2], 0.5, **hard)
+    kl_div.plus_product(table[:2].clone(), table, table)
     nn.EmbeddingBag(3, 2, max_norm=1.0, sparse=True)(tensor([[2, 0]]))
 
 

@@ -6,20 +6,21 @@ import numpy as np
 import oracles
 import paddle
 import pytest
-from helpers import array, bits, close, isa, recording, tensor, threads
+from helpers import array, bits, close, isa, on_cpu, recording, tensor, threads
 from native.standalone import host_isas
 from paddle.distributed.fleet.utils import recompute
 
 from paddle_ext._ops import kl_div as op
 from paddle_ext.nn import _linear_distillation
-from paddle_ext.nn.functional import kl_div_with_logits, linear_distillation_loss
+from paddle_ext.nn.functional import js_div_with_logits, kl_div_with_logits, linear_distillation_loss
 from paddle_ext.testing import OpTest
 
 
 @pytest.fixture(autouse=True)
 def small_chunks(monkeypatch):
-    monkeypatch.setattr(_linear_distillation, "_CHUNK_ROWS", 4)
+    monkeypatch.setattr(_linear_distillation, "_CHUNK_ROWS", 2)
     monkeypatch.setattr(_linear_distillation, "_CHUNK_LOGITS", 1)
+    monkeypatch.setattr(op.product, "_LEAST_SLAB", 1)
 
 
 def operands(rng, rows=(3, 5)):
@@ -76,6 +77,7 @@ def inputs_for(teacher, settings, rng):
     return {name: a for name, a in arrays.items() if teacher == "live" or "teacher" not in name}
 
 
+@pytest.mark.cpu_only
 @pytest.mark.parametrize(("teacher", "settings"), SETTINGS)
 def test_the_loss_and_its_gradients(backend, teacher, settings, rng):
     case = OpTest()
@@ -85,19 +87,30 @@ def test_the_loss_and_its_gradients(backend, teacher, settings, rng):
     case.check_grad([name for name in ("x", "weight", "bias") if name in case.inputs], "out")
 
 
-@pytest.mark.parametrize(("teacher", "settings"), SETTINGS)
-def test_a_full_graph_agrees(teacher, settings, rng):
-    arrays, results = inputs_for(teacher, settings, rng), []
-
+def loss_and_gradients(arrays, settings, capture=lambda call: call):
     def call(inputs):
         return tripled(**dict(zip(arrays, inputs)), **settings)
 
-    for function in (call, paddle.jit.to_static(call, full_graph=True)):
-        inputs = {name: tensor(a, grad=name in ("x", "weight", "bias")) for name, a in arrays.items()}
-        (loss := function(list(inputs.values()))).backward()
-        results.append([loss, *(value.grad for value in inputs.values() if not value.stop_gradient)])
-    for eager, captured in zip(*results, strict=True):
-        close(captured, eager, 1e-10)
+    inputs = [tensor(a, grad=name in ("x", "weight", "bias")) for name, a in arrays.items()]
+    (loss := capture(call)(inputs)).backward()
+    return [loss, *(value.grad for value in inputs if not value.stop_gradient)]
+
+
+@pytest.mark.parametrize(("teacher", "settings"), SETTINGS)
+def test_a_full_graph_agrees(teacher, settings, rng):
+    arrays = inputs_for(teacher, settings, rng)
+    captured = loss_and_gradients(arrays, settings, partial(paddle.jit.to_static, full_graph=True))
+    for actual, expected in zip(captured, loss_and_gradients(arrays, settings), strict=True):
+        close(actual, expected, 1e-10)
+
+
+@pytest.mark.gpu_only
+@pytest.mark.parametrize(("teacher", "settings"), SETTINGS)
+def test_a_gpu_agrees(teacher, settings, rng):
+    results = loss_and_gradients(arrays := inputs_for(teacher, settings, rng), settings)
+    with on_cpu():
+        for actual, expected in zip(results, loss_and_gradients(arrays, settings), strict=True):
+            close(actual, expected, 1e-10)
 
 
 @pytest.mark.parametrize("label", [-1, -5, 7])
@@ -119,7 +132,7 @@ def test_only_the_student_learns_and_dropped_rows_are_never_read(graph, rng):
         loss = (paddle.jit.to_static(mixed_loss, full_graph=graph == "full") if graph else mixed_loss)(*inputs)
     loss.backward()
     close(loss, 2 * expected, 1e-10)
-    assert graph == "full" or max(args[0].shape[0] for args, _ in calls) <= 4
+    assert graph == "full" or max(args[0].shape[0] for args, _ in calls) == 2
     assert np.isfinite(array(inputs[1].grad)).all() and not array(inputs[0].grad)[dropped].any()
     assert all(value.grad is None or not array(value.grad).any() for value in inputs[2:4])
 
@@ -130,6 +143,7 @@ def mixed_loss(x, weight, teacher_x, teacher_weight, mask, labels):
     )
 
 
+@pytest.mark.cpu_only
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32"])
 @pytest.mark.parametrize("trained", [(0,), (1,), (0, 1)])
 def test_it_trains_as_the_unfused_loss_does(backend, dtype, trained, rng):
@@ -142,6 +156,16 @@ def test_it_trains_as_the_unfused_loss_does(backend, dtype, trained, rng):
     for place in trained:
         assert ours[place].grad.dtype == ours[place].dtype
         close(ours[place].grad, theirs[place].grad, 1e-5 if dtype == "float32" else 1e-2)
+
+
+@pytest.mark.parametrize("beta", [0, 0.3, 1])
+def test_classes_that_a_bias_masks(backend, beta, rng):
+    x, weight, teacher_x, teacher_weight = two_heads(rng)
+    bias = tensor([0, 0, -np.inf, 0, 0, -1e4, 0], "float64")
+    ours = linear_distillation_loss(x, weight, teacher_x, teacher_weight, beta, bias=bias, teacher_bias=bias)
+    theirs = js_div_with_logits(x @ weight + bias, teacher_x @ teacher_weight + bias, beta)
+    for actual, expected in zip(*([loss, *paddle.grad(loss, [x, weight])] for loss in (ours, theirs))):
+        close(actual, expected, 1e-10)
 
 
 def unfused(x, weight, teacher_x, teacher_weight):
@@ -224,10 +248,8 @@ def test_the_whole_loss_has_the_same_bits_everywhere(rng):
     }
     digests = set()
     for setting in (threads(1), threads(5), *map(isa, host_isas()[1:])):
-        inputs = {name: tensor(a, grad=a.dtype.kind == "f") for name, a in arrays.items()}
         with setting:
-            loss = tripled(**inputs, **settings)
-            digests.add(tuple(map(bits, [loss, *paddle.grad(loss, [inputs[n] for n in ("x", "weight", "bias")])])))
+            digests.add(tuple(map(bits, loss_and_gradients(arrays, settings))))
     assert len(digests) == 1
 
 

@@ -71,6 +71,8 @@ def slopes_from_logits(
         loss, *saved = kernels.call("js_div_with_logits", input, label, None, **options, needs_grad=1)
         inputs = input, label, None, *saved, upstream
         return loss, kernels.call("js_div_with_logits_slopes", *inputs, **options, needs_grad=1)[0]
+    if found := moderate.losses_and_slopes(widen(input), widen(label), temperature, beta):
+        return found[0].sum(), as_dtype(found[1].multiply_(scalar(factor * found[2], upstream.dtype)), dtype_of(input))
     slopes = _slopes_twin(softmax(widen(input), temperature), softmax(widen(label), temperature), beta)
     slopes = as_dtype(slopes * (upstream / scalar(temperature, upstream.dtype)), dtype_of(input))
     return _logits_twin(input, label, None, "sum", temperature, beta), slopes

@@ -57,13 +57,21 @@ def _js(a: Tensor, b: Tensor, d: Tensor, share: float) -> tuple[Tensor, Tensor, 
 
 
 def by_row_from_logits(student: Tensor, teacher: Tensor, temperature: float, beta: float) -> Tensor | None:
+    found = losses_and_slopes(student, teacher, temperature, beta)
+    return found and _with_slope(found[0], student, found[1], found[2])
+
+
+def losses_and_slopes(
+    student: Tensor, teacher: Tensor, temperature: float, beta: float
+) -> tuple[Tensor, Tensor, float] | None:
+    """Each row's loss, and the slopes and the factor whose product is its gradient."""
     if not (is_eager(student) and teacher.stop_gradient) or 0 in student.shape:
         return None
     if not ((first := _softmax(student.detach(), temperature)) and (second := _softmax(teacher, temperature))):
         return None
     (q, log_q), (p, log_p) = first, second
     if beta == 0:
-        return _with_slope(_kl(p, q, log_q.subtract_(log_p)), student, q.subtract_(p), 1 / temperature)
+        return _kl(p, q, log_q.subtract_(log_p)), q.subtract_(p), 1 / temperature
     if beta == 1:
         d = log_p.subtract_(log_q)
         loss, log_ratio = _kl(q, p, d), d.neg_()
@@ -73,4 +81,4 @@ def by_row_from_logits(student: Tensor, teacher: Tensor, temperature: float, bet
         loss, _, log_ratio = _js(p, q, log_q.subtract_(log_p), 1 - beta)
     # The loss's slope in q is a multiple of this log of a ratio, which then passes through the softmax.
     slope = log_ratio.subtract_((q * log_ratio).sum(-1, keepdim=True)).multiply_(q)
-    return _with_slope(loss, student, slope, (1 if beta == 1 else 1 - beta) / temperature)
+    return loss, slope, (1 if beta == 1 else 1 - beta) / temperature

@@ -8,7 +8,7 @@ import paddle
 from paddle import Tensor
 
 from ..._paddle.stock import scalar, widen
-from ..._paddle.tensors import as_dtype, device_type, is_eager, rows_of, wide_dtype
+from ..._paddle.tensors import as_dtype, device_type, is_eager, moved_to, rows_of, wide_dtype
 from .. import kernels
 
 _LEAST_SLAB = 2**22  # Elements.
@@ -47,5 +47,7 @@ def plus_product(total: Tensor | None, a: Tensor, b: Tensor) -> Tensor:
     step = max(1, max(math.prod(a.shape), math.prod(b.shape), _LEAST_SLAB) // width)
     for first in range(0, height, step):
         last = min(first + step, height)
-        rows_of(total, first, last).add_(widen(paddle.matmul(a[:, first:last], b, transpose_x=True)))
+        slab, product = rows_of(total, first, last), widen(paddle.matmul(a[:, first:last], b, transpose_x=True))
+        # Where a device lacks the kernel, `add_` would leave its result on the CPU.
+        slab.copy_(moved_to(product.add_(slab), slab.place), True)
     return total

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import numpy as np
 import paddle
 from paddle import Tensor
 
@@ -19,6 +18,7 @@ from ..._paddle.stock import (
     reshape,
     scalar,
     size,
+    span,
     sum_by,
     widen,
     without_last,
@@ -55,23 +55,23 @@ def slopes_with_top_k(
         inputs = input, ids, log_probs, None, summaries, upstream
         return loss, kernels.call("kl_div_with_top_k_slopes", *inputs, **options)[0]
     merged = _merge_rest(widen(input), ids.astype("int64"), log_probs, temperature)
-    p, q = merged.teacher.probability, merged.whole.probability
-    target = _spread(merged.places, p[:, :-1], q) + merged.shares_of_rest * p[:, -1:]
-    slopes = (q * p.sum(-1, keepdim=True) - target) * (upstream / scalar(temperature, q.dtype))
+    p, q = merged.teacher.probability, merged.student.probability
+    by_class = (q * p.sum(-1, keepdim=True) - p) * (upstream / scalar(temperature, q.dtype))
+    slopes = _plus_listed(merged.weights * (by_class[:, -1:] / merged.total), merged.places, by_class[:, :-1])
     return kl_by_row(merged.teacher, merged.student).sum(), as_dtype(slopes, dtype_of(input))
 
 
 class _Merged(NamedTuple):
     teacher: Distribution  # [rows, k + 1], as is the student's.
     student: Distribution
-    whole: Distribution  # The student's, over all classes.
-    shares_of_rest: Tensor
+    weights: Tensor  # Of the classes in the rest. Their sum is `total`.
+    total: Tensor
     places: Tensor  # Of the slots among all the logits. An unused slot has place 0, and must add nothing there.
 
 
-def _spread(places: Tensor, values: Tensor, like: Tensor) -> Tensor:
-    shape = [size(like, 0), size(like, 1)]
-    return reshape(sum_by(reshape(places, [-1]), reshape(values, [-1]), math.prod(shape)), shape)
+def _plus_listed(matrix: Tensor, places: Tensor, values: Tensor) -> Tensor:
+    flat = sum_by(places, reshape(values, [-1]), None, onto=reshape(matrix, [-1]))
+    return reshape(flat, [size(matrix, 0), size(matrix, 1)])
 
 
 def _refusing(value: Tensor, bad: Tensor, shown: Tensor, error: type[Exception], message: str) -> Tensor:
@@ -83,44 +83,41 @@ def _refusing(value: Tensor, bad: Tensor, shown: Tensor, error: type[Exception],
     return value
 
 
-def _merge_rest(student: Tensor, ids: Tensor, log_probs: Tensor, temperature: float) -> _Merged:
-    """For matrices that are not empty."""
-    used, classes = (ids != -1) & (log_probs != -math.inf), size(student, 1)
+def _checked_teacher(ids: Tensor, log_probs: Tensor, used: Tensor, classes: Any) -> tuple[Tensor, Tensor, Tensor]:
+    """The log-probabilities with 0 for unused slots, their probabilities' sum, and how far rounding can move that."""
     outside = f"ids holds {{}}, outside [-1, {classes if is_eager(ids) else 'classes'})"
-    ids = _refusing(ids, used & ((ids < 0) | (ids >= classes)), ids, ArgumentIndexError, outside)
-    places = keep(used, ids + (positions(size(ids)) * classes).unsqueeze(1))
-
-    def listed(values: Tensor) -> Tensor:
-        return keep(used, reshape(paddle.gather(reshape(values, [-1]), reshape(places, [-1])), [-1, size(ids, 1)]))
-
-    counts = _spread(places, used.astype(student.dtype), student)
-    log_p = _refusing(
-        keep(used, log_probs), listed(counts) > 1, ids, ArgumentValueError, "ids holds {} twice in one row"
-    )
+    log_p = _refusing(keep(used, log_probs), used & ((ids < 0) | (ids >= classes)), ids, ArgumentIndexError, outside)
+    ordered = concat([paddle.sort(keep(used, ids, -1)), paddle.full_like(span(ids, 0, 1, 1), -1)], 1)
+    earlier, later = span(ordered, 0, -1, 1), span(ordered, 1, None, 1)
+    repeats = (earlier == later) & (later >= 0)
+    log_p = _refusing(log_p, repeats, later, ArgumentValueError, "ids holds {} twice in one row")
     p = keep(used, log_p.exp())
     mass, rounding = p.sum(-1, keepdim=True), 1e-4 - (p * log_p.clip(max=0)).sum(-1, keepdim=True) / 256
     excess = "log_probs has a row whose probabilities sum to {:f}, which is more than 1"
-    mass = _refusing(mass, (mass > 1 + rounding) | (mass > 2), mass, ArgumentValueError, excess)
+    return log_p, _refusing(mass, (mass > 1 + rounding) | (mass > 2), mass, ArgumentValueError, excess), rounding
 
-    whole = softmax(student, temperature)
-    in_rest = whole.present & (counts < 1)
-    has_rest = in_rest.any(-1, keepdim=True)
-    top = keep(
-        has_rest, keep(in_rest, whole.log.detach(), float(np.finfo(dtype_of(student)).min)).max(-1, keepdim=True)
-    )
-    weights = keep(in_rest, keep(in_rest, whole.log - top).exp())
+
+def _merge_rest(student: Tensor, ids: Tensor, log_probs: Tensor, temperature: float) -> _Merged:
+    """For matrices that are not empty."""
+    used, classes, heat = (ids != -1) & (log_probs != -math.inf), size(student, 1), scalar(temperature, student.dtype)
+    log_p, mass, rounding = _checked_teacher(ids, log_probs, used, classes)
+    places = reshape(keep(used, ids + (positions(size(ids)) * classes).unsqueeze(1)), [-1])
+    listed = keep(used, reshape(paddle.gather(reshape(student, [-1]), places), [-1, size(ids, 1)]), -math.inf)
+
+    rest = _plus_listed(student, places, keep(~used, paddle.zeros_like(log_p), -math.inf))
+    rest_max = rest.detach().max(-1, keepdim=True)
+    has_rest = rest_max != -math.inf
+    weights = ((rest - keep(has_rest, rest_max)) / heat).exp()
     total = keep(has_rest, weights.sum(-1, keepdim=True), 1)
-    log_rest = top + total.log()
-    leaves_some = 1 - mass > keep(~has_rest | (log_rest < _LOG_OF_NOTHING), rounding)
-    log_left = keep(leaves_some, 1 - mass, 1).log()
+    largest = paddle.maximum(listed.detach().max(-1, keepdim=True), rest_max)
+    largest = keep(largest > -math.inf, largest)
+    merged = softmax(concat([listed - largest, rest_max - largest + heat * total.log()], 1), temperature)
 
-    def joined(present: tuple[Tensor, Tensor], logs: tuple[Tensor, Tensor]) -> Distribution:
-        either, log = concat([each.astype(student.dtype) for each in present], 1) > 0, concat(logs, 1)
-        return Distribution(either, keep(either, log.exp()), log)
-
-    teacher = joined((used, leaves_some), (log_p, log_left))
-    merged = joined((listed(whole.present.astype(student.dtype)), has_rest), (listed(whole.log), log_rest))
-    return _Merged(teacher, merged, whole, weights / total, places)
+    leaves_some = 1 - mass > keep(~has_rest | (span(merged.log, -1, None, 1) < _LOG_OF_NOTHING), rounding)
+    present = concat([each.astype(student.dtype) for each in (used, leaves_some)], 1) > 0
+    log = concat([log_p, keep(leaves_some, 1 - mass, 1).log()], 1)
+    teacher = Distribution(present, keep(present, log.exp()), log)
+    return _Merged(teacher, merged, weights, keep(has_rest, total, math.inf), places)
 
 
 def _top_k_twin(

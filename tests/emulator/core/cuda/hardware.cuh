@@ -49,7 +49,12 @@ void lower_to(T* target, std::common_type_t<T> value) {
   if (value < *target) *target = value;
 }
 
-inline uint32_t set_bits(uint32_t* target, uint32_t bits) { return std::exchange(*target, *target | bits); }
+// It is atomic, so the check for races in shared memory must not see it.
+[[gnu::noinline, gnu::no_sanitize("thread")]] inline uint32_t set_bits(uint32_t* target, uint32_t bits) {
+  const uint32_t held = *target;
+  *target = held | bits;
+  return held;
+}
 
 inline uint64_t compare_and_swap(uint64_t* target, uint64_t expected, uint64_t value) {
   const uint64_t held = *target;
