@@ -159,7 +159,8 @@ class Student(paddle.nn.Layer):
         self.bias = self.create_parameter([7])
 
     def forward(self, logits, ids, log_probs):
-        return (nn.functional.kl_div_with_top_k(logits + self.bias, ids, log_probs, 2.0, "none"),)
+        loss, biased = nn.functional.kl_div_with_top_k, logits + self.bias
+        return loss(biased, ids, log_probs, 2.0, "none"), loss(biased, ids, log_probs, mask=ids[:, 0] > 1)
 
     @staticmethod
     def inputs(rng, size):
