@@ -160,7 +160,11 @@ class Student(paddle.nn.Layer):
 
     def forward(self, logits, ids, log_probs):
         loss, biased = nn.functional.kl_div_with_top_k, logits + self.bias
-        return loss(biased, ids, log_probs, 2.0, "none"), loss(biased, ids, log_probs, mask=ids[:, 0] > 1)
+        return (
+            loss(biased, ids, log_probs, 2.0, "none"),
+            loss(biased, ids, log_probs, mask=ids[:, 0] > 1),
+            nn.functional.kl_div(biased, logits, "sum", log_target=True),
+        )
 
     @staticmethod
     def inputs(rng, size):

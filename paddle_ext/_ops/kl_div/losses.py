@@ -14,7 +14,7 @@ from paddle import Tensor
 
 from ..._errors import ArgumentValueError
 from ..._paddle import stock
-from ..._paddle.serving import may_meet_onednn
+from ..._paddle.serving import may_meet_onednn, stock_only
 from ..._paddle.stock import append, expm1, keep, reshape, scalar, size, widen, without_last
 from ..._paddle.tensors import alias, as_dtype, device_type, dtype_of, is_eager, wide_dtype
 from ..._paddle.tracing import in_old_static_mode
@@ -32,7 +32,8 @@ def kl_div(input: Tensor, label: Tensor, reduction: str, log_target: bool) -> Te
             input = alias(input.contiguous())
         return kernels.call("kl_div", input, label, **options)[0]
     old = in_old_static_mode()
-    if not label.stop_gradient or 0 in input.shape or (old and not stock.KL_DIV_HAS_LOG_TARGET):
+    portable = stock_only.get() and not (old or is_eager(input))  # paddle2onnx cannot convert Paddle's own kernel.
+    if portable or not label.stop_gradient or 0 in input.shape or (old and not stock.KL_DIV_HAS_LOG_TARGET):
         return _kl_div_twin(input, label, reduction, log_target)
     if old:  # Paddle 3 has dropped most ops from the old programs.
         return stock.stock_kl_div(input, label, reduction, log_target)
@@ -104,7 +105,8 @@ def _constant_label_twin(input: Tensor, label: Tensor, reduction: str, log_targe
     log_q, target = widen(input), widen(label)
     p = target.exp() if log_target else target
     if log_target and device_type(input) == "cpu":  # Elsewhere it is not worth four more kernels.
-        p = p + target.isfinite().astype(p.dtype) * float(np.finfo("float32").tiny)  # An underflow is not a 0.
+        tiny = scalar(float(np.finfo("float32").tiny), p.dtype)  # A tensor, as oneDNN's scale fails on no elements.
+        p = p + target.isfinite().astype(p.dtype) * tiny  # An underflow is not a 0.
     if reduction == "none":
         return as_dtype(stock.kldiv_loss(log_q, p, "none"), dtype_of(input))
     if reduction == "batchmean" and -1 in input.shape:  # CINN fails where the kernel divides by an unknown size.
@@ -122,8 +124,8 @@ def _kl_div_twin(input: Tensor, label: Tensor, reduction: str, log_target: bool)
     if reduction == "none":
         return as_dtype(loss, dtype_of(input))
     if reduction == "batchmean" and loss.ndim > 0:
-        return loss.sum() / scalar(size(loss), loss.dtype)
-    return loss.mean() if reduction == "mean" else loss.sum()
+        return _as_scalar(loss.sum() / scalar(size(loss), loss.dtype))
+    return _as_scalar(loss.mean() if reduction == "mean" else loss.sum())
 
 
 class Distribution(NamedTuple):
@@ -205,7 +207,12 @@ def reduced(by_row: Tensor, input: Tensor, mask: Tensor | None, reduction: str) 
     if reduction == "none":
         return as_dtype(by_row, dtype_of(input))
     if reduction == "sum":
-        return by_row.sum()
+        return _as_scalar(by_row.sum())
     rows = math.prod(size(input, axis) for axis in range(input.ndim - 1))
     kept = scalar(rows) if mask is None else mask.astype("int64").sum()
-    return by_row.sum() / kept.clip(min=1).astype(by_row.dtype)
+    return _as_scalar(by_row.sum() / kept.clip(min=1).astype(by_row.dtype))
+
+
+def _as_scalar(total: Tensor) -> Tensor:
+    """paddle2onnx gives a whole sum the shape [1]."""
+    return total if is_eager(total) else reshape(total, [])
