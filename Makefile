@@ -33,8 +33,11 @@ lint: .venv/dev
 	$(BIN)/lint-imports --no-cache
 	@$(BIN)/clang-format --dry-run --Werror $(CXX_SOURCES)
 
+# Zensical fails on a broken link, but only logs a malformed docstring.
 docs: .venv/dev
-	$(BIN)/mkdocs build
+	@mkdir -p build
+	$(BIN)/zensical build --strict --clean >build/docs.log 2>&1 || { cat build/docs.log; false; }
+	@! grep 'griffe:' build/docs.log
 
 format: .venv/dev
 	$(BIN)/ruff check --fix-only .

@@ -1,16 +1,10 @@
+# Read by Zensical.
 site_name: paddle_ext
 site_dir: build/site
-strict: true
 
 theme:
-  name: material
   font: false
   features: [content.code.copy, navigation.sections]
-
-validation:
-  omitted_files: warn
-  unrecognized_links: warn
-  anchors: warn
 
 markdown_extensions:
   - pymdownx.highlight
