@@ -11,7 +11,7 @@ namespace {
 
 using namespace embedding_bag;
 
-constexpr int kSumVectors = kLanes<float> == 8 ? 13 : 8, kWinnerVectors = kLanes<float> == 8 ? 8 : 4;
+constexpr int kSumVectors = kLanes<float> == 8 ? 16 : 8;
 
 // Reads a table's rows as wide vectors.
 template <class S>
@@ -23,8 +23,8 @@ struct RowReader {
         stride(table.dim),
         in_one_line(uintptr_t(data) % kCacheLine == 0 && kCacheLine % greater(1, stride * sizeof(S)) == 0) {}
 
-  PADDLE_EXT_INLINE auto row(int64_t id) const {
-    return [from = data + id * stride](int64_t column, auto n)
+  PADDLE_EXT_INLINE auto row(int64_t id, int64_t first = 0) const {
+    return [from = data + first + id * stride](int64_t column, auto n)
                PADDLE_EXT_LAMBDA { return load(from + column, n); };
   }
 
@@ -48,12 +48,12 @@ struct RowReader<Codes<kCodeBits>> {
   explicit RowReader(const Table<Codes<kBits>>& table)
       : data(reinterpret_cast<const uint8_t*>(table.data)), stride(quantized_row_bytes(table.dim, kBits)) {}
 
-  PADDLE_EXT_INLINE auto row(int64_t id) const {
+  PADDLE_EXT_INLINE auto row(int64_t id, int64_t first = 0) const {
     const uint8_t* from = data + id * stride;
     float scale_and_offset[2];
     memcpy(scale_and_offset, from + stride - sizeof scale_and_offset, sizeof scale_and_offset);
-    return [from, scale = splat(scale_and_offset[0]), offset = splat(scale_and_offset[1])](
-               int64_t column, auto n) PADDLE_EXT_LAMBDA {
+    return [from = from + first * kBits / 8, scale = splat(scale_and_offset[0]),
+            offset = splat(scale_and_offset[1])](int64_t column, auto n) PADDLE_EXT_LAMBDA {
       return fma(load_codes<kBits>(from + uint64_t(column) * kBits / 8, n), scale, offset);
     };
   }
@@ -94,6 +94,12 @@ class BagRun {
 
   // Among all of the call's ids.
   PADDLE_EXT_INLINE int64_t position(int64_t i) const { return positions ? positions[i] : i; }
+
+  // The first i in [begin, end) that is at that position or later, or else `end`.
+  PADDLE_EXT_INLINE int64_t first_from(int64_t place, int64_t begin, int64_t end) const {
+    if (begin == end || position(end - 1) < place) return end;
+    return positions ? std::lower_bound(positions + begin, positions + end, place) - positions : place;
+  }
 
   PADDLE_EXT_INLINE void prefetch_row(int64_t id) const {
     prefetch_far(reader.data, uint64_t(id) * reader.stride, reader.stride);  // The id may not be checked yet.
@@ -158,9 +164,11 @@ PADDLE_EXT_INLINE V divided(V sum, Lane<V> by) {
   return by == 1 ? sum : by == 0 ? V{} : sum / by;
 }
 
-// Adds kRows rows from i on to `sums`, in order. It asks for later rows' lines at the pace that it reads.
-template <int kRows, class S>
-PADDLE_EXT_INLINE void add_rows(const BagRun<S>& run, const Wide<S>* weights, int64_t i, Vec<Wide<S>>* sums) {
+// Adds kRows rows from i on to `sums`, in order, and calls take(column, n, sum). It asks for later rows'
+// lines at the pace that it reads.
+template <int kRows, class S, class Take>
+PADDLE_EXT_INLINE void add_rows(const BagRun<S>& run, const Wide<S>* weights, int64_t i, const Wide<S>* sums,
+                                const Take& take) {
   using T = Wide<S>;
   const RowReader<S> reader = run.reader;
   const int64_t last = run.starts[run.count] - 1, bytes = reader.stride * sizeof(S);
@@ -175,41 +183,56 @@ PADDLE_EXT_INLINE void add_rows(const BagRun<S>& run, const Wide<S>* weights, in
     prefetch_far(later[r] + bytes - 1);
   }
   for_lanes<T>(run.feature.dim, [&](int64_t column, auto n, int part) PADDLE_EXT_LAMBDA {
-    Vec<T> sum = *sums;
+    Vec<T> sum = load(sums + column);
     PADDLE_EXT_UNROLL
     for (int r = 0; r < kRows; ++r) {
       if (part * kLanes<T> * reader.kBits % (8 * kCacheLine) == 0)
         prefetch_far(later[r] + column * reader.kBits / 8);
       sum = fma(factors[r], reader.row(ids[r])(column, n), sum);
     }
-    *sums++ = sum;
+    take(column, n, sum);
   });
 }
 
-// For a bag of any length and width. Its rows are read once, and summed in `sums`, which holds two rows.
+// For bags of any length and width. Their rows are read once, a few at a time, and the last few are added
+// on the way to the output.
 template <class S>
-[[gnu::noinline]] void sum_in_memory(const Forward<S>& args, const BagRun<S>& run, int64_t b,
-                                     Vec<Wide<S>>* sums) {
+[[gnu::noinline]] void sum_in_memory(const Forward<S>& args, const BagRun<S>& run, int64_t first_bag,
+                                     int64_t end_bag) {
   using T = Wide<S>;
   constexpr int kRowsAtOnce = 4;
-  const int64_t dim = run.feature.dim, vectors = ceil_div(dim, kLanes<T>), end = run.starts[b + 1];
-  Vec<T>* const totals = sums + vectors;
-  std::fill_n(sums, 2 * vectors, Vec<T>{});
-  int64_t i = run.starts[b];
-  for (int64_t run_end = args.problem.bags.offsets[run.first_bag + b] + kRun; i < end; run_end += kRun) {
-    const int64_t stop =
-        run.positions ? std::lower_bound(run.positions + i, run.positions + end, run_end) - run.positions
-                      : lesser(end, run_end);
-    for (; i + kRowsAtOnce <= stop; i += kRowsAtOnce)
-      add_rows<kRowsAtOnce>(run, args.problem.weights, i, sums);
-    for (; i < stop; ++i) add_rows<1>(run, args.problem.weights, i, sums);
-    for (int64_t v = 0; v < vectors; ++v) totals[v] += std::exchange(sums[v], Vec<T>{});
+  const int64_t dim = run.feature.dim, size = round_up(dim, kLanes<T>);
+  const Buffer<T> scratch = Buffer<T>::zeros(3 * size);
+  T *const zeros = scratch.data(), *const sums = zeros + size, *const totals = sums + size;
+  const T* const weights = args.problem.weights;
+  const auto keep = [=](int64_t column, auto, Vec<T> sum) PADDLE_EXT_LAMBDA { store(sums + column, sum); };
+  for (int64_t b = first_bag; b < end_bag; ++b) {
+    const int64_t end = run.starts[b + 1];
+    const T *so_far = zeros, *earlier_runs = zeros;
+    int64_t i = run.starts[b];
+    for (int64_t run_end = args.problem.bags.offsets[run.first_bag + b] + kRun;; run_end += kRun) {
+      const int64_t stop = run.first_from(run_end, i, end);
+      for (; i + kRowsAtOnce < stop; i += kRowsAtOnce)
+        add_rows<kRowsAtOnce>(run, weights, i, std::exchange(so_far, sums), keep);
+      if (stop == end) break;
+      for (; i < stop; ++i) add_rows<1>(run, weights, i, std::exchange(so_far, sums), keep);
+      for (int64_t at = 0; at < size; at += kLanes<T>)
+        store(totals + at, load(earlier_runs + at) + load(so_far + at));
+      so_far = zeros;
+      earlier_runs = totals;
+    }
+    auto* const out = args.out + run.first_output + b * args.problem.width;
+    if (i == end) {
+      std::fill_n(out, dim, Value<S>{});
+      continue;
+    }
+    const T by = divisor_in(args.problem, run, b);
+    with_constant<kRowsAtOnce>(end - i, [&](auto rows) PADDLE_EXT_LAMBDA {
+      add_rows<rows>(run, weights, i, so_far, [=](int64_t column, auto n, Vec<T> sum) PADDLE_EXT_LAMBDA {
+        store(out + column, divided(load(earlier_runs + column) + sum, by), n);
+      });
+    });
   }
-  const T by = divisor_in(args.problem, run, b);
-  auto* out = args.out + run.first_output + b * args.problem.width;
-  for_vectors<T>(dim, [&](int64_t column, auto n) PADDLE_EXT_LAMBDA {
-    store(out + column, divided(totals[column / kLanes<T>], by), n);
-  });
 }
 
 // Sums bags whose rows fit in one strip of registers. A bag of more than one run takes the general path.
@@ -225,8 +248,7 @@ template <bool kWeighted, class S, class Strip>
   auto* out = args.out + run.first_output;
   for (int64_t b = 0, count = run.count; b < count; ++b, out += width) {
     if (offsets[b + 1] - offsets[b] > kRun) {
-      Vec<T> sums[2 * Strip::kVectors];
-      sum_in_memory(args, run, b, sums);
+      sum_in_memory(args, run, b, b + 1);
       continue;
     }
     prefetch_lines<Strip::kVectors * kLanes<T> * sizeof *out>(uintptr_t(out) + 8 * width * sizeof *out, 1);
@@ -252,11 +274,7 @@ template <bool kWeighted, class S, class Strip>
 template <class S>
 void sum_bags(const Forward<S>& args, const BagRun<S>& run) {
   using T = Wide<S>;
-  if (run.feature.dim > kSumVectors * kLanes<T>) {
-    const Buffer<Vec<T>> sums(2 * ceil_div(run.feature.dim, kLanes<T>));
-    for (int64_t b = 0; b < run.count; ++b) sum_in_memory(args, run, b, sums.data());
-    return;
-  }
+  if (run.feature.dim > kSumVectors * kLanes<T>) return sum_in_memory(args, run, 0, run.count);
   for_strips<T, kSumVectors>(run.feature.dim, [&](auto strip) {
     if (args.problem.weights) return sum_in_registers<true>(args, run, strip);
     sum_in_registers<false>(args, run, strip);
@@ -264,40 +282,39 @@ void sum_bags(const Forward<S>& args, const BagRun<S>& run) {
 }
 
 // The first of tied values wins, and so does the first NaN. A minimum is the maximum of the negated values.
-template <class S, class Strip>
-void pick_winners(const Forward<S>& args, const BagRun<S>& run, const Strip strip) {
+template <bool kKeepsWinners, class S, class Strip>
+[[gnu::noinline]] void pick_winners(const Forward<S>& args, const BagRun<S>& run, const Strip given) {
   using T = Wide<S>;
+  const Strip strip{0, given.last};
   const T sign = run.feature.mode == Mode::kMax ? 1 : -1;
   const RowReader<S> reader = run.reader;
-  const int64_t last = run.starts[run.count] - 1;
+  const int64_t *const ids = run.ids, ahead = run.ahead, last = run.starts[run.count] - 1;
   for (int64_t b = 0; b < run.count; ++b) {
     const int64_t begin = run.starts[b], end = run.starts[b + 1],
-                  first = run.first_output + b * args.problem.width;
+                  first = run.first_output + b * args.problem.width + given.first;
     Vec<T> best[Strip::kVectors];
     Mask<T> winner[Strip::kVectors];
     strip.each([&](int v, int64_t, auto) PADDLE_EXT_LAMBDA {
       best[v] = splat<T>(begin < end ? -kInfinity<T> : sign * 0);
       winner[v] = Mask<T>{} + (begin < end ? int32_t(run.position(begin)) : -1);
     });
-    Mask<T> nans{};
+    Vec<T> total{};  // It is NaN if any value is, and costs less than asking each.
     for (int64_t i = begin; i < end; ++i) {
-      reader.prefetch_strip(run.ids[lesser(i + run.ahead, last)], strip);
-      const auto row = reader.row(run.ids[i]);
-      if (args.winners) {
-        const Mask<T> position = Mask<T>{} + int32_t(run.position(i));
-        strip.each([&](int v, int64_t column, auto n) PADDLE_EXT_LAMBDA {
-          winner[v] = row(column, n) * sign > best[v] ? position : winner[v];
-        });
-      }
-      strip.each([&](int v, int64_t column, auto n) PADDLE_EXT_LAMBDA {
-        const Vec<T> value = row(column, n) * sign;
-        best[v] = max(value, best[v]);
-        nans |= value != value;
-      });
-    }
-    for (int64_t i = any(nans) ? end - 1 : -1; i >= begin; --i) {  // Backwards, so that the first NaN stays.
+      reader.prefetch_strip(ids[lesser(i + ahead, last)], given);
       const Mask<T> position = Mask<T>{} + int32_t(run.position(i));
-      strip.each([&, row = reader.row(run.ids[i])](int v, int64_t column, auto n) PADDLE_EXT_LAMBDA {
+      Vec<T> sum;
+      strip.each([&, row = reader.row(ids[i], given.first)](int v, int64_t column, auto n) PADDLE_EXT_LAMBDA {
+        const Vec<T> value = row(column, n) * sign;
+        winner[v] = value > best[v] ? position : winner[v];
+        best[v] = max(value, best[v]);
+        sum = v == 0 ? value : sum + value;
+      });
+      total += sum;
+    }
+    // Backwards, so that the first NaN stays.
+    for (int64_t i = any(total != total) ? end - 1 : -1; i >= begin; --i) {
+      const Mask<T> position = Mask<T>{} + int32_t(run.position(i));
+      strip.each([&, row = reader.row(ids[i], given.first)](int v, int64_t column, auto n) PADDLE_EXT_LAMBDA {
         const Vec<T> value = row(column, n) * sign;
         winner[v] = value != value ? position : winner[v];
         best[v] = value != value ? value : best[v];
@@ -305,9 +322,9 @@ void pick_winners(const Forward<S>& args, const BagRun<S>& run, const Strip stri
     }
     strip.each([&](int v, int64_t column, auto n) PADDLE_EXT_LAMBDA {
       store(args.out + first + column, best[v] * sign, n);
-      if (!args.winners) return;
-      store_pack(args.winners + first + column, __builtin_convertvector(winner[v], Pack<int32_t, kLanes<T>>),
-                 n);
+      if constexpr (kKeepsWinners)
+        store_pack(args.winners + first + column,
+                   __builtin_convertvector(winner[v], Pack<int32_t, kLanes<T>>), n);
     });
   }
 }
@@ -329,7 +346,11 @@ template <class S>
 void kernel(Target, const embedding_bag::Forward<S>& args) {
   for_bag_runs(args.problem, [&](const BagRun<S>& run) {
     if (run.feature.sums()) return sum_bags(args, run);
-    for_strips<Wide<S>, kWinnerVectors>(run.feature.dim, [&](auto strip) { pick_winners(args, run, strip); });
+    if (args.winners)
+      return for_strips<Wide<S>, 4>(run.feature.dim,
+                                    [&](auto strip) { pick_winners<true>(args, run, strip); });
+    for_strips<Wide<S>, lesser(13, kSumVectors)>(run.feature.dim,
+                                                 [&](auto strip) { pick_winners<false>(args, run, strip); });
   });
 }
 
