@@ -114,6 +114,10 @@ const Tensor* plain_tensor(PyObject* object, Conditions conditions) {
   return ignored ? &tensor : nullptr;
 }
 
+// Without its name, which each copy would allocate, and its place in autograd, which an output that is also
+// an input must not share.
+Tensor bare(const Tensor& tensor) { return Tensor(tensor.impl()); }
+
 bool add_input(Context& context, const std::string& name, PyObject* given, Conditions conditions) {
   if (given == &_Py_NoneStruct) {
     context.EmplaceBackInput(Tensor());
@@ -121,14 +125,14 @@ bool add_input(Context& context, const std::string& name, PyObject* given, Condi
   }
   if (name.find("@VECTOR") == name.npos) {
     const Tensor* tensor = plain_tensor(given, conditions);
-    if (tensor) context.EmplaceBackInput(*tensor);
+    if (tensor) context.EmplaceBackInput(bare(*tensor));
     return tensor;
   }
   Tensors tensors;
   for (ssize_t i = 0; i < PyList_Size(given); ++i) {
     const Tensor* tensor = plain_tensor(PyList_GetItem(given, i), conditions);
     if (!tensor) return false;
-    tensors.push_back(*tensor);
+    tensors.push_back(bare(*tensor));
   }
   context.EmplaceBackInputs(tensors);
   return !tensors.empty();
@@ -136,6 +140,7 @@ bool add_input(Context& context, const std::string& name, PyObject* given, Condi
 
 bool fill(Context& context, Callee& callee, PyObject* inputs, PyObject* attributes, Conditions conditions) {
   if (PyTuple_Size(inputs) != ssize_t(callee.inputs.size())) return false;
+  context.AllMutableInput()->reserve(callee.inputs.size());
   for (size_t i = 0; i < callee.inputs.size(); ++i) {
     if (!add_input(context, callee.inputs[i], PyTuple_GetItem(inputs, i), conditions)) return false;
   }
@@ -171,8 +176,6 @@ PyObject* call(PyObject*, PyObject* const* arguments, ssize_t count) {
       const WithoutPythonsLock unlocked;
       outputs = found->second.function(context);
     }
-    // An output that is also an input must not share its place in autograd.
-    for (Tensor& output : outputs) output = output.defined() ? Tensor(output.impl()) : output;
     return pybind::ToPyObject(outputs, false);
   } catch (...) {
     if (conditions.tentative) return none();

@@ -139,9 +139,12 @@ class BagRun {
 template <class S, class Body>
 void for_bag_runs(const Problem<S>& p, const Body& body) {
   const Bags& bags = p.bags;
-  const int64_t ids_per_bag = ceil_div(bags.size, greater(1, bags.count()));
-  const int64_t grain =
-      greater(1, 8 * kTaskElements / ((ids_per_bag + 1) * greater(64, p.width / bags.features)));
+  const int64_t elements = (bags.size + bags.count()) * greater(64, p.width / bags.features);
+  // Each task starts with a wait for memory, so they are as long as the threads allow. A bag's bits do not
+  // depend on its task.
+  const int64_t threads = std::clamp<int64_t>(elements / (2 * kTaskElements), 1, num_threads());
+  const int64_t tasks = round_up(greater(1, elements / (8 * kTaskElements)), threads);
+  const int64_t grain = greater(1, ceil_div(bags.count(), tasks));
   const int64_t runs = ceil_div(bags.batch, grain);
   // With few bags, a task takes several features.
   const int64_t runs_per_task = greater(1, grain / greater(1, bags.batch));

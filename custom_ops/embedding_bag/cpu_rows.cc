@@ -214,22 +214,29 @@ template <class Rule, class S, class T>
 void update_rows(const Table<S> table, const TableStep<T> own, const Schedule<T> now, const uint32_t* rows,
                  int64_t count, T* gradients) {
   constexpr int kElementStates = Rule::kRowWise ? 0 : Rule::kStates;
-  const int64_t dim = table.dim, state_size = Rule::kRowWise ? 1 : dim;
+  const int64_t dim = table.dim;
+  for (int64_t i = 0; (own.l1 != 0 || own.l2 != 0) && i < count; ++i)
+    regularise(own, table.data + rows[i] * dim, dim, gradients + i * dim);
+  // A row's rate is a long chain of dependent steps. In loops of their own, many rows' chains overlap.
+  T rates[Rule::kRowWise ? kGroupUses : 1];
+  if constexpr (Rule::kRowWise) {
+    for (int64_t i = 0; i < count; ++i) {
+      prefetch_far(uintptr_t(own.states[0] + rows[i]));
+      Lanes<T> squares;
+      for_lanes<T>(dim, [&, grad = gradients + i * dim](int64_t at, auto n, int part) PADDLE_EXT_LAMBDA {
+        squares.part[part] = fma(load(grad + at, n), load(grad + at, n), squares.part[part]);
+      });
+      rates[i] = squares.sum();
+    }
+    for (int64_t i = 0; i < count; ++i) rates[i] = Rule::row_rate(now.rate, T(rates[i] / dim), own.states[0][rows[i]]);
+  }
   const auto prefetch_states = [&](int64_t row) PADDLE_EXT_LAMBDA {
-    for (int s = 0; s < Rule::kStates; ++s) prefetch_far(own.states[s], row * state_size, state_size);
+    for (int s = 0; s < kElementStates; ++s) prefetch_far(own.states[s], row * dim, dim);
   };
   for_rows(rows, count, prefetch_states, [&](int64_t i) PADDLE_EXT_LAMBDA {
     T* grad = gradients + i * dim;
     S* row = table.data + rows[i] * dim;
-    if (own.l1 != 0 || own.l2 != 0) regularise(own, row, dim, grad);
-    T rate = now.rate;
-    if constexpr (Rule::kRowWise) {
-      Lanes<T> squares;
-      for_lanes<T>(dim, [&](int64_t at, auto n, int part) PADDLE_EXT_LAMBDA {
-        squares.part[part] = fma(load(grad + at, n), load(grad + at, n), squares.part[part]);
-      });
-      rate = Rule::row_rate(rate, T(squares.sum() / dim), own.states[0][rows[i]]);
-    }
+    const T rate = Rule::kRowWise ? rates[i] : now.rate;
     for_vectors<T>(dim, [&](int64_t at, auto n) PADDLE_EXT_LAMBDA {
       Vec<T> states[kMostStates];
       for (int s = 0; s < kElementStates; ++s) states[s] = load(own.states[s] + rows[i] * dim + at, n);

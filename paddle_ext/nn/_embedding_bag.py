@@ -88,10 +88,10 @@ def _plain_lookup(
     include_last_offset: Any = False,
     name: Any = None,
 ) -> Tensor | None:
-    is_plain = per_sample_weights is max_norm is padding_idx is None and scale_grad_by_freq is False
+    is_plain = max_norm is None and scale_grad_by_freq is False
     is_typed = type(mode) is str and type(norm_type) is float and type(sparse) is type(include_last_offset) is bool
     if is_plain and is_typed and norm_type == 2:
-        return op.try_plain_lookup(weight, x, offsets, mode, include_last_offset)
+        return op.try_plain_lookup((weight, per_sample_weights, x, offsets), mode, padding_idx, include_last_offset)
     return None
 
 

@@ -34,6 +34,24 @@ void* map_block(size_t size) {
   return block;
 }
 
+// posix_memalign goes round malloc's per-thread cache, and takes several times as long. So malloc's block is
+// aligned here, and the byte before says by how much. The address sanitizer needs the exact bounds.
+#ifdef __SANITIZE_ADDRESS__
+void* allocate_small(size_t bytes) { return operator new(bytes, std::align_val_t{kCacheLine}); }
+void release_small(void* block) { operator delete(block, std::align_val_t{kCacheLine}); }
+#else
+void* allocate_small(size_t bytes) {
+  uint8_t* const start = new uint8_t[bytes + kCacheLine];
+  const size_t lead = kCacheLine - reinterpret_cast<uintptr_t>(start) % kCacheLine;
+  start[lead - 1] = lead;
+  return start + lead;
+}
+void release_small(void* block) {
+  uint8_t* const aligned = static_cast<uint8_t*>(block);
+  delete[] (aligned - aligned[-1]);
+}
+#endif
+
 // Idle blocks, newest first. Each holds its own list node, so that releasing never allocates.
 class Cache {
  public:
@@ -99,11 +117,7 @@ Cache* const cache = [] {
 }  // namespace
 
 void* allocate(size_t bytes) {
-  if (bytes < kSmallestRecycled) {
-    void* block = nullptr;
-    if (posix_memalign(&block, kCacheLine, greater(bytes, 1)) != 0) throw std::bad_alloc();
-    return block;
-  }
+  if (bytes < kSmallestRecycled) return allocate_small(bytes);
   const size_t size = size_class(bytes);
   if (void* block = cache->take(size)) return block;
   if (void* block = map_block(size)) return block;
@@ -113,7 +127,7 @@ void* allocate(size_t bytes) {
 }
 
 void release(void* block, size_t bytes) {
-  if (bytes < kSmallestRecycled) return std::free(block);
+  if (bytes < kSmallestRecycled) return release_small(block);
   const size_t size = size_class(bytes);
   if (size <= kCacheLimit) return cache->put(block, size);
   munmap(block, size);

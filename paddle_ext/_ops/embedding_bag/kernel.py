@@ -78,10 +78,13 @@ _PLAIN = {
 }
 
 
-def try_plain_lookup(table: Any, ids: Any, offsets: Any, mode: str, include_last_offset: bool) -> Tensor | None:
-    """A short cut, for arguments that have not been checked."""
+def try_plain_lookup(inputs: tuple[Any, ...], mode: str, padding: Any, include_last_offset: bool) -> Tensor | None:
+    """A short cut, for a table, weights, ids and offsets that have not been checked."""
     attributes = _PLAIN.get((mode, include_last_offset))
-    outputs = attributes and kernels.try_unchecked("embedding_bag", (table, None, ids, offsets), attributes)
+    if attributes and padding is not None:
+        is_row = type(padding) is int and is_eager(inputs[0]) and 0 <= padding < (inputs[0].shape or [0])[0]
+        attributes = dict(attributes, padding_idx=padding) if is_row else None
+    outputs = attributes and kernels.try_unchecked("embedding_bag", inputs, attributes)
     return outputs[0] if outputs else None
 
 
