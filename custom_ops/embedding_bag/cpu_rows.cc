@@ -53,6 +53,11 @@ class RowGradients {
   // rows of a `target` shaped like the table, they are fetched while their gradients are summed.
   template <class Visit>
   void for_each_group(ThreadScratch<T>& scratch, const S* target, const Visit& visit) const {
+    // The bags' gradients are read in no order. If they fit in a core's cache, fetching them in order is
+    // faster.
+    const bool fits = sources_.size() * table.dim * sizeof(S) <= 1 << 20;
+    for (int64_t bag = 0; fits && bag < sources_.size(); ++bag)
+      prefetch_far(upstream_.out_grad, sources_[bag].first, table.dim);
     parallel_blocks(uses.groups.size(), 4, [&](int64_t begin, int64_t end) {
       uint32_t rows[kGroupUses];
       scratch.borrow([&](T* gradients) {
@@ -228,7 +233,8 @@ void update_rows(const Table<S> table, const TableStep<T> own, const Schedule<T>
       });
       rates[i] = squares.sum();
     }
-    for (int64_t i = 0; i < count; ++i) rates[i] = Rule::row_rate(now.rate, T(rates[i] / dim), own.states[0][rows[i]]);
+    for (int64_t i = 0; i < count; ++i)
+      rates[i] = Rule::row_rate(now.rate, T(rates[i] / dim), own.states[0][rows[i]]);
   }
   const auto prefetch_states = [&](int64_t row) PADDLE_EXT_LAMBDA {
     for (int s = 0; s < kElementStates; ++s) prefetch_far(own.states[s], row * dim, dim);

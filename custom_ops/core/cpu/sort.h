@@ -43,9 +43,9 @@ void radix_sort(Buffer<Item>& items, uint64_t largest, const Key& key) {
         next += size;
       }
     }
-    // Too many runs grow at once for the processor to foresee them. But if the items fit in the cache, asking
-    // ahead would only take lines from the thread that is writing the next run.
-    const uintptr_t ahead = count * sizeof(Item) > (4 << 20) ? kCacheLine : 0;
+    // Too many runs grow at once for the processor to foresee them. But if many blocks fit in the cache,
+    // asking ahead would only take lines from the thread that is writing the next run.
+    const uintptr_t ahead = blocks <= 2 || count * sizeof(Item) > (4 << 20) ? kCacheLine : 0;
     for_each_item([ahead, to = sorted.data()](const Item& item, int64_t& slot) {
       Item* const place = to + slot++;
       if (ahead) __builtin_prefetch(reinterpret_cast<void*>(uintptr_t(place) + ahead), 1);
