@@ -120,12 +120,22 @@ class BagRun {
             *kept_starts = kept_positions + size;
     int64_t kept = kept_starts[0] = 0;
     for (int64_t b = 0; b < count; ++b) {
-      for (int64_t i = starts[b], end = starts[b + 1]; i < end; ++i) {
-        const int64_t id = ids[i];
-        kept_ids[kept] = id;
-        kept_positions[kept] = i;
-        kept += id != padding;  // The next id overwrites padding, which saves a branch.
+      const int64_t begin = starts[b], length = starts[b + 1] - begin;
+      const int64_t* __restrict const bag = ids + begin;
+      // Padding usually comes last, and then these loops are vectorised and do all the work.
+      int64_t real = 0, early_padding = 0;
+      for (int64_t i = 0; i < length; ++i) real += bag[i] != padding;
+      for (int64_t i = 0; i < real; ++i) {
+        kept_ids[kept + i] = bag[i];
+        kept_positions[kept + i] = begin + i;
+        early_padding += bag[i] == padding;
       }
+      for (int64_t i = 0, next = kept; early_padding && i < length; ++i) {
+        kept_ids[next] = bag[i];
+        kept_positions[next] = begin + i;
+        next += bag[i] != padding;  // The next id overwrites padding, which saves a branch.
+      }
+      kept += real;
       kept_starts[b + 1] = kept;
     }
     ids = kept_ids;
@@ -239,7 +249,8 @@ template <class S>
 }
 
 // Sums bags whose rows fit in one strip of registers. A bag of more than one run takes the general path.
-template <bool kWeighted, class S, class Strip>
+// kNear is for rows of whole cache lines, and prefetches them into the first cache.
+template <bool kWeighted, bool kNear, class S, class Strip>
 [[gnu::noinline]] void sum_in_registers(const Forward<S>& args, const BagRun<S>& run, const Strip given) {
   using T = Wide<S>;
   const Strip strip{0, given.last};  // The compiler then knows every column's offset.
@@ -254,10 +265,18 @@ template <bool kWeighted, class S, class Strip>
       sum_in_memory(args, run, b, b + 1);
       continue;
     }
-    prefetch_lines<Strip::kVectors * kLanes<T> * sizeof *out>(uintptr_t(out) + 8 * width * sizeof *out, 1);
+    if (!kNear)
+      prefetch_lines<Strip::kVectors * kLanes<T> * sizeof *out>(uintptr_t(out) + 8 * width * sizeof *out, 1);
     Vec<T> sum[Strip::kVectors] = {};
     for (int64_t i = starts[b], end = starts[b + 1]; i < end; ++i) {
-      reader.prefetch_strip(ids[lesser(i + ahead, last)], strip);
+      const int64_t later = ids[lesser(i + ahead, last)];
+      if constexpr (kNear) {
+        PADDLE_EXT_UNROLL
+        for (int at = 0; at < Strip::kVectors * kVectorBytes; at += kCacheLine)
+          prefetch(uintptr_t(reader.data + later * reader.stride) + at);
+      } else {
+        reader.prefetch_strip(later, strip);
+      }
       const auto row = reader.row(ids[i]);
       const Vec<T> weight = splat<T>(kWeighted ? args.problem.weights[run.position(i)] : 1);
       strip.each([&](int v, int64_t column, auto n) PADDLE_EXT_LAMBDA {
@@ -279,8 +298,13 @@ void sum_bags(const Forward<S>& args, const BagRun<S>& run) {
   using T = Wide<S>;
   if (run.feature.dim > kSumVectors * kLanes<T>) return sum_in_memory(args, run, 0, run.count);
   for_strips<T, kSumVectors>(run.feature.dim, [&](auto strip) {
-    if (args.problem.weights) return sum_in_registers<true>(args, run, strip);
-    sum_in_registers<false>(args, run, strip);
+    if (args.problem.weights) return sum_in_registers<true, false>(args, run, strip);
+    // A choice within the loop would cost what it gains, so only the commonest tables are compiled twice.
+    if constexpr (std::is_same_v<S, float> && decltype(strip)::kVectors * kVectorBytes % kCacheLine == 0) {
+      if (kPrefetchesNear && (uintptr_t(run.feature.data) | run.feature.dim * sizeof(S)) % kCacheLine == 0)
+        return sum_in_registers<false, true>(args, run, strip);
+    }
+    sum_in_registers<false, false>(args, run, strip);
   });
 }
 

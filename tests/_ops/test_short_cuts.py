@@ -56,6 +56,18 @@ def push(chunk=(2, 1, 3), history=(2, 2, 3), dtype="float32", view=lambda frames
 
 CALLS = {
     "plain lookup": lookup,
+    "plain padding": lambda: lookup(padding_idx=2),
+    "padding from the end": lambda: lookup(padding_idx=-1),
+    "padding past the table": lambda: lookup([[3]], padding_idx=3),
+    "a bool for padding": lambda: lookup(padding_idx=True),
+    "padding in a scalar table": lambda: lookup(table=lambda table: table.sum(), padding_idx=0),
+    "plain weights": lambda: lookup(per_sample_weights=paddle.full([2, 2], 3.0), mode="sum"),
+    "flat weights": lambda: lookup(per_sample_weights=paddle.ones([4])),
+    "no weights at all": lambda: lookup(per_sample_weights=paddle.ones([0])),
+    "half weights": lambda: lookup(per_sample_weights=paddle.ones([2, 2]).astype("float16")),
+    "double weights": lambda: lookup(per_sample_weights=paddle.ones([2, 2], "float64")),
+    "weights that train": lambda: lookup(per_sample_weights=tensor(np.ones([2, 2]), "float32", grad=True)),
+    "weights with a maximum": lambda: lookup(per_sample_weights=paddle.ones([2, 2]), mode="max"),
     "int32 ids": lambda: lookup(dtype="int32"),
     "float ids": lambda: lookup(dtype="float32"),
     "bool ids": lambda: lookup(dtype="bool"),

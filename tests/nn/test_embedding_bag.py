@@ -124,6 +124,31 @@ def test_widths_and_batch_independence(rng, dim, mode):
     assert bits(out[7:8]) == bits(embedding_bag(tensor(ids[7:8]), tensor(table), mode=mode))
 
 
+@pytest.mark.parametrize("dim", [32, 128, 131, 272])
+@pytest.mark.parametrize(("mode", "weighted"), [("sum", False), ("sqrtn", True), ("min", False)])
+def test_every_length_with_padding_anywhere(rng, dim, mode, weighted):
+    lengths = [*range(11), 1024, 1025, 2051] * 4
+    bags = [rng.integers(1, 50, length) for length in lengths]
+    for number, bag in enumerate(bags):
+        half = len(bag) // 2
+        bag[[slice(0), slice(half, None), slice(half + 1), rng.random(len(bag)) < 0.5][number // 14]] = 0
+    ids, offsets = np.concatenate(bags), np.cumsum([0, *lengths[:-1]])
+    table, weights = rng.standard_normal((50, dim)).astype("float32"), rng.random(len(ids), "float32")
+    options = {"mode": mode, "padding_idx": 0}
+    inputs = tensor(offsets), tensor(weights) if weighted else None
+    out = embedding_bag(tensor(ids), tensor(table), *inputs, **options)
+    close(out, oracles.embedding_bag(ids, table, offsets, weights if weighted else None, **options), 1e-4)
+    assert bits(out[:, :3]) == bits(embedding_bag(tensor(ids), tensor(table[:, :3].copy()), *inputs, **options))
+
+
+@pytest.mark.parametrize("mode", ["max", "min"])
+def test_extremes_without_a_gradient_keep_nans_and_infinities_apart(rng, mode):
+    table = rng.choice([1, 2, np.inf, -np.inf, np.nan], (40, 150), p=[0.4, 0.4, 0.099, 0.099, 0.002]).astype("float32")
+    ids = rng.integers(0, 40, (30, 3))
+    out = embedding_bag(tensor(ids), tensor(table), mode=mode)
+    np.testing.assert_array_equal(array(out), getattr(table[ids], mode)(1))
+
+
 @pytest.mark.parametrize("width", [8, 4])
 @pytest.mark.parametrize("dim", [1, 7, 64, 131])
 def test_quantised_rows_are_within_half_a_step(rng, width, dim, tmp_path):

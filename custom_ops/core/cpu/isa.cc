@@ -44,6 +44,12 @@ bool is_standard() {
 
 }  // namespace
 
+#if defined(__x86_64__)
+const bool kPrefetchesNear = (__builtin_cpu_init(), __builtin_cpu_is("amd"));
+#else
+const bool kPrefetchesNear = false;
+#endif
+
 Isa active_isa() { return active; }
 
 const char* active_isa_name() { return kNames[int(active_isa())]; }

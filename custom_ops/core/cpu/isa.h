@@ -20,6 +20,10 @@ const char* active_isa_name();
 // Returns false, and changes nothing, if the name is unknown or the processor lacks the set.
 bool select_isa(const char* name);
 
+// Whether rows should be prefetched into the first cache. On AMD's processors that measures up to a quarter
+// faster than into the second.
+extern const bool kPrefetchesNear;
+
 // Another library may have set flush-to-zero on the caller's thread alone, which would make a result
 // depend on which thread computed it.
 class StandardFloatingPoint {
