@@ -25,7 +25,7 @@ from ..._paddle.stock import (
     take_rows,
     widen,
 )
-from ..._paddle.tensors import dtype_of, is_eager, wide_dtype
+from ..._paddle.tensors import device_type, dtype_of, is_eager, wide_dtype
 from .twin_batch import RUN, Batch
 
 
@@ -105,6 +105,8 @@ class Lookup:
         return paddle.where(values.isfinite(), values.detach() + (scaled - scaled.detach()), scaled)
 
     def _sum_by_bag(self, values: Tensor) -> Tensor:
+        if is_eager(values) and device_type(values) == "cpu" and self.batch.lengths.max() <= RUN:
+            return sum_by(self.bag_of, values, self.batch.bags + 1)  # Here it adds in order, in half the time.
         return self.batch.runs.sum(self.feature, values)
 
     def _divide(self, sums: Tensor) -> Tensor:
