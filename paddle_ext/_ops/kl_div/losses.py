@@ -109,8 +109,10 @@ def _constant_label_twin(input: Tensor, label: Tensor, reduction: str, log_targe
         p = p + target.isfinite().astype(p.dtype) * tiny  # An underflow is not a 0.
     if reduction == "none":
         return as_dtype(stock.kldiv_loss(log_q, p, "none"), dtype_of(input))
-    if reduction == "batchmean" and -1 in input.shape:  # CINN fails where the kernel divides by an unknown size.
-        return stock.kldiv_loss(log_q, p, "sum") / scalar(size(input), log_q.dtype)
+    if reduction != "mean" and -1 in input.shape:
+        # The kernel sums no elements to NaN, and CINN fails where it divides by an unknown size.
+        total = stock.kldiv_loss(log_q, p, "none").sum()
+        return total if reduction == "sum" else total / scalar(size(input), log_q.dtype)
     return stock.kldiv_loss(log_q, p, reduction if input.ndim else "sum")
 
 
