@@ -9,17 +9,17 @@ import pytest
 from helpers import ROOT, bits, close, run_python, tensor
 from paddle.jit.sot.utils import strict_mode_guard
 
-from paddle_ext import nn, sparse
+from paddle_ext import __version__, nn, sparse
 
 CHECKS = 4 * 3  # Of each output: at four sizes, by three routes.
 RELEASES = sorted(path.parent for path in (ROOT / "tests" / "stored").glob("*/schemas.json"))
-OUTPUTS = {"0.1.0": 11, "0.2.0": 21, "today": 24}
+OUTPUTS = {"0.1.0": 11, "0.2.0": 21, "0.3.0": 27}
 
 
 def test_exports_run_in_a_fresh_process(tmp_path):
     models.store(tmp_path)
     printed = run_python(code=f"import models; print(models.verify({str(tmp_path)!r}))").stdout
-    assert int(printed.split()[-1]) == OUTPUTS["today"] * CHECKS
+    assert int(printed.split()[-1]) == OUTPUTS[__version__] * CHECKS
 
 
 @pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.name)

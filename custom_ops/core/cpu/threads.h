@@ -1,4 +1,4 @@
-// Parallel loops. Callers cut work by shape alone, so the thread count never changes a result.
+// Parallel loops. Callers cut a sum by shape alone, so the thread count never changes a result.
 #pragma once
 
 #include "core/types.h"
