@@ -48,6 +48,19 @@ def kl_div_with_logits(draw, scaled, rows, classes, _):
     return both_directions(loss, draw, scaled(rows), classes)
 
 
+def kl_div_with_top_k(draw, scaled, rows, classes, _, listed=64):
+    log_probs = -9 + 4 * torch.rand_like(draw(scaled(rows), listed).float())
+    ids = (torch.arange(listed, device=log_probs.device) * (classes // listed)).expand_as(log_probs)
+    teacher = torch.cat([log_probs, (-log_probs.exp().sum(1, keepdim=True)).log1p()], 1)
+
+    def loss(student, _):
+        log_q = (student / 2).log_softmax(1).gather(1, ids).float()
+        merged = torch.cat([log_q, (-log_q.exp().sum(1, keepdim=True)).log1p()], 1)
+        return F.kl_div(merged, teacher, reduction="sum", log_target=True)
+
+    return both_directions(loss, draw, scaled(rows), classes)
+
+
 def embedding_bag(draw, scaled, tables, rows, dim, batch, length, skew, kernel):
     """Nothing, where PyTorch has no such kernel."""
     rows, batch, length = scaled(rows), scaled(batch), length if batch > 1 else scaled(length)

@@ -26,6 +26,7 @@ EXPORTED = r"phi::|common::|paddle::(experimental|Tensor|OpMetaInfoBuilder|Custo
 PACKAGED = ["common/*.h", "phi/api/ext/*.h", "phi/api/include/*.h", "phi/common/*.h", "phi/core/enforce.h", "utils/*.h"]
 EAGER_ONLY = {"batch_norm_moments", "kl_div", "sparse_ascending", "sparse_conv_complete_map", "sparse_pack"}
 EAGER_ONLY |= {f"embedding_bag_{name}" for name in ("descend", "step", "step_rows", "touched_rows")}
+EAGER_ONLY |= {"head_product", "js_div_with_logits_slopes", "kl_div_with_top_k_slopes"}
 
 
 def as_bits(arrays):
