@@ -22,7 +22,7 @@ from paddle import Tensor
 
 from .._errors import ArgumentValueError, Refusal
 from .._paddle.stock import set_rows
-from .._paddle.tensors import as_dtype, copy_of, declare_write, dtype_of, rows_of, viewed_as
+from .._paddle.tensors import as_dtype, copy_of, declare_write, dtype_of, moved_to, rows_of, shares_memory, viewed_as
 from .._parallel import exchange
 from .sharding.plan import Plan
 
@@ -207,7 +207,10 @@ def _read(file: _File, rows: range, own: Tensors) -> None:
             target.set_value(as_dtype(paddle.to_tensor(stored.get_tensor(key)), dtype_of(target)))
         for key, target in own.by_row.items() if wanted.size else ():
             values = paddle.to_tensor(stored.get_tensor(key)[wanted].reshape(wanted.size, -1), place=target.place)
-            set_rows(viewed_as(target, [len(rows), values.shape[1]]), paddle.to_tensor(places[wanted]), values)
+            matrix = viewed_as(target, [len(rows), values.shape[1]])
+            set_rows(matrix, paddle.to_tensor(places[wanted]), values)
+            if not shares_memory(matrix, target):  # A device that lacks the kernel leaves its result on the CPU.
+                viewed_as(target, matrix.shape).copy_(moved_to(matrix, target.place), True)
             declare_write(target)
 
 
