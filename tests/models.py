@@ -162,7 +162,7 @@ class Student(paddle.nn.Layer):
         loss, biased = nn.functional.kl_div_with_top_k, logits + self.bias
         return (
             loss(biased, ids, log_probs, 2.0, "none"),
-            loss(biased, ids, log_probs, mask=ids[:, 0] > 1),
+            loss(logits, ids, log_probs, mask=ids[:, 0] > 1),
             nn.functional.kl_div(biased, logits, "sum", log_target=True),
         )
 
