@@ -142,6 +142,7 @@ template <class X>
 void kernel(Target, const kl_div::TopKBackward<X>& args) {
   using T = Wide<X>;
   const TopKProblem<X>& p = args.problem;
+  if (p.classes == 0) return;
   const T scale = 1 / p.temperature, shared = args.loss_grad.shared_gradient();
   for_rows(p, [&](int64_t index, Listed<X>& listed) {
     const X* input = p.input + index * p.classes;
