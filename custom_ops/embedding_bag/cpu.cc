@@ -106,7 +106,7 @@ class BagRun {
   }
 
   // Each row may be on another page. Further ahead, short rows were measured to come more slowly.
-  static constexpr int64_t kFewestAhead = 4, kMostAhead = 40, kBytesAhead = 16384;
+  static constexpr int64_t kFewestAhead = 4, kMostAhead = 32, kBytesAhead = 16384;
   const Feature<S> feature;
   const RowReader<S> reader;
   const int64_t first_bag, count, first_output, ahead;
